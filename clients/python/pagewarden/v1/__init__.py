@@ -1,0 +1,1 @@
+"""Code generated from protos/pagewarden/v1 by `make protos`."""

@@ -1,0 +1,93 @@
+"""What a device must provide for the model to run on it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+Rows = TypeVar("Rows")  # activations, [tokens, width], in a type of the back end's choice
+Batch = TypeVar("Batch")  # a StepLayout, in the form that the back end's kernels read
+
+
+@dataclass(frozen=True, slots=True)
+class PoolShape:
+    layers: int
+    pages: int
+    page_size: int
+    kv_heads: int
+    head_dim: int
+
+
+@dataclass(frozen=True, slots=True)
+class StepLayout:
+    """A ragged batch. Span i computes positions starts[i] up to starts[i] + lengths[i]."""
+
+    tokens: NDArray[np.int32]  # [tokens], span after span
+    starts: NDArray[np.int32]  # [spans]
+    lengths: NDArray[np.int32]  # [spans], each at least 1
+    # [spans, most pages], padded with page 0. Position p is slot p % page_size of a span's page
+    # number p // page_size. A slot that no span has written may hold anything, even NaN.
+    page_tables: NDArray[np.int32]
+    logit_rows: NDArray[np.int32]  # [outputs], the indices into tokens whose logits are wanted
+
+
+@dataclass(frozen=True, slots=True)
+class Rotary:
+    """RoPE's angles. Dimension i of a head turns with dimension i + head_dim / 2."""
+
+    cos: torch.Tensor  # [positions, head_dim / 2], float32
+    sin: torch.Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class AttentionSpec:
+    layer: int  # which of the pool's layers it reads and writes
+    heads: int
+    kv_heads: int
+    head_dim: int
+    scale: float  # multiplies query . key
+    rotary: Rotary  # shared between layers
+
+
+class Backend(Protocol[Rows, Batch]):
+    """Turns weights into operations, and owns the KV pool.
+
+    Weights arrive on the CPU. Matrices are [outputs, inputs], in the type they are to be stored in.
+    A back end keeps its own copy of what it needs and no reference to the original, so that
+    loading never holds the model twice.
+    """
+
+    @property
+    def reproducible(self) -> bool:
+        """Whether a row's bits are independent of its batch, its chunk and the thread count."""
+
+    def vocabulary(
+        self, embedding: torch.Tensor, head: torch.Tensor | None
+    ) -> tuple[Callable[[Batch], Rows], Callable[[Rows, Batch], torch.Tensor]]:
+        """Returns embed(batch) and logits(rows, batch). With no head, it is the embedding.
+
+        The logits are float32, [outputs, vocabulary], for the layout's logit_rows only.
+        """
+
+    def add_norm(self, weight: torch.Tensor, eps: float) -> Callable[[Rows, Rows | None], Rows]:
+        """Returns f(residual, update), which adds in place and returns the sum's RMS norm."""
+
+    def linear(self, weight: torch.Tensor, bias: torch.Tensor | None) -> Callable[[Rows], Rows]: ...
+
+    def gated_linear(self, gate: torch.Tensor, up: torch.Tensor) -> Callable[[Rows], Rows]:
+        """Returns f(x) = silu(x @ gate.T) * (x @ up.T)."""
+
+    def attention(self, spec: AttentionSpec) -> Callable[[Rows, Batch], Rows]:
+        """Returns f(qkv, batch): RoPE, the write to the pool, then causal attention over the pool.
+
+        A row of qkv is the query heads, the key heads, then the value heads, and may be overwritten.
+        """
+
+    def allocate_pool(self, shape: PoolShape) -> None:
+        """Allocates the KV pool, after the operations are built and before the first step."""
+
+    def prepare(self, layout: StepLayout) -> Batch:
+        """Does the work that every layer of a step shares."""

@@ -1,0 +1,39 @@
+"""What the engine is asked to generate. Everything here has already been validated."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, slots=True)
+class SamplingOptions:
+    """How a request's tokens are chosen. The defaults are neutral."""
+
+    seed: int = 0  # 64 bits
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0  # 0 is off
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    guidance_scale: float = 1.0  # used only with a negative prompt
+    stop_ids: frozenset[int] = frozenset()
+    min_tokens: int = 0  # none of a choice's first min_tokens is in stop_ids
+    logprobs: int | None = None  # how many alternatives to report
+
+
+@dataclass(frozen=True, slots=True)
+class RequestSpec:
+    """One request, as the scheduler takes it."""
+
+    prompts: tuple[Sequence[int], ...]  # the prompt, then the negative prompt if there is one
+    budget: int  # the most tokens that one choice may generate
+    choices: int = 1
+    sampling: SamplingOptions = SamplingOptions()
+    cache_scope: bytes = b""  # requests share pages only within one scope
+    max_queue_time: float = 0.0  # seconds
+
+    @property
+    def sequences(self) -> int:
+        return self.choices * len(self.prompts)

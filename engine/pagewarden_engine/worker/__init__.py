@@ -1,0 +1,1 @@
+"""The worker process, and the handle that the server process holds on it."""

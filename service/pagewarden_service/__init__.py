@@ -1,0 +1,1 @@
+"""The gRPC service: validation, text, typed errors and start-up."""
