@@ -1,1 +1,48 @@
 """Typed clients for a pagewarden server."""
+
+from pagewarden._async_client import AsyncClient, AsyncStream
+from pagewarden._client import Client, Stream
+from pagewarden._completion import Choice, Completion
+from pagewarden._request import GenerateOptions
+from pagewarden.errors import (
+    CacheBusyError,
+    DeadlineExceededError,
+    DrainingError,
+    DuplicateRequestIdError,
+    EngineUnavailableError,
+    ExceedsCacheCapacityError,
+    InternalError,
+    InvalidRequestError,
+    NoChatTemplateError,
+    PagewardenError,
+    PromptTooLongError,
+    StartingError,
+    TransportError,
+)
+from pagewarden.v1.inference_pb2 import FinishReason, GenerateResponse, LengthLimit
+
+__all__ = [
+    "AsyncClient",
+    "AsyncStream",
+    "CacheBusyError",
+    "Choice",
+    "Client",
+    "Completion",
+    "DeadlineExceededError",
+    "DrainingError",
+    "DuplicateRequestIdError",
+    "EngineUnavailableError",
+    "ExceedsCacheCapacityError",
+    "FinishReason",
+    "GenerateOptions",
+    "GenerateResponse",
+    "InternalError",
+    "InvalidRequestError",
+    "LengthLimit",
+    "NoChatTemplateError",
+    "PagewardenError",
+    "PromptTooLongError",
+    "StartingError",
+    "Stream",
+    "TransportError",
+]

@@ -1,0 +1,153 @@
+"""The asyncio client."""
+
+# A timeout is a gRPC deadline, which the server sees, so asyncio.timeout cannot stand in for it.
+# ruff: noqa: ASYNC109
+
+import asyncio
+from collections.abc import Awaitable
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, cast
+
+import grpc
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from pagewarden._completion import Completion, gather
+from pagewarden._request import GenerateOptions, cancel_request, generate_request
+from pagewarden._transport import CHANNEL_OPTIONS, DEFAULT_ADDRESS, rpc_timeout, typed_errors
+from pagewarden.errors import TransportError
+from pagewarden.v1 import inference_pb2 as pb
+from pagewarden.v1.inference_pb2_grpc import InferenceServiceStub
+
+if TYPE_CHECKING:
+    from pagewarden.v1.inference_pb2_grpc import InferenceServiceAsyncStub
+
+_Reply = TypeVar("_Reply")
+
+
+async def _reply(call: Awaitable[_Reply]) -> _Reply:
+    try:
+        with typed_errors():
+            return await call
+    except asyncio.CancelledError:
+        # grpc.aio raises this for a cancelled call too, which would silently end a task that
+        # nobody cancelled.
+        task = asyncio.current_task()
+        if task is None or task.cancelling():
+            raise
+        raise TransportError("The call was cancelled.", code=grpc.StatusCode.CANCELLED) from None
+
+
+class AsyncStream:
+    """The messages of one request. Closing it, or dropping it, cancels the request."""
+
+    def __init__(
+        self, request_id: str, call: "grpc.aio.UnaryStreamCall[Any, pb.GenerateResponse]"
+    ) -> None:
+        self.request_id = request_id
+        self._call = call
+        self._closed = False
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> pb.GenerateResponse:
+        try:
+            if not self._closed:
+                message = await _reply(self._call.read())
+                if isinstance(message, pb.GenerateResponse):  # else the end of the stream
+                    return message
+        except TransportError:
+            if not self._closed:  # else another task closed it during the wait
+                raise
+        raise StopAsyncIteration
+
+    def close(self) -> None:
+        """Cancels the request if it is still live, and ends the iteration. It does not wait."""
+        self._closed = True
+        self._call.cancel()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        self.close()
+
+
+class AsyncClient:
+    """Client, for asyncio. It belongs to the event loop of its first call."""
+
+    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
+        self._address = address
+
+    @cached_property
+    def _channel(self) -> grpc.aio.Channel:
+        # A channel binds to the current loop, and there may be none when the client is made.
+        return grpc.aio.insecure_channel(self._address, CHANNEL_OPTIONS)
+
+    @cached_property
+    def _inference(self) -> "InferenceServiceAsyncStub":
+        return cast("InferenceServiceAsyncStub", InferenceServiceStub(self._channel))
+
+    def generate(
+        self,
+        prompt: str | None = None,
+        *,
+        timeout: float | None = None,
+        **options: Unpack[GenerateOptions],
+    ) -> AsyncStream:
+        """Sends a request, given one of `prompt`, `chat` and `prompt_ids`, and returns at once.
+
+        The server's errors, refusals included, are raised while iterating.
+        """
+        request = generate_request(prompt, options)
+        call = self._inference.Generate(request, timeout=rpc_timeout(timeout))
+        return AsyncStream(request.request_id, call)
+
+    async def complete(
+        self,
+        prompt: str | None = None,
+        *,
+        timeout: float | None = None,
+        **options: Unpack[GenerateOptions],
+    ) -> Completion:
+        """Like `generate`, but waits for the whole answer."""
+        async with self.generate(prompt, timeout=timeout, **options) as stream:
+            return gather(stream.request_id, [message async for message in stream])
+
+    async def cancel(self, request_id: str, *, timeout: float | None = None) -> pb.CancelResponse:
+        """Ends any caller's request, and returns once its pages are settled."""
+        request = cancel_request(request_id)
+        return await _reply(self._inference.Cancel(request, timeout=rpc_timeout(timeout)))
+
+    async def cache_stats(self, *, timeout: float | None = None) -> pb.CacheStatsResponse:
+        """Returns the page ledger, as it is now."""
+        request = pb.CacheStatsRequest()
+        return await _reply(self._inference.CacheStats(request, timeout=rpc_timeout(timeout)))
+
+    async def model_info(self, *, timeout: float | None = None) -> pb.ModelInfoResponse:
+        """Describes the model, and every limit on a request."""
+        request = pb.ModelInfoRequest()
+        return await _reply(self._inference.ModelInfo(request, timeout=rpc_timeout(timeout)))
+
+    async def health(self, service: str = "", *, timeout: float | None = None) -> bool:
+        """Whether the server says that it is ready, or with "liveness", that it is alive.
+
+        A server that does not answer raises TransportError.
+        """
+        stub = health_pb2_grpc.HealthStub(self._channel)
+        request = health_pb2.HealthCheckRequest(service=service)
+        response = await _reply(stub.Check(request, timeout=rpc_timeout(timeout)))
+        return bool(response.status == health_pb2.HealthCheckResponse.SERVING)
+
+    async def close(self) -> None:
+        """Closes the connection. Calls in progress fail with TransportError."""
+        await self._channel.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()

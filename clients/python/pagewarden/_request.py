@@ -1,0 +1,130 @@
+"""Turns a call's arguments into its request message."""
+
+import uuid
+from collections.abc import Mapping, Sequence
+from typing import Any, TypedDict
+
+import grpc
+from google.protobuf.duration_pb2 import Duration
+
+from pagewarden.errors import InvalidRequestError
+from pagewarden.v1.inference_pb2 import CancelRequest, GenerateRequest
+
+
+class GenerateOptions(TypedDict, total=False):
+    """The keywords of `generate` and `complete`. None leaves a field to the server's default."""
+
+    chat: Sequence[Mapping[str, str]] | None
+    prompt_ids: Sequence[int] | None
+    request_id: str | None
+    max_tokens: int | None
+    n: int | None
+    temperature: float | None
+    top_p: float | None
+    top_k: int | None
+    min_p: float | None
+    repetition_penalty: float | None
+    presence_penalty: float | None
+    frequency_penalty: float | None
+    seed: int | None
+    logit_bias: Mapping[int, float] | None
+    stop: str | Sequence[str] | None
+    stop_token_ids: Sequence[int] | None
+    ignore_eos: bool | None
+    min_tokens: int | None
+    guidance_scale: float | None
+    negative_prompt: str | None
+    negative_chat: Sequence[Mapping[str, str]] | None
+    negative_ids: Sequence[int] | None
+    logprobs: int | None
+    max_queue_time: float | None  # seconds
+    cache_salt: str | None
+
+
+_KEYWORDS = GenerateOptions.__optional_keys__
+_INPUTS = ("prompt", "chat", "prompt_ids")
+_NEGATIVES = ("negative_prompt", "negative_chat", "negative_ids")
+
+# Any other keyword names a field of the request itself.
+_FIELD_PATHS = {
+    "chat": "chat.messages",
+    "prompt_ids": "prompt_ids.ids",
+    "temperature": "sampling.temperature",
+    "top_p": "sampling.top_p",
+    "top_k": "sampling.top_k",
+    "min_p": "sampling.min_p",
+    "repetition_penalty": "sampling.repetition_penalty",
+    "presence_penalty": "sampling.presence_penalty",
+    "frequency_penalty": "sampling.frequency_penalty",
+    "seed": "sampling.seed",
+    "logit_bias": "sampling.logit_bias",
+    "guidance_scale": "guidance.scale",
+    "negative_prompt": "guidance.negative_prompt",
+    "negative_chat": "guidance.negative_chat.messages",
+    "negative_ids": "guidance.negative_ids.ids",
+}
+
+
+def generate_request(prompt: str | None, options: GenerateOptions) -> GenerateRequest:
+    """Checks only what the wire cannot carry. Ranges and limits are for the server to judge."""
+    if unknown := options.keys() - _KEYWORDS:
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    given = {
+        name: value for name, value in {"prompt": prompt, **options}.items() if value is not None
+    }
+    # Protobuf would quietly keep only the last member of a oneof.
+    if len(given.keys() & _INPUTS) != 1:
+        raise TypeError(f"give exactly one of {', '.join(_INPUTS)}")
+    if len(given.keys() & _NEGATIVES) > 1:
+        raise TypeError(f"give at most one of {', '.join(_NEGATIVES)}")
+
+    request = GenerateRequest(request_id=uuid.uuid4().hex)
+    for keyword, value in given.items():
+        path = _FIELD_PATHS.get(keyword, keyword)
+        try:
+            fields = _field_value(keyword, value)
+            for name in reversed(path.split(".")):
+                fields = {name: fields}
+            request.MergeFrom(GenerateRequest(**fields))
+        except TypeError as error:
+            raise TypeError(f"{keyword} has the wrong type: {error}") from None
+        except UnicodeError:
+            raise _unencodable(path, "is not valid Unicode") from None
+        except (ValueError, OverflowError) as error:
+            raise _unencodable(path, f"cannot be encoded ({error})") from None
+    return request
+
+
+def cancel_request(request_id: str) -> CancelRequest:
+    try:
+        return CancelRequest(request_id=request_id)
+    except UnicodeError:
+        raise _unencodable("request_id", "is not valid Unicode") from None
+
+
+def _unencodable(path: str, description: str) -> InvalidRequestError:
+    """The error that the server would give for a value, if it could be sent."""
+    return InvalidRequestError(
+        f"{path} {description}.",
+        code=grpc.StatusCode.INVALID_ARGUMENT,
+        reason="INVALID_REQUEST",
+        violations={path: description},
+    )
+
+
+def _field_value(keyword: str, value: Any) -> Any:
+    match keyword:
+        case "stop" if isinstance(value, str):
+            return [value]
+        case "chat" | "negative_chat":
+            messages = list(value)
+            if isinstance(value, str) or not all(isinstance(each, Mapping) for each in messages):
+                raise TypeError('expected a list of {"role": ..., "content": ...} mappings')
+            return [dict(message) for message in messages]
+        case "logit_bias":
+            return dict(value)
+        case "max_queue_time":
+            duration = Duration()
+            duration.FromNanoseconds(round(value * 1e9))
+            return duration
+    return value
