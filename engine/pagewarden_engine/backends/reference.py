@@ -1,0 +1,157 @@
+"""Every operation in plain torch and float32: slow, and the standard for the other back ends."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from pagewarden_engine.backends.interface import AttentionSpec, PoolShape, StepLayout
+
+_QUERY_TILE = 128  # queries attended at once, which bounds the scores' memory
+_WEIGHT_TILE = 4096  # a matrix's rows widened to float32 at once
+
+
+@dataclass(frozen=True, slots=True)
+class _Span:
+    rows: slice  # of the batch's tokens
+    slots: Tensor  # [start + length], where each position of its sequence is in the pool
+
+
+@dataclass(frozen=True, slots=True)
+class ReferenceBatch:
+    tokens: Tensor  # [tokens]
+    positions: Tensor  # [tokens]
+    slots: Tensor  # [tokens]
+    spans: list[_Span]
+    logit_rows: Tensor  # [outputs]
+
+
+class ReferenceBackend:
+    """A Backend whose rows are float32 tensors. Weights stay in the type they arrive in."""
+
+    def __init__(
+        self, device: str | torch.device = "cpu", pool_dtype: torch.dtype = torch.float16
+    ) -> None:
+        self._device = torch.device(device)
+        self._pool_dtype = pool_dtype
+
+    @property
+    def reproducible(self) -> bool:
+        return False  # torch picks a matmul's order of summation by its shape
+
+    def vocabulary(
+        self, embedding: Tensor, head: Tensor | None
+    ) -> tuple[Callable[[ReferenceBatch], Tensor], Callable[[Tensor, ReferenceBatch], Tensor]]:
+        table = self._own(embedding)
+        output = table if head is None else self._own(head)
+
+        def embed(batch: ReferenceBatch) -> Tensor:
+            return table[batch.tokens].float()
+
+        def logits(rows: Tensor, batch: ReferenceBatch) -> Tensor:
+            return _project(rows[batch.logit_rows], output)
+
+        return embed, logits
+
+    def add_norm(self, weight: Tensor, eps: float) -> Callable[[Tensor, Tensor | None], Tensor]:
+        gain = self._own(weight).float()
+
+        def apply(residual: Tensor, update: Tensor | None) -> Tensor:
+            if update is not None:
+                residual += update
+            return residual * torch.rsqrt(residual.square().mean(-1, keepdim=True) + eps) * gain
+
+        return apply
+
+    def linear(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+        matrix = self._own(weight)
+        if bias is None:
+            return lambda rows: _project(rows, matrix)
+        offset = self._own(bias).float()
+        return lambda rows: _project(rows, matrix) + offset
+
+    def gated_linear(self, gate: Tensor, up: Tensor) -> Callable[[Tensor], Tensor]:
+        to_gate, to_up = self.linear(gate, None), self.linear(up, None)
+        return lambda rows: functional.silu(to_gate(rows)) * to_up(rows)
+
+    def attention(self, spec: AttentionSpec) -> Callable[[Tensor, ReferenceBatch], Tensor]:
+        def apply(qkv: Tensor, batch: ReferenceBatch) -> Tensor:
+            heads = qkv.unflatten(1, (-1, spec.head_dim))
+            queries, keys, values = heads.split([spec.heads, spec.kv_heads, spec.kv_heads], dim=1)
+            positions = batch.positions.cpu()
+            cos = spec.rotary.cos[positions, None].to(self._device)  # [tokens, 1, head_dim / 2]
+            sin = spec.rotary.sin[positions, None].to(self._device)
+            queries, keys = _rotate(queries, cos, sin), _rotate(keys, cos, sin)
+
+            key_pool, value_pool = self._pool[spec.layer]
+            key_pool[batch.slots] = keys.to(self._pool_dtype)
+            value_pool[batch.slots] = values.to(self._pool_dtype)
+
+            attended = [
+                _attend(
+                    queries[span.rows], key_pool[span.slots], value_pool[span.slots], spec.scale
+                )
+                for span in batch.spans
+            ]
+            return torch.cat(attended).flatten(1)
+
+        return apply
+
+    def allocate_pool(self, shape: PoolShape) -> None:
+        self._page_size = shape.page_size
+        self._pool = torch.empty(
+            (shape.layers, 2, shape.pages * shape.page_size, shape.kv_heads, shape.head_dim),
+            dtype=self._pool_dtype,
+            device=self._device,
+        )
+
+    def prepare(self, layout: StepLayout) -> ReferenceBatch:
+        size = self._page_size
+        tables = torch.tensor(layout.page_tables, dtype=torch.int64, device=self._device)
+        spans, new_positions, new_slots = [], [], []
+        row = 0
+        for start, length, table in zip(
+            layout.starts.tolist(), layout.lengths.tolist(), tables, strict=True
+        ):
+            positions = torch.arange(start + length, device=self._device)
+            slots = table[positions // size] * size + positions % size
+            spans.append(_Span(slice(row, row + length), slots))
+            new_positions.append(positions[start:])
+            new_slots.append(slots[start:])
+            row += length
+        return ReferenceBatch(
+            tokens=torch.tensor(layout.tokens, dtype=torch.int64, device=self._device),
+            positions=torch.cat(new_positions),
+            slots=torch.cat(new_slots),
+            spans=spans,
+            logit_rows=torch.tensor(layout.logit_rows, dtype=torch.int64, device=self._device),
+        )
+
+    def _own(self, weight: Tensor) -> Tensor:
+        return weight.to(self._device, copy=True)
+
+
+def _project(rows: Tensor, matrix: Tensor) -> Tensor:
+    return torch.cat([rows @ tile.float().T for tile in matrix.split(_WEIGHT_TILE)], dim=1)
+
+
+def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    first, second = heads.chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+
+
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+    """Causal attention for a sequence's last positions. Each is [positions, heads, head_dim]."""
+    keys, values = keys.float(), values.float()
+    grouped = queries.unflatten(1, (keys.shape[1], -1))  # [queries, kv_heads, group, head_dim]
+    key_positions = torch.arange(len(keys), device=keys.device)
+    query_positions = key_positions[-len(queries) :]
+    attended = []
+    for first in range(0, len(queries), _QUERY_TILE):
+        tile = slice(first, first + _QUERY_TILE)
+        scores = torch.einsum("qhgd,khd->hgqk", grouped[tile], keys) * scale
+        scores.masked_fill_(key_positions > query_positions[tile, None], -torch.inf)
+        attended.append(torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), values))
+    return torch.cat(attended).flatten(1, 2)

@@ -1,0 +1,63 @@
+"""Which files hold a checkpoint's weights."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+from pagewarden_engine.checkpoint.fields import Fields, quote
+from pagewarden_engine.checkpoint.json_files import read_json
+from pagewarden_engine.errors import StartupError
+
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+
+_PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
+
+
+def shard_names(folder: Path, files: Collection[str], model: str) -> list[str]:
+    """Picks the weight files from a checkpoint's file names. Only the index need be in the folder.
+
+    Like transformers, this prefers the single file to an index.
+    """
+    if SINGLE_FILE in files:
+        return [SINGLE_FILE]
+    if INDEX_FILE in files:
+        names = _read_index(folder / INDEX_FILE)
+        for name in names:
+            if name not in files:
+                raise StartupError(
+                    f"{model} lacks {quote(name)}, which {INDEX_FILE} names. "
+                    "Copy or download the whole checkpoint."
+                )
+        return names
+    if not any(name.endswith(".safetensors") for name in files):
+        for name in sorted(files):
+            if name.endswith(_PICKLE_SUFFIXES) and name != "training_args.bin":
+                raise StartupError(
+                    f"{model} has only pickled weights ({quote(name)}), which can run code when "
+                    "loaded. Convert them to safetensors."
+                )
+    raise StartupError(
+        f"{model} has neither {SINGLE_FILE} nor {INDEX_FILE}. Copy or download the whole checkpoint."
+    )
+
+
+def local_shards(folder: Path) -> list[Path]:
+    try:
+        files = {path.name for path in folder.iterdir() if path.is_file()}
+    except OSError as error:
+        raise StartupError(f"{folder} cannot be read: {error.strerror}.") from None
+    return [folder / name for name in shard_names(folder, files, str(folder))]
+
+
+def _read_index(path: Path) -> list[str]:
+    fields = Fields(path, read_json(path))
+    names = fields.section("weight_map").values.values()
+    if not names:
+        raise fields.refusal("weight_map", "must give each tensor's file")
+    for name in names:
+        # Judged by name alone: in the hub's cache, every file is a link that leaves the folder.
+        if not (isinstance(name, str) and name.isprintable() and Path(name).name == name):
+            raise StartupError(
+                f"{path} names {quote(name)}, which is not a file in its own folder."
+            )
+    return sorted(set(names))

@@ -1,0 +1,1 @@
+"""The model, defined once over the operations of a back end."""
