@@ -1,0 +1,70 @@
+"""Converts between text and one checkpoint's token ids."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from pagewarden_service.text.chat_template import ChatTemplate, NoChatTemplateError
+from pagewarden_service.text.control_tokens import ControlAliases
+from pagewarden_service.text.detokenizers import Detokenizer, detokenizer_factory
+from pagewarden_service.text.tokenizer_files import TokenizerFiles, read_tokenizer_files
+
+
+class TextCodec:
+    """A tokenizer and its chat template. Several threads may use it at once."""
+
+    def __init__(self, files: TokenizerFiles) -> None:
+        tokenizer = self._tokenizer = files.tokenizer
+        known_ids = set(tokenizer.get_vocab().values())
+        self.vocab_size: int = max(known_ids) + 1
+        self.missing_ids = frozenset(range(self.vocab_size)) - known_ids
+        self.eos_ids = files.eos_ids
+        self._new_detokenizer = detokenizer_factory(tokenizer, self.vocab_size, files.path)
+
+        probe = tokenizer.post_process(tokenizer.encode("", add_special_tokens=False))
+        self._added_bos_id: int | None = probe.ids[0] if probe.ids else None
+
+        self._chat: tuple[ChatTemplate, Tokenizer] | None = None
+        if files.template is not None:
+            aliases = ControlAliases(tokenizer)
+            template = ChatTemplate(files.template, files.named_tokens, aliases)
+            self._chat = template, aliases.twin_of(tokenizer)
+
+    @classmethod
+    def load(cls, folder: Path) -> "TextCodec":
+        """Reads a checkpoint's folder. Raises StartupError."""
+        return cls(read_tokenizer_files(folder))
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """Control tokens in the text count. BOS is added if the model wants one and it has none."""
+        ids = _encode(self._tokenizer, text, add_special_tokens=True)
+        if len(ids) > 1 and ids[0] == ids[1] == self._added_bos_id:
+            del ids[0]
+        return ids
+
+    def encode_chat(self, messages: Sequence[tuple[str, str]]) -> list[int]:
+        """Lays out (role, content) pairs and opens the assistant's turn. Content is plain text.
+
+        Raises NoChatTemplateError or ChatRejectedError.
+        """
+        if self._chat is None:
+            raise NoChatTemplateError
+        template, tokenizer = self._chat
+        return _encode(tokenizer, template.render(messages), add_special_tokens=False)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """The text of the ids, without control tokens."""
+        text: str = self._tokenizer.decode_batch([list(ids)], skip_special_tokens=True)[0]
+        return text
+
+    def detokenizer(self, prompt_ids: Sequence[int]) -> Detokenizer:
+        """Starts decoding what follows a prompt, a token at a time."""
+        return self._new_detokenizer(prompt_ids)
+
+
+def _encode(tokenizer: Tokenizer, text: str, *, add_special_tokens: bool) -> list[int]:
+    # Only the batch calls release the GIL. The fast one also skips the offsets.
+    [encoding] = tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+    ids: list[int] = encoding.ids
+    return ids
