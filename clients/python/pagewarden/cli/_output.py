@@ -1,0 +1,58 @@
+"""Prints what a server sent, without letting it drive the terminal."""
+
+import json
+import sys
+from typing import Any
+
+import click
+from google.protobuf.json_format import MessageToDict
+from google.protobuf.message import Message
+
+from pagewarden.errors import InvalidRequestError, PagewardenError, TransportError
+
+# C0, DEL and C1 begin escape sequences or move the cursor. The rest reorder text on the screen.
+_CONTROLS = [*range(0x20), *range(0x7F, 0xA0), *range(0x202A, 0x202F), *range(0x2066, 0x206A)]
+_SPELLINGS = {code: chr(code).encode("unicode_escape").decode() for code in _CONTROLS} | {
+    ord("\n"): "\n",
+    ord("\t"): "\t",
+    ord("\r"): "",  # so that CRLF reads as a line break
+}
+
+
+def one_line(text: str) -> str:
+    return " ".join(text.translate(_SPELLINGS).split())
+
+
+def write(text: str) -> None:
+    """Writes to stdout at once: exactly to a pipe, and with controls spelt out on a terminal."""
+    sys.stdout.write(text.translate(_SPELLINGS) if sys.stdout.isatty() else text)
+    sys.stdout.flush()
+
+
+def write_json(value: Message | dict[str, Any]) -> None:
+    if isinstance(value, Message):
+        value = MessageToDict(
+            value, preserving_proto_field_name=True, always_print_fields_with_no_presence=True
+        )
+    write(json.dumps(value) + "\n")
+
+
+def report_error(error: PagewardenError | click.ClickException, *, as_json: bool) -> None:
+    details: dict[str, Any]
+    if isinstance(error, PagewardenError):
+        line = error.message
+        if isinstance(error, TransportError):
+            line = f"The call to the server failed ({error.code.name}): {line}"
+        details = {
+            "code": error.code.name,
+            "reason": error.reason,
+            "message": error.message,
+            "metadata": error.metadata,
+            "retry_after": error.retry_after,
+        }
+        if isinstance(error, InvalidRequestError):
+            details["violations"] = error.violations
+    else:
+        line = error.format_message()
+        details = {"message": line}
+    click.echo(json.dumps({"error": details}) if as_json else f"Error: {one_line(line)}", err=True)
