@@ -37,7 +37,8 @@ def shard_names(folder: Path, files: Collection[str], model: str) -> list[str]:
                     "loaded. Convert them to safetensors."
                 )
     raise StartupError(
-        f"{model} has neither {SINGLE_FILE} nor {INDEX_FILE}. Copy or download the whole checkpoint."
+        f"{model} has neither {SINGLE_FILE} nor {INDEX_FILE}. "
+        "Copy or download the whole checkpoint."
     )
 
 

@@ -1,0 +1,1 @@
+"""Chooses tokens from logits, for a whole step at once, on the logits' device."""

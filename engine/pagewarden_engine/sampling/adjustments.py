@@ -1,0 +1,99 @@
+"""The options that change scores before temperature: guidance, bias, penalties and min_tokens.
+
+Each works in place, and only on the draws that use it.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from pagewarden_engine.sampling.requests import Request
+from pagewarden_engine.sampling.tensors import upload
+
+# Finite, so that a token can be drawn even if every one is a stop token.
+_SUPPRESSED = torch.finfo(torch.float32).min
+
+
+@dataclass(frozen=True, slots=True)
+class DrawBatch:
+    """Draws that are sampled together. Every field has one entry for each."""
+
+    requests: Sequence[Request]
+    options: NDArray[np.void]  # option_columns(requests)
+    choices: NDArray[np.int32]
+    positions: NDArray[np.int32]
+    rows: NDArray[np.int32]
+    negative_rows: NDArray[np.int32]
+
+    def output(self, draw: int) -> NDArray[np.int32]:
+        return self.requests[draw].output(self.choices[draw], self.positions[draw])
+
+
+def guide(scores: Tensor, checksums: Tensor, logits: Tensor, batch: DrawBatch) -> None:
+    """Also adds each negative row's sum to its draw's checksum."""
+    draws = (batch.negative_rows >= 0).nonzero()[0]
+    if not len(draws):
+        return
+    index = upload(draws, scores)
+    scale = upload(batch.options["guidance_scale"][draws, None], scores)
+    negative = logits.index_select(0, upload(batch.negative_rows[draws], scores))
+    checksums[index] += negative.sum(1)
+    negative = negative.log_softmax(1)
+    positive = scores.index_select(0, index).log_softmax(1)
+    scores[index] = positive.sub_(negative).mul_(scale).add_(negative)
+
+
+def add_biases(scores: Tensor, batch: DrawBatch) -> None:
+    draws = batch.options["biased"].nonzero()[0]
+    if not len(draws):
+        return
+    requests = [batch.requests[draw] for draw in draws]
+    cells = upload(_cells(scores, draws, [request.bias_ids for request in requests]), scores)
+    biases = np.concatenate([request.biases for request in requests])
+    scores.view(-1)[cells] += upload(biases, scores)
+
+
+def penalize_repetition(scores: Tensor, batch: DrawBatch) -> None:
+    penalties = batch.options["repetition_penalty"]
+    draws = (penalties != 1).nonzero()[0]
+    if not len(draws):
+        return
+    seen = [np.concatenate([batch.requests[draw].prompt_ids, batch.output(draw)]) for draw in draws]
+    cells = upload(_cells(scores, draws, seen), scores)
+    penalty = upload(np.repeat(penalties[draws], [len(ids) for ids in seen]), scores)
+    # A token that was seen twice is written twice, with the same value.
+    before = scores.view(-1)[cells]
+    scores.view(-1)[cells] = torch.where(before < 0, before * penalty, before / penalty)
+
+
+def penalize_output(scores: Tensor, batch: DrawBatch) -> None:
+    presence, frequency = batch.options["presence_penalty"], batch.options["frequency_penalty"]
+    draws = np.logical_or(presence, frequency).nonzero()[0]
+    if not len(draws):
+        return
+    outputs = [batch.output(draw) for draw in draws]
+    cells, counts = np.unique(_cells(scores, draws, outputs), return_counts=True)
+    owners = cells // scores.shape[1]
+    penalty = presence[owners] + frequency[owners] * counts.astype(np.float32)
+    scores.view(-1)[upload(cells, scores)] -= upload(penalty, scores)
+
+
+def suppress_early_stops(scores: Tensor, batch: DrawBatch) -> None:
+    draws = (batch.positions < batch.options["min_tokens"]).nonzero()[0]
+    if not len(draws):
+        return
+    cells = _cells(scores, draws, [batch.requests[draw].stop_ids for draw in draws])
+    scores.view(-1).index_fill_(0, upload(cells, scores), _SUPPRESSED)
+
+
+def _cells(
+    scores: Tensor, draws: NDArray[np.intp], ids: Sequence[NDArray[np.int32]]
+) -> NDArray[np.intp]:
+    """Where each draw's ids are in the flattened scores."""
+    starts = np.repeat(draws * scores.shape[1], [len(draw_ids) for draw_ids in ids])
+    cells: NDArray[np.intp] = starts + np.concatenate(ids)
+    return cells

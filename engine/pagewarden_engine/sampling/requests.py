@@ -1,0 +1,84 @@
+"""What the sampler keeps for each request."""
+
+from array import array
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pagewarden_engine.step import Opening, int32s
+
+NO_LOGPROBS = -1
+
+# A request's numeric options, as one record. Joined records give a step's options as columns.
+_RECORD = np.dtype(
+    [
+        ("seed", np.uint64),
+        ("temperature", np.float32),
+        ("top_k", np.int64),
+        ("top_p", np.float64),
+        ("min_p", np.float32),
+        ("repetition_penalty", np.float32),
+        ("presence_penalty", np.float32),
+        ("frequency_penalty", np.float32),
+        ("guidance_scale", np.float32),
+        ("min_tokens", np.int64),
+        ("logprobs", np.int64),
+        ("biased", np.bool_),
+    ]
+)
+
+# Hardware may flush anything smaller to zero, and the best token's score would become 0 / 0.
+_LOWEST_TEMPERATURE = float(np.finfo(np.float32).tiny)
+
+
+class Request:
+    """A request's options, and the tokens that its penalties need."""
+
+    def __init__(self, opening: Opening, vocab_size: int) -> None:
+        options = opening.sampling
+        record = (
+            options.seed,
+            options.temperature and max(options.temperature, _LOWEST_TEMPERATURE),
+            options.top_k if options.top_k < vocab_size else 0,
+            options.top_p,
+            options.min_p,
+            options.repetition_penalty,
+            options.presence_penalty,
+            options.frequency_penalty,
+            options.guidance_scale,
+            options.min_tokens,
+            NO_LOGPROBS if options.logprobs is None else options.logprobs,
+            bool(options.logit_bias),
+        )
+        self.record = np.array(record, _RECORD).tobytes()
+
+        # A tokenizer may have ids past the head's end. They cannot be drawn in any case.
+        def scored(ids: Iterable[int]) -> list[int]:
+            return [token for token in ids if token < vocab_size]
+
+        biased = scored(options.logit_bias)
+        self.bias_ids = np.array(biased, np.int32)
+        self.biases = np.array([options.logit_bias[token] for token in biased], np.float32)
+        self.stop_ids = np.array(scored(options.stop_ids), np.int32)
+
+        repetition = options.repetition_penalty != 1
+        self.prompt_ids = np.unique(np.array(opening.prompt if repetition else (), np.int32))
+        self.penalized = bool(repetition or options.presence_penalty or options.frequency_penalty)
+        self._outputs: defaultdict[int, array[int]] = defaultdict(int32s)
+        if self.penalized:
+            self._outputs.update(enumerate(array("i", output) for output in opening.outputs))
+
+    def output(self, choice: int, position: int) -> NDArray[np.int32]:
+        """What a penalized request's choice drew before this position."""
+        return np.frombuffer(self._outputs[choice][:position], np.int32)
+
+    def remember(self, choice: int, position: int, token: int) -> None:
+        # Drawing a position again replaces it and whatever followed.
+        self._outputs[choice][position:] = array("i", [token])
+
+
+def option_columns(requests: Sequence[Request]) -> NDArray[np.void]:
+    """The requests' numeric options, indexed by name and then by request."""
+    return np.frombuffer(b"".join([request.record for request in requests]), _RECORD)

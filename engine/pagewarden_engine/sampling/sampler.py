@@ -1,0 +1,150 @@
+"""Turns a step's logits into tokens."""
+
+import math
+from array import array
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from pagewarden_engine.sampling import adjustments
+from pagewarden_engine.sampling.adjustments import DrawBatch
+from pagewarden_engine.sampling.randomness import uniform_pairs
+from pagewarden_engine.sampling.requests import NO_LOGPROBS, Request, option_columns
+from pagewarden_engine.sampling.selection import best_tokens, likeliest_tokens, random_tokens
+from pagewarden_engine.sampling.tensors import pad_to_tiles, take_rows, tiled, upload
+from pagewarden_engine.sampling.truncation import truncate
+from pagewarden_engine.step import Draws, Opening, StepResult, TokenLogprobs
+
+_CPU_BATCH_BYTES = 2 << 20  # of scores at once, so that the passes over them stay in cache
+
+
+class Sampler:
+    """Samples with each request's own options, and remembers what its penalties need.
+
+    On one CPU thread, a draw's bits do not depend on the other draws. On a GPU, a step waits for
+    the device once.
+    """
+
+    def __init__(self, valid_ids: Tensor) -> None:
+        """valid_ids is bool [model's vocabulary], on the logits' device: what may be drawn."""
+        self._vocab_size = len(valid_ids)
+        self._invalid_ids = (~valid_ids).nonzero().flatten()
+        self._any_valid_id = int(valid_ids.nonzero()[0])
+        self._requests: dict[int, Request] = {}
+
+    def open(self, opening: Opening) -> None:
+        self._requests[opening.key] = Request(opening, self._vocab_size)
+
+    def close(self, key: int) -> None:
+        self._requests.pop(key, None)
+
+    def sample(
+        self,
+        logits: Tensor,
+        draws: Draws,
+        rows: NDArray[np.int32],
+        negative_rows: NDArray[np.int32],
+    ) -> StepResult:
+        """Draws from float32 logits, [outputs, vocabulary].
+
+        Draw i reads rows[i], and negative_rows[i] for guidance unless that is -1.
+        """
+        requests = [self._requests[key] for key in draws.requests]
+        options = option_columns(requests)
+        choices, positions = np.array(draws.choices), np.array(draws.positions)
+        size = _CPU_BATCH_BYTES // (4 * self._vocab_size) if logits.is_cpu else len(requests)
+        size = max(size, 1)
+
+        result = StepResult(array("i"))
+        for first in range(0, len(requests), size):
+            columns = (requests, options, choices, positions, rows, negative_rows)
+            batch = DrawBatch(*(column[first : first + size] for column in columns))  # type: ignore[arg-type]
+            self._sample_batch(logits, batch, result)
+
+        for draw, request in enumerate(requests):
+            if request.penalized:
+                request.remember(draws.choices[draw], draws.positions[draw], result.tokens[draw])
+        return result
+
+    def _sample_batch(self, logits: Tensor, batch: DrawBatch, result: StepResult) -> None:
+        scores = logits.index_select(0, upload(batch.rows, logits))  # [draws, vocabulary]
+        checksums = scores.sum(1)  # finite only if every logit is
+        reporting = (batch.options["logprobs"] != NO_LOGPROBS).nonzero()[0]
+        logprobs = take_rows(scores, reporting).log_softmax(1) if len(reporting) else None
+
+        adjustments.guide(scores, checksums, logits, batch)
+        adjustments.add_biases(scores, batch)
+        adjustments.penalize_repetition(scores, batch)
+        adjustments.penalize_output(scores, batch)
+        adjustments.suppress_early_stops(scores, batch)
+        tokens, peaks = _choose(self._exclude_invalid(scores), batch)
+
+        # The peak joins in because an option can make a huge logit overflow.
+        outputs = [tokens, checksums[:, None] + peaks]
+        if logprobs is not None:
+            alternatives = int(batch.options["logprobs"].max())
+            outputs += self._rank(logprobs, take_rows(tokens, reporting), alternatives)
+        drawn, checks, *ranking = _download(outputs)
+
+        first = len(result.tokens)
+        broken = ~np.isfinite(checks[:, 0])
+        drawn[broken] = self._any_valid_id
+        result.tokens.extend(drawn[:, 0].tolist())
+        result.broken += (broken.nonzero()[0] + first).tolist()
+        if ranking:
+            wanted = batch.options["logprobs"][reporting]
+            for draw, count, ids, values in zip(
+                reporting.tolist(),
+                wanted.tolist(),
+                *(part.tolist() for part in ranking),
+                strict=True,
+            ):
+                if not broken[draw]:
+                    result.logprobs[first + draw] = _token_logprobs(ids, values, count)
+
+    def _exclude_invalid(self, scores: Tensor) -> Tensor:
+        if self._invalid_ids.numel():
+            scores.index_fill_(1, self._invalid_ids, -torch.inf)
+        return pad_to_tiles(scores)
+
+    def _rank(self, logprobs: Tensor, tokens: Tensor, alternatives: int) -> list[Tensor]:
+        """Returns ids and log-probabilities, [rows, 1 + alternatives]. The drawn token is first."""
+        logprobs = self._exclude_invalid(logprobs)
+        if alternatives:
+            tokens = torch.cat([tokens, likeliest_tokens(logprobs, alternatives)], dim=1)
+        return [tokens, logprobs.gather(1, tokens)]
+
+
+def _choose(scores: Tensor, batch: DrawBatch) -> tuple[Tensor, Tensor]:
+    """Returns each row's token and its highest score, [draws, 1]. Overwrites the scores."""
+    tile_peaks = tiled(scores).amax(2)
+    peaks = tile_peaks.amax(1, keepdim=True)
+    warm = batch.options["temperature"].nonzero()[0]
+    greedy = best_tokens(scores, tile_peaks) if len(warm) < len(batch.requests) else None
+    if greedy is not None and not len(warm):
+        return greedy, peaks
+
+    options = batch.options[warm]
+    # With the peak at zero, even the lowest temperature cannot overflow upwards.
+    scores = take_rows(scores, warm).sub_(take_rows(peaks, warm))
+    probabilities = scores.div_(upload(options["temperature"][:, None], scores)).softmax(1)
+    truncate(probabilities, options)
+    uniforms = uniform_pairs(options["seed"], batch.choices[warm], batch.positions[warm])
+    tokens = random_tokens(probabilities, upload(uniforms, scores))
+    return tokens if greedy is None else greedy.index_copy_(0, upload(warm, scores), tokens), peaks
+
+
+def _download(tensors: list[Tensor]) -> list[NDArray[np.generic]]:
+    """Brings tensors to the host, with one wait for the device."""
+    copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+    if tensors[0].is_cuda:
+        torch.cuda.current_stream(tensors[0].device).synchronize()
+    return [copy.numpy() for copy in copies]
+
+
+def _token_logprobs(ids: list[int], values: list[float], count: int) -> TokenLogprobs:
+    while values[count] == -math.inf and count:  # more were asked for than there are valid ids
+        count -= 1
+    return TokenLogprobs(values[0], ids[1 : count + 1], values[1 : count + 1])
