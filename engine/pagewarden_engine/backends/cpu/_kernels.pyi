@@ -1,0 +1,61 @@
+"""The C++ kernels. Arrays are C-contiguous; a wrong type, shape or index raises."""
+
+from typing import NewType, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+_Floats: TypeAlias = NDArray[np.float32]
+_Integers: TypeAlias = NDArray[np.int32]
+_Weights: TypeAlias = _Floats | NDArray[np.int16]  # 16-bit floats travel as their bits
+
+# Opaque handles. These names exist only for the type checker.
+Device = NewType("Device", object)
+Matrix = NewType("Matrix", object)
+Pool = NewType("Pool", object)
+Spans = NewType("Spans", object)
+
+def instruction_sets() -> tuple[str, ...]:
+    """Those that this machine runs, best first."""
+
+def create_device(threads: int, instruction_set: str, /) -> Device: ...
+def pack(
+    device: Device, dtype: str, weight: _Weights, up: _Weights | None, bias: _Floats | None, /
+) -> Matrix:
+    """Copies a matrix. With `up`, its product is silu(rows @ weight.T) * (rows @ up.T)."""
+
+def multiply(matrix: Matrix, rows: _Floats, out: _Floats, /) -> None: ...
+def embed(matrix: Matrix, tokens: _Integers, out: _Floats, /) -> None:
+    """Sets out to weight[tokens]."""
+
+def add_norm(
+    device: Device,
+    weight: _Floats,
+    eps: float,
+    residual: _Floats,
+    update: _Floats | None,
+    out: _Floats,
+    /,
+) -> None: ...
+def create_pool(
+    layers: int, pages: int, page_size: int, kv_heads: int, head_dim: int, /
+) -> Pool: ...
+def check_spans(
+    pool: Pool, starts: _Integers, lengths: _Integers, page_tables: _Integers, /
+) -> Spans:
+    """Copies a step's spans, so that they stay as they were checked."""
+
+def attend(
+    device: Device,
+    layer: int,
+    heads: int,
+    kv_heads: int,
+    head_dim: int,
+    scale: float,
+    cos: _Floats,
+    sin: _Floats,
+    spans: Spans,
+    qkv: _Floats,
+    out: _Floats,
+    /,
+) -> None: ...

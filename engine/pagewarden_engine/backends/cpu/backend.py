@@ -1,0 +1,147 @@
+"""The back end on the C++ kernels. Importing it raises ImportError if they were not built."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from pagewarden_engine.backends.cpu import _kernels
+from pagewarden_engine.backends.interface import AttentionSpec, PoolShape, StepLayout
+
+# numpy, because a token takes hundreds of operations and a tensor is slow to create.
+Rows = NDArray[np.float32]
+
+
+@dataclass(frozen=True, slots=True)
+class CpuBatch:
+    tokens: NDArray[np.int32]
+    logit_rows: NDArray[np.int32]
+    spans: _kernels.Spans
+
+
+def instruction_sets() -> tuple[str, ...]:
+    """The instruction sets that this machine runs, best first."""
+    return _kernels.instruction_sets()
+
+
+class CpuBackend:
+    """Float32 activations over packed weights and a float16 pool."""
+
+    def __init__(self, threads: int, instruction_set: str | None = None) -> None:
+        self.instruction_set = instruction_sets()[0] if instruction_set is None else instruction_set
+        self._device = _kernels.create_device(threads, self.instruction_set)
+        self._pool: _kernels.Pool | None = None
+
+    @property
+    def reproducible(self) -> bool:
+        return True
+
+    def vocabulary(
+        self, embedding: torch.Tensor, head: torch.Tensor | None
+    ) -> tuple[Callable[[CpuBatch], Rows], Callable[[Rows, CpuBatch], torch.Tensor]]:
+        table = self._pack(embedding)
+        width = embedding.shape[1]
+        project = _product(table, len(embedding)) if head is None else self.linear(head, None)
+
+        def embed(batch: CpuBatch) -> Rows:
+            out = np.empty((len(batch.tokens), width), np.float32)
+            _kernels.embed(table, batch.tokens, out)
+            return out
+
+        def logits(rows: Rows, batch: CpuBatch) -> torch.Tensor:
+            return torch.from_numpy(project(rows[batch.logit_rows]))
+
+        return embed, logits
+
+    def add_norm(self, weight: torch.Tensor, eps: float) -> Callable[[Rows, Rows | None], Rows]:
+        kernel = partial(_kernels.add_norm, self._device, _floats(weight).copy(), eps)
+
+        def add_norm(residual: Rows, update: Rows | None) -> Rows:
+            out = np.empty(residual.shape, np.float32)
+            kernel(residual, update, out)
+            return out
+
+        return add_norm
+
+    def linear(self, weight: torch.Tensor, bias: torch.Tensor | None) -> Callable[[Rows], Rows]:
+        return _product(self._pack(weight, bias=bias), len(weight))
+
+    def gated_linear(self, gate: torch.Tensor, up: torch.Tensor) -> Callable[[Rows], Rows]:
+        if gate.dtype != up.dtype:
+            raise ValueError(
+                f"gate and up must have the same type, not {gate.dtype} and {up.dtype}"
+            )
+        return _product(self._pack(gate, up=up), len(gate))
+
+    def attention(self, spec: AttentionSpec) -> Callable[[Rows, CpuBatch], Rows]:
+        width = spec.heads * spec.head_dim
+        kernel = partial(
+            _kernels.attend,
+            self._device,
+            spec.layer,
+            spec.heads,
+            spec.kv_heads,
+            spec.head_dim,
+            spec.scale,
+            # Views, so that the layers go on sharing one table.
+            _floats(spec.rotary.cos),
+            _floats(spec.rotary.sin),
+        )
+
+        def attend(qkv: Rows, batch: CpuBatch) -> Rows:
+            out = np.empty((len(qkv), width), np.float32)
+            kernel(batch.spans, qkv, out)
+            return out
+
+        return attend
+
+    def allocate_pool(self, shape: PoolShape) -> None:
+        self._pool = _kernels.create_pool(
+            shape.layers, shape.pages, shape.page_size, shape.kv_heads, shape.head_dim
+        )
+
+    def prepare(self, layout: StepLayout) -> CpuBatch:
+        if self._pool is None:
+            raise RuntimeError("the pool must be allocated before the first step")
+        spans = _kernels.check_spans(
+            self._pool,
+            np.ascontiguousarray(layout.starts),
+            np.ascontiguousarray(layout.lengths),
+            np.ascontiguousarray(layout.page_tables),
+        )
+        return CpuBatch(np.ascontiguousarray(layout.tokens), layout.logit_rows, spans)
+
+    def _pack(
+        self, weight: torch.Tensor, up: torch.Tensor | None = None, bias: torch.Tensor | None = None
+    ) -> _kernels.Matrix:
+        return _kernels.pack(
+            self._device,
+            str(weight.dtype).removeprefix("torch."),
+            _stored(weight),
+            None if up is None else _stored(up),
+            None if bias is None else _floats(bias),
+        )
+
+
+def _product(matrix: _kernels.Matrix, outputs: int) -> Callable[[Rows], Rows]:
+    def multiply(rows: Rows) -> Rows:
+        out = np.empty((len(rows), outputs), np.float32)
+        _kernels.multiply(matrix, rows, out)
+        return out
+
+    return multiply
+
+
+def _floats(tensor: torch.Tensor) -> NDArray[np.float32]:
+    return tensor.detach().float().contiguous().numpy()
+
+
+def _stored(weight: torch.Tensor) -> NDArray[np.float32] | NDArray[np.int16]:
+    """numpy has no bfloat16, so 16-bit weights travel as their bits."""
+    weight = weight.detach().contiguous()
+    return (weight.view(torch.int16) if weight.element_size() == 2 else weight).numpy()

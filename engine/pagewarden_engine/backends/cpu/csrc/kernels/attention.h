@@ -1,0 +1,238 @@
+// Paged flash attention. Keys are cut into tiles at fixed positions. A query row's Partial for a
+// tile depends only on the row and the keys that it sees, and partials are folded in the order of
+// their tiles. So neither the chunk, the batch nor the thread changes a row's bits.
+#pragma once
+
+#include "cache.h"
+
+namespace pagewarden {
+namespace {
+
+constexpr int kAttentionRows = kAccumulators / kAttentionVectors;
+constexpr Index kScoreKeys = kAttentionVectors * kLanes;
+constexpr Index kMostRowsUnwidened = 2 * kAttentionRows;
+static_assert(kKeyTile % kScoreKeys == 0);
+
+// Tiles of Half lie in the pool and so need prefetching; tiles of float are a fresh copy.
+template <class T>
+constexpr bool kInPool = sizeof(T) == sizeof(Half);
+
+// Scores kScoreKeys keys from `first`, each as one chain over the head's dimensions.
+template <int Rows, class T>
+__attribute__((noinline)) void score(const KeyTile<T>& tile, Index first, Index dim,
+                                     QueryRow* rows) {
+  const T* keys[kAttentionVectors];
+  UNROLLED for (int v = 0; v < kAttentionVectors; ++v) {
+    const Index key = first + v * kLanes;
+    keys[v] = tile.groups[key / kKeyGroup] + key % kKeyGroup;
+  }
+  Vec sums[Rows][kAttentionVectors] = {};
+  for (Index d = 0; d < dim; ++d) {
+    Vec key[kAttentionVectors];
+    UNROLLED for (int v = 0; v < kAttentionVectors; ++v) {
+      key[v] = load(keys[v] + d * kKeyGroup);
+      if (kInPool<T> && v * kLanes % kKeyGroup == 0) {
+        prefetch(keys[v], (dim + d) * kKeyGroup * sizeof(T));  // the group's values
+      }
+    }
+    UNROLLED for (int r = 0; r < Rows; ++r) {
+      const Vec query = broadcast(rows[r].query[d]);
+      UNROLLED for (int v = 0; v < kAttentionVectors; ++v) {
+        sums[r][v] = multiply_add(query, key[v], sums[r][v]);
+      }
+    }
+  }
+  UNROLLED for (int r = 0; r < Rows; ++r) {
+    UNROLLED for (int v = 0; v < kAttentionVectors; ++v) {
+      store(rows[r].scores + first + v * kLanes, sums[r][v]);
+    }
+  }
+}
+
+// Turns scores into weights. Scores past the visible keys may be anything, and are overwritten.
+inline void exponentiate(QueryRow& row) {
+  const Index end = divide_up(row.visible, kLanes) * kLanes;
+  for (Index i = row.visible; i < end; ++i) row.scores[i] = -__builtin_inff();
+  Vec most = load(row.scores);
+  for (Index i = kLanes; i < end; i += kLanes) most = max(most, load(row.scores + i));
+  row.tile.max = max_of_lanes(most);
+  most = broadcast(row.tile.max);
+  Vec sum{};
+  for (Index i = 0; i < end; i += kLanes) {
+    const Vec weights = power_of_two(load(row.scores + i) - most);
+    store(row.scores + i, weights);
+    sum += weights;
+  }
+  row.tile.sum = sum_of_lanes(sum);
+}
+
+// Weighs Vectors vectors of the values from dimension `first`, each lane as one chain over the
+// keys. Lanes past the head's last dimension hold whatever follows it, and are never output.
+template <int Rows, int Vectors, class T>
+__attribute__((noinline)) void weigh(const KeyTile<T>& tile, const KeyTile<T>& next, Index first,
+                                     Index dim, QueryRow* rows) {
+  Vec sums[Rows][Vectors] = {};
+  const auto add = [&](const T* values, Index key, bool all_rows) __attribute__((always_inline)) {
+    Vec value[Vectors];
+    UNROLLED for (int v = 0; v < Vectors; ++v)
+      value[v] = load(values + v * kLanes);
+    UNROLLED for (int r = 0; r < Rows; ++r) {
+      // Skipped rather than weighed by zero, which would let a later token's NaN through.
+      if (!all_rows && key >= rows[r].visible) continue;
+      const Vec weight = broadcast(rows[r].scores[key]);
+      UNROLLED for (int v = 0; v < Vectors; ++v) {
+        sums[r][v] = multiply_add(weight, value[v], sums[r][v]);
+      }
+    }
+  };
+  const Index shared = rows[0].visible;
+  for (Index g = 0; g * kKeyGroup < shared; ++g) {
+    const T* values = tile.groups[g] + kKeyGroup * dim;
+    const Index end = min(shared, (g + 1) * kKeyGroup);
+    for (Index key = g * kKeyGroup, at = first; key < end; ++key, at += dim) {
+      UNROLLED for (Index line = 0; line < Vectors * kLanes * Index(sizeof(T));
+                      line += kCacheLine) {
+        if (kInPool<T>) prefetch(next.groups[g], at * sizeof(T) + line);  // the next tile's keys
+      }
+      add(values + at, key, true);
+    }
+  }
+  for (Index key = shared; key < rows[Rows - 1].visible; ++key) {
+    add(tile.groups[key / kKeyGroup] + (kKeyGroup + key % kKeyGroup) * dim + first, key, false);
+  }
+  UNROLLED for (int r = 0; r < Rows; ++r) {
+    UNROLLED for (int v = 0; v < Vectors; ++v) {
+      store(rows[r].tile.values + first + v * kLanes, sums[r][v]);
+    }
+  }
+}
+
+// Fills each row's `tile`. Rows are in order of position, and each sees at least one key.
+template <class T>
+void compute_partials(const KeyTile<T>& tile, const KeyTile<T>& next, Index dim, QueryRow* rows,
+                      Index count) {
+  for (Index key = 0; key < rows[count - 1].visible; key += kScoreKeys) {
+    for (Index r = 0; r < count; r += kAttentionRows) {
+      with_constant<kAttentionRows>(count - r, [&]<int Rows>() {
+        if (key < rows[r + Rows - 1].visible) score<Rows>(tile, key, dim, rows + r);
+      });
+    }
+  }
+  for (Index r = 0; r < count; ++r) exponentiate(rows[r]);
+  for (Index d = 0; d < dim; d += kAttentionVectors * kLanes) {
+    for (Index r = 0; r < count; r += kAttentionRows) {
+      with_constant<kAttentionRows>(count - r, [&]<int Rows>() {
+        with_constant<kAttentionVectors>(divide_up(dim - d, kLanes), [&]<int Vectors>() {
+          weigh<Rows, Vectors>(tile, next, d, dim, rows + r);
+        });
+      });
+    }
+  }
+}
+
+inline Index group_size(const AttentionLayer& layer) { return layer.heads / layer.kv_heads; }
+
+// Scores are in powers of two, so the scale includes log2(e).
+void load_queries(const AttentionLayer& layer, const Queries& queries, QueryRow* rows) {
+  const Index group = group_size(layer);
+  for (Index t = 0; t < queries.tokens.count; ++t) {
+    for (Index h = 0; h < group; ++h) {
+      rotate(layer, find_head(layer, queries.tokens.row + t, queries.kv_head * group + h),
+             queries.tokens.position + t, layer.scale * kLog2E, rows[t * group + h].query);
+    }
+  }
+}
+
+// Computes one tile's partials for the rows that see it, and returns the first of those rows.
+Index visit_tile(const AttentionLayer& layer, const Queries& queries, Index tile,
+                 const AttentionScratch& scratch) {
+  const Tokens& tokens = queries.tokens;
+  const Index group = group_size(layer);
+  const Index start = tile * kKeyTile, end = tokens.position + tokens.count;
+  const Index first_token = max(0, start - tokens.position);
+  for (Index t = first_token; t < tokens.count; ++t) {
+    for (Index h = 0; h < group; ++h) {
+      scratch.rows[t * group + h].visible = min(kKeyTile, tokens.position + t + 1 - start);
+    }
+  }
+  QueryRow* rows = scratch.rows + first_token * group;
+  const Index count = (tokens.count - first_token) * group;
+  if (layer.run == kKeyGroup && count <= kMostRowsUnwidened) {
+    compute_partials(find_tile(layer, queries, start, end),
+                     find_tile(layer, queries, start + kKeyTile, end), layer.head_dim, rows, count);
+  } else {
+    const KeyTile<float> widened = widen_tile(layer, queries, start, end, scratch.widened);
+    compute_partials(widened, widened, layer.head_dim, rows, count);
+  }
+  return first_token * group;
+}
+
+inline void copy(const Partial& from, Index dim, Partial& to) {
+  to.max = from.max;
+  to.sum = from.sum;
+  for (Index d = 0; d < dim; d += kLanes) store(to.values + d, load(from.values + d));
+}
+
+// The online softmax: whichever side has the lower maximum shrinks to the other's scale.
+inline void fold(const Partial& tile, Index dim, Partial& total) {
+  const float most = tile.max > total.max ? tile.max : total.max;
+  const Vec old_scale = power_of_two(broadcast(total.max - most));
+  const Vec new_scale = power_of_two(broadcast(tile.max - most));
+  total.max = most;
+  total.sum = total.sum * old_scale[0] + tile.sum * new_scale[0];
+  for (Index d = 0; d < dim; d += kLanes) {
+    store(total.values + d,
+          multiply_add(load(total.values + d), old_scale, load(tile.values + d) * new_scale));
+  }
+}
+
+void write_row(const AttentionLayer& layer, const Queries& queries, Index row,
+               const Partial& total) {
+  const Index group = group_size(layer), dim = layer.head_dim;
+  const Index token = queries.tokens.row + row / group;
+  float* out = layer.out + (token * layer.heads + queries.kv_head * group + row % group) * dim;
+  const float scale = 1 / total.sum;
+  for (Index d = 0; d < dim; d += kLanes) {
+    store_first(out + d, load(total.values + d) * scale, dim - d);
+  }
+}
+
+void attend(const AttentionLayer& layer, const Queries& queries, const AttentionScratch& scratch) {
+  const Index count = queries.tokens.count * group_size(layer);
+  const Index tiles = divide_up(queries.tokens.position + queries.tokens.count, kKeyTile);
+  QueryRow* rows = scratch.rows;
+  load_queries(layer, queries, rows);
+  for (Index tile = 0; tile < tiles; ++tile) {
+    for (Index r = visit_tile(layer, queries, tile, scratch); r < count; ++r) {
+      if (tile == 0) {
+        copy(rows[r].tile, layer.head_dim, rows[r].total);
+      } else {
+        fold(rows[r].tile, layer.head_dim, rows[r].total);
+      }
+    }
+  }
+  for (Index r = 0; r < count; ++r) write_row(layer, queries, r, rows[r].total);
+}
+
+void attend_tile(const AttentionLayer& layer, const Queries& queries, Index tile,
+                 const AttentionScratch& scratch, Partial* partials) {
+  const Index count = queries.tokens.count * group_size(layer);
+  load_queries(layer, queries, scratch.rows);
+  for (Index r = visit_tile(layer, queries, tile, scratch); r < count; ++r) {
+    copy(scratch.rows[r].tile, layer.head_dim, partials[tile * count + r]);
+  }
+}
+
+void merge_tiles(const AttentionLayer& layer, const Queries& queries, Partial* partials) {
+  const Index group = group_size(layer), count = queries.tokens.count * group;
+  for (Index r = 0; r < count; ++r) {
+    const Index last_tile = (queries.tokens.position + r / group) / kKeyTile;
+    for (Index tile = 1; tile <= last_tile; ++tile) {
+      fold(partials[tile * count + r], layer.head_dim, partials[r]);
+    }
+    write_row(layer, queries, r, partials[r]);
+  }
+}
+
+}  // namespace
+}  // namespace pagewarden

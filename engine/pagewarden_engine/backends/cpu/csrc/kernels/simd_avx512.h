@@ -1,0 +1,42 @@
+// AVX-512F: 32 registers of 16 floats.
+#pragma once
+
+// GCC 12 warns about the undefined vectors in its own intrinsics.
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wuninitialized"
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+
+#include "kernels.h"
+
+namespace pagewarden {
+namespace {
+
+constexpr char kName[] = "avx512";
+constexpr int kLanes = 16;
+constexpr int kAccumulators = 24;  // registers left for sums
+constexpr int kAttentionVectors = 4;
+
+using Vec = float __attribute__((vector_size(64)));
+
+inline Vec broadcast(float x) { return _mm512_set1_ps(x); }
+inline Vec multiply_add(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+inline Vec max(Vec a, Vec b) { return _mm512_max_ps(a, b); }
+inline Vec min(Vec a, Vec b) { return _mm512_min_ps(a, b); }
+inline float max_of_lanes(Vec v) { return _mm512_reduce_max_ps(v); }
+inline float sum_of_lanes(Vec v) { return _mm512_reduce_add_ps(v); }
+
+inline Vec load(const Half* from) {
+  return _mm512_cvtph_ps(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
+}
+
+inline void store(Half* to, Vec v) {
+  _mm256_storeu_si256(reinterpret_cast<__m256i*>(to),
+                      _mm512_maskz_cvtps_ph(0xffff, v, _MM_FROUND_TO_NEAREST_INT));
+}
+
+}  // namespace
+}  // namespace pagewarden

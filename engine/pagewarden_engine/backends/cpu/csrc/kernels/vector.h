@@ -1,0 +1,83 @@
+// What every instruction set shares, written over its Vec.
+#pragma once
+
+#include SIMD_HEADER
+
+// Loops over a register tile must unroll fully, or the tile lives in memory.
+#define UNROLLED _Pragma("GCC unroll 16")
+
+namespace pagewarden {
+namespace {
+
+static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
+static_assert(kLanes <= kMaxLanes);
+
+using Bits = std::uint32_t __attribute__((vector_size(sizeof(Vec))));
+
+constexpr float kLog2E = 1.44269504089f;
+constexpr Index kCacheLine = 64;
+
+constexpr Index min(Index a, Index b) { return a < b ? a : b; }
+constexpr Index max(Index a, Index b) { return a > b ? a : b; }
+constexpr Index divide_up(Index a, Index b) { return (a + b - 1) / b; }
+
+// Calls f<n>() for a run-time n from 1 to Most.
+template <int Most, class F>
+inline void with_constant(Index n, const F& f) {
+  if constexpr (Most > 1) {
+    if (n < Most) return with_constant<Most - 1>(n, f);
+  }
+  f.template operator()<Most>();
+}
+
+inline Vec load(const float* from) {
+  Vec v;
+  __builtin_memcpy(&v, from, sizeof v);
+  return v;
+}
+
+inline void store(float* to, Vec v) { __builtin_memcpy(to, &v, sizeof v); }
+
+// These two touch no more than `count` floats. Missing lanes are zero.
+inline Vec load_first(const float* from, Index count) {
+  if (count >= kLanes) return load(from);
+  float lanes[kLanes] = {};
+  for (Index i = 0; i < count; ++i) lanes[i] = from[i];
+  return load(lanes);
+}
+
+inline void store_first(float* to, Vec v, Index count) {
+  if (count >= kLanes) return store(to, v);
+  float lanes[kLanes];
+  store(lanes, v);
+  for (Index i = 0; i < count; ++i) to[i] = lanes[i];
+}
+
+// Into L2. The address need not be valid.
+inline void prefetch(const void* base, Index bytes) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(base) + bytes),
+                     0, 2);
+}
+
+// 2^x, exact at 0. It stops falling at 2^-100, because subnormal products are slow.
+inline Vec power_of_two(Vec x) {
+  x = min(broadcast(128), max(broadcast(-100), x));
+  // This sum rounds x to an integer, and leaves it in the low bits with the exponent's bias added.
+  const Vec rounder = broadcast(0x1.8p23f + 127);
+  const Vec rounded = x + rounder;
+  const Vec fraction = x - (rounded - rounder);
+  constexpr float kTaylor[] = {1.54035304e-4f,
+                               1.33335581e-3f,
+                               9.61812911e-3f,
+                               5.55041087e-2f,
+                               2.40226507e-1f,
+                               6.93147181e-1f,
+                               1.0f};
+  Vec power = broadcast(kTaylor[0]);
+  UNROLLED for (int i = 1; i < 7; ++i)
+    power = multiply_add(power, fraction, broadcast(kTaylor[i]));
+  return power * Vec(Bits(rounded) << 23);
+}
+
+}  // namespace
+}  // namespace pagewarden

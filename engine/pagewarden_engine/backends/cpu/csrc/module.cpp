@@ -1,0 +1,162 @@
+// The _kernels extension. _kernels.pyi describes its functions.
+#include "python.h"  // first, as Python.h must be
+
+#include "attention.h"
+#include "matrix.h"
+
+namespace pagewarden {
+namespace {
+
+using Input = Array<const float, 2>;
+using Output = Array<float, 2>;
+using Floats = Array<const float, 1>;
+using Integers = Array<const std::int32_t, 1>;
+
+// Each handle keeps alive what it points into.
+struct DeviceHandle {
+  static constexpr char kName[] = "pagewarden device";
+  std::shared_ptr<Device> device;
+};
+
+struct MatrixHandle {
+  static constexpr char kName[] = "pagewarden matrix";
+  std::shared_ptr<Device> device;
+  PackedMatrix matrix;
+};
+
+struct PoolHandle {
+  static constexpr char kName[] = "pagewarden pool";
+  std::shared_ptr<Pool> pool;
+};
+
+struct SpansHandle {
+  static constexpr char kName[] = "pagewarden span list";
+  std::shared_ptr<Pool> pool;
+  Spans spans;
+};
+
+PyObject* py_instruction_sets(PyObject*) {
+  const std::vector<const Kernels*> supported = supported_kernels();
+  PyObject* names = PyTuple_New(supported.size());
+  for (std::size_t i = 0; names && i < supported.size(); ++i) {
+    PyObject* name = PyUnicode_FromString(supported[i]->name);
+    if (!name || PyTuple_SetItem(names, i, name) != 0) Py_CLEAR(names);
+  }
+  return names;
+}
+
+PyObject* py_create_device(PyObject* arguments) {
+  Py_ssize_t threads;
+  const char* instruction_set;
+  parse(arguments, "ns", &threads, &instruction_set);
+  return wrap(new DeviceHandle{std::make_shared<Device>(threads, instruction_set)});
+}
+
+template <class T>
+PyObject* pack_as(WeightType type, PyObject* handle, PyObject* weight, PyObject* up,
+                  PyObject* bias) {
+  const std::shared_ptr<Device>& device = unwrap<DeviceHandle>(handle).device;
+  const Array<const T, 2> first(weight, "weight");
+  const auto second = Array<const T, 2>::optional(up, "up");
+  const auto biases = Floats::optional(bias, "bias");
+  const Weights weights{type, first.data, first.rows, first.columns};
+  const Weights ups{type, second.data, second.rows, second.columns};
+  const PackedMatrix matrix = compute(
+      *device, [&] { return pack(*device, weights, up == Py_None ? nullptr : &ups, biases); });
+  return wrap(new MatrixHandle{device, matrix});
+}
+
+PyObject* py_pack(PyObject* arguments) {
+  PyObject *device, *weight, *up, *bias;
+  const char* name;
+  parse(arguments, "OsOOO", &device, &name, &weight, &up, &bias);
+  const std::string_view type = name;
+  if (type == "float32") return pack_as<float>(WeightType::float32, device, weight, up, bias);
+  require(type == "bfloat16" || type == "float16", "weights must be bfloat16, float16 or float32");
+  return pack_as<std::int16_t>(type == "float16" ? WeightType::float16 : WeightType::bfloat16,
+                               device, weight, up, bias);
+}
+
+PyObject* py_multiply(PyObject* arguments) {
+  PyObject *handle, *rows, *out;
+  parse(arguments, "OOO", &handle, &rows, &out);
+  const MatrixHandle& packed = unwrap<MatrixHandle>(handle);
+  const Input input(rows, "rows");
+  const Output output(out, "out");
+  compute(*packed.device, [&] { multiply(*packed.device, packed.matrix, input, output); });
+  Py_RETURN_NONE;
+}
+
+PyObject* py_embed(PyObject* arguments) {
+  PyObject *handle, *tokens, *out;
+  parse(arguments, "OOO", &handle, &tokens, &out);
+  const MatrixHandle& packed = unwrap<MatrixHandle>(handle);
+  const Integers ids(tokens, "tokens");
+  const Output output(out, "out");
+  compute(*packed.device, [&] { embed(*packed.device, packed.matrix, ids, output); });
+  Py_RETURN_NONE;
+}
+
+PyObject* py_add_norm(PyObject* arguments) {
+  PyObject *handle, *residual, *update, *weight, *out;
+  float eps;
+  parse(arguments, "OOfOOO", &handle, &weight, &eps, &residual, &update, &out);
+  Device& device = *unwrap<DeviceHandle>(handle).device;
+  const Output sums(residual, "residual"), output(out, "out");
+  const auto updates = Input::optional(update, "update");
+  const Floats weights(weight, "weight");
+  compute(device, [&] { add_norm(device, sums, updates, weights, eps, output); });
+  Py_RETURN_NONE;
+}
+
+PyObject* py_create_pool(PyObject* arguments) {
+  Py_ssize_t layers, pages, page_size, kv_heads, head_dim;
+  parse(arguments, "nnnnn", &layers, &pages, &page_size, &kv_heads, &head_dim);
+  return wrap(new PoolHandle{std::make_shared<Pool>(layers, pages, page_size, kv_heads, head_dim)});
+}
+
+PyObject* py_check_spans(PyObject* arguments) {
+  PyObject *handle, *starts, *lengths, *page_tables;
+  parse(arguments, "OOOO", &handle, &starts, &lengths, &page_tables);
+  const std::shared_ptr<Pool>& pool = unwrap<PoolHandle>(handle).pool;
+  return wrap(
+      new SpansHandle{pool, Spans(*pool, Integers(starts, "starts"), Integers(lengths, "lengths"),
+                                  Array<const std::int32_t, 2>(page_tables, "page_tables"))});
+}
+
+PyObject* py_attend(PyObject* arguments) {
+  PyObject *handle, *spans, *cos, *sin, *qkv, *out;
+  Py_ssize_t layer, heads, kv_heads, head_dim;
+  float scale;
+  parse(arguments, "OnnnnfOOOOO", &handle, &layer, &heads, &kv_heads, &head_dim, &scale, &cos, &sin,
+        &spans, &qkv, &out);
+  Device& device = *unwrap<DeviceHandle>(handle).device;
+  const Spans& step = unwrap<SpansHandle>(spans).spans;
+  const Input cosines(cos, "cos"), sines(sin, "sin"), input(qkv, "qkv");
+  const Output output(out, "out");
+  const AttentionSpec spec{layer, heads, kv_heads, head_dim, scale, cosines, sines};
+  compute(device, [&] { attend(device, step, spec, input, output); });
+  Py_RETURN_NONE;
+}
+
+PyMethodDef methods[] = {
+    {"instruction_sets", guarded<py_instruction_sets>, METH_NOARGS, nullptr},
+    {"create_device", guarded<py_create_device>, METH_VARARGS, nullptr},
+    {"pack", guarded<py_pack>, METH_VARARGS, nullptr},
+    {"multiply", guarded<py_multiply>, METH_VARARGS, nullptr},
+    {"embed", guarded<py_embed>, METH_VARARGS, nullptr},
+    {"add_norm", guarded<py_add_norm>, METH_VARARGS, nullptr},
+    {"create_pool", guarded<py_create_pool>, METH_VARARGS, nullptr},
+    {"check_spans", guarded<py_check_spans>, METH_VARARGS, nullptr},
+    {"attend", guarded<py_attend>, METH_VARARGS, nullptr},
+    {},
+};
+
+PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT, "_kernels", nullptr, 0, methods, nullptr, nullptr, nullptr, nullptr,
+};
+
+}  // namespace
+}  // namespace pagewarden
+
+PyMODINIT_FUNC PyInit__kernels() { return PyModuleDef_Init(&pagewarden::definition); }

@@ -1,0 +1,166 @@
+"""The CPU kernels' paged attention."""
+
+import itertools
+
+import numpy as np
+import pytest
+import torch
+
+from pagewarden_engine.backends.cpu.backend import CpuBackend, instruction_sets
+from pagewarden_engine.backends.interface import AttentionSpec, PoolShape, Rotary, StepLayout
+
+pytestmark = pytest.mark.parametrize("instruction_set", instruction_sets())
+
+CONTEXT = 300  # more than two key tiles
+SEQUENCES = 3
+FLOAT16_MAX = 65504
+
+
+class Attention:
+    """One layer over shuffled pages, every slot of which starts as NaN."""
+
+    def __init__(self, instruction_set, heads, kv_heads, head_dim, page_size=16, threads=2):
+        self.backend = CpuBackend(threads, instruction_set)
+        self.random = np.random.default_rng(0)
+        self.width = (heads + 2 * kv_heads) * head_dim
+        angles = torch.outer(torch.arange(1024.0), 0.8 ** torch.arange(head_dim // 2))
+        rotary = Rotary(angles.cos(), angles.sin())
+        self.spec = AttentionSpec(1, heads, kv_heads, head_dim, head_dim**-0.5, rotary)
+        self.attend = self.backend.attention(self.spec)
+
+        self.page_size = page_size
+        pages = -(-CONTEXT // page_size)
+        self.backend.allocate_pool(PoolShape(2, SEQUENCES * pages, page_size, kv_heads, head_dim))
+        order = np.random.default_rng(threads).permutation(SEQUENCES * pages)
+        self.tables = order.reshape(SEQUENCES, pages)
+        stale = np.full((pages * page_size, self.width), np.nan, np.float32)
+        self.step([(sequence, 0, stale) for sequence in range(SEQUENCES)])
+
+    def noise(self, tokens):
+        return self.random.standard_normal((tokens, self.width), np.float32)
+
+    def step(self, spans):
+        """A span is (sequence, start, qkv). Returns each one's output."""
+        sequences, starts, rows = zip(*spans, strict=True)
+        lengths = [len(qkv) for qkv in rows]
+        pages = -(-max(np.add(starts, lengths)) // self.page_size)
+        fields = ([0] * sum(lengths), starts, lengths, self.tables[list(sequences), :pages], [])
+        batch = self.backend.prepare(StepLayout(*(np.array(field, np.int32) for field in fields)))
+        return np.split(self.attend(np.concatenate(rows), batch), np.cumsum(lengths)[:-1])
+
+    def in_chunks(self, sequences, sizes):
+        """Runs the sequences side by side. Their chunks take the sizes in turn."""
+        sizes = itertools.cycle(sizes)
+        done = [0] * len(sequences)
+        outputs = [[] for _ in sequences]
+        while spans := [
+            (i, done[i], qkv[done[i] : done[i] + next(sizes)])
+            for i, qkv in enumerate(sequences)
+            if done[i] < len(qkv)
+        ]:
+            for (i, _, _), output in zip(spans, self.step(spans), strict=True):
+                outputs[i].append(output)
+                done[i] += len(output)
+        return [np.concatenate(parts) for parts in outputs]
+
+    def expected(self, qkv):
+        """Dense attention in float64, over keys and values rounded as the pool rounds them."""
+        spec, count = self.spec, len(qkv)
+        heads = torch.from_numpy(qkv).view(count, -1, spec.head_dim).transpose(0, 1)
+        queries, keys, values = heads.split([spec.heads, spec.kv_heads, spec.kv_heads])
+        cos, sin = spec.rotary.cos[:count], spec.rotary.sin[:count]
+
+        def rotate(x):
+            a, b = x.chunk(2, dim=-1)
+            return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
+
+        def cached(x):
+            rounded = x.clamp(-FLOAT16_MAX, FLOAT16_MAX).half().double()
+            return rounded.repeat_interleave(spec.heads // spec.kv_heads, dim=0)
+
+        scores = rotate(queries).double() @ cached(rotate(keys)).mT * spec.scale
+        scores += torch.full((count, count), -torch.inf).triu(1)
+        return (scores.softmax(-1) @ cached(values)).transpose(0, 1).flatten(1).numpy()
+
+
+# heads, kv_heads, head_dim, page_size
+SHAPES = [
+    (9, 3, 64, 16),
+    (2, 2, 2, 16),
+    (7, 1, 22, 16),
+    (4, 2, 80, 48),
+    (2, 1, 128, 256),
+    (1, 1, 256, 16),
+    (100, 1, 4, 16),
+    (4, 2, 10, 1),
+    (3, 3, 38, 7),
+    (5, 1, 48, 24),
+]
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_matches_dense_attention(instruction_set, shape):
+    attention = Attention(instruction_set, *shape)
+    sequences = [attention.noise(tokens) for tokens in (259, 17, 128)]
+    outputs = attention.in_chunks(sequences, [1, 70, 2, 5, 1])
+    for qkv, output in zip(sequences, outputs, strict=True):
+        np.testing.assert_allclose(output, attention.expected(qkv), atol=2e-5)
+
+
+@pytest.mark.parametrize("shape", [(9, 3, 64), (2, 2, 6), (7, 1, 22)], ids=str)
+def test_bits_ignore_chunks_batch_threads_and_pages(instruction_set, shape):
+    whole = Attention(instruction_set, *shape, threads=1)
+    qkv, others = whole.noise(CONTEXT), [whole.noise(140), whole.noise(31)]
+    [expected] = whole.in_chunks([qkv], [CONTEXT])
+    assert np.isfinite(expected).all()
+    for page_size, threads, company, sizes in [
+        (16, 1, [], [1]),
+        (16, 2, [], [1]),
+        (16, 3, [], [3]),
+        (16, 2, others, [1]),
+        (16, 5, others, [33, 1, 4, 127, 2]),
+        (256, 2, others, [1, 64]),
+        (5, 2, others, [1, 9]),
+    ]:
+        attention = Attention(instruction_set, *shape, page_size, threads)
+        output = attention.in_chunks([qkv, *company], sizes)[0]
+        assert output.tobytes() == expected.tobytes(), (page_size, threads, sizes)
+
+
+def test_a_span_reads_pages_that_another_wrote(instruction_set):
+    attention = Attention(instruction_set, 4, 2, 16)
+    qkv = attention.noise(50)
+    attention.tables[1, :2] = attention.tables[0, :2]
+    [whole] = attention.step([(0, 0, qkv)])
+    [tail] = attention.step([(1, 32, qkv[32:])])
+    assert tail.tobytes() == whole[32:].tobytes()
+
+
+def test_nan_reaches_later_tokens_only(instruction_set):
+    attention = Attention(instruction_set, 1, 1, 16)
+    qkv = attention.noise(40)
+    qkv[21, 32:] = np.nan  # its value
+    [output] = attention.step([(0, 0, qkv)])
+    assert np.isfinite(output[:21]).all()
+    assert np.isnan(output[21:]).all()
+
+
+def test_scores_far_apart(instruction_set):
+    attention = Attention(instruction_set, 2, 1, 16)
+    qkv = attention.noise(CONTEXT)
+    qkv[:, :32] *= 100  # the queries
+    [output] = attention.step([(0, 0, qkv)])
+    np.testing.assert_allclose(output, attention.expected(qkv), atol=1e-3)
+
+
+def test_the_pool_rounds_to_nearest_even_and_saturates(instruction_set):
+    # Attention over a single key returns its value, as the pool holds it.
+    attention = Attention(instruction_set, 1, 1, 256)
+    halves = np.arange(0, 0x7BFF, 7, dtype=np.int16)
+    ties = (halves.view(np.float16).astype(np.float32) + (halves + 1).view(np.float16)) / 2
+    near = [np.nextafter(ties, np.float32(limit)) for limit in (0, np.inf)]
+    values = np.concatenate([np.float32([65520, 1e30, np.inf, 1e-30]), ties, *near])
+    for row in np.resize(np.concatenate([values, -values]), (110, 256)):
+        qkv = np.concatenate([np.ones(256), np.full(256, 1e9), row], dtype=np.float32)
+        [output] = attention.step([(0, 0, qkv[None])])
+        assert np.array_equal(output[0], row.clip(-FLOAT16_MAX, FLOAT16_MAX).astype(np.float16))
