@@ -26,20 +26,20 @@ class ControlAliases:
     """The secret names of one tokenizer's control tokens."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        # Digits and braces pass unchanged through JSON, HTML escaping and changes of case.
+        # Digits and parentheses pass unchanged through JSON, format strings and changes of case.
         secret = f"{secrets.randbits(128):039d}"
         self._aliases = {
-            token.content: f"{{{secret}{token_id}}}"
+            token.content: f"({secret}{token_id})"
             for token_id, token in tokenizer.get_added_tokens_decoder().items()
             # Text has no other way to write a token of one character.
             if token.special and len(token.content) > 1
         }
         self._spellings = {alias: spelling for spelling, alias in self._aliases.items()}
         self._spelling_pattern = _any_of(self._aliases)
-        self._alias_pattern = re.compile(rf"\{{{secret}\d*\}}")
+        self._alias_pattern = re.compile(rf"\({secret}\d*\)")
 
         # A seam marks the edge of a template's literal that could be part of a role's token.
-        self._seam = f"{{{secret}}}"
+        self._seam = f"({secret})"
         splits = {
             alias: (spelling[: role.start()], role[0], spelling[role.end() :])
             for spelling, alias in self._aliases.items()

@@ -149,7 +149,7 @@ class BoundedSandbox(ImmutableSandboxedEnvironment):
 
     intercepted_binops = frozenset({"+", "*", "**", "%"})
     # Joins the output, and the body of every macro and {% set %}.
-    concat = staticmethod(_bounded_join)  # type: ignore[assignment]
+    concat = staticmethod(_bounded_join)
 
     def __init__(self) -> None:
         super().__init__(
@@ -163,7 +163,7 @@ class BoundedSandbox(ImmutableSandboxedEnvironment):
     def compile_bounded(self, tree: nodes.Template) -> Template:
         return self.from_string(_InsertCheckpoints().visit(tree).set_environment(self))
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         method = getattr(function, "__wrapped__", function)  # The sandbox wraps str.format.
         name, subject = getattr(method, "__name__", ""), getattr(method, "__self__", None)
         _check_growth(name, subject, [*args, *kwargs.values()])

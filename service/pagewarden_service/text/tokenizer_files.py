@@ -43,6 +43,7 @@ def read_tokenizer_files(folder: Path) -> TokenizerFiles:
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise StartupError(f"{config_path} has a malformed list of added tokens") from error
     _apply_llama_settings(tokenizer, config)
+    _apply_gpt2_settings(tokenizer, config)
 
     eos_tokens = {_spelling(source.get("eos_token")) for source in (config, token_map)}
     eos_ids = {tokenizer.token_to_id(token) for token in eos_tokens if token}
@@ -60,10 +61,8 @@ def _read_if_present(path: Path) -> dict[str, Any]:
 
 
 def _read_tokenizer(path: Path) -> Tokenizer:
-    if not path.exists():
-        raise StartupError(f"{path} is missing; save the tokenizer with transformers to make one")
     # Settings left over from training would cut, pad or randomize a prompt without a word.
-    spec = read_json(path) | {"truncation": None, "padding": None}
+    spec: dict[str, Any] = read_json(path) | {"truncation": None, "padding": None}
     if isinstance(spec.get("model"), dict) and spec["model"].get("dropout"):
         spec["model"]["dropout"] = None
     try:
@@ -132,6 +131,18 @@ def _apply_llama_settings(tokenizer: Tokenizer, config: dict[str, Any]) -> None:
     tokenizer.normalizer = None
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
     tokenizer.decoder = decoders.Sequence(steps)
+
+
+def _apply_gpt2_settings(tokenizer: Tokenizer, config: dict[str, Any]) -> None:
+    """For GPT-2's tokenizer class, transformers 5 leaves out a split at digits, as SmolLM2 has.
+
+    That changes how a run of whitespace before a digit is tokenized.
+    """
+    is_gpt2 = config.get("tokenizer_class") in ("GPT2Tokenizer", "GPT2TokenizerFast")
+    if is_gpt2 and isinstance(tokenizer.pre_tokenizer, pre_tokenizers.Sequence):
+        steps = json.loads(tokenizer.pre_tokenizer.__getstate__())["pretokenizers"]
+        if [step["type"] for step in steps] == ["Digits", "ByteLevel"]:
+            tokenizer.pre_tokenizer = tokenizer.pre_tokenizer[1]
 
 
 def _read_template(config_path: Path, config: dict[str, Any]) -> TemplateSource | None:

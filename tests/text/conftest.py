@@ -1,0 +1,47 @@
+import functools
+from pathlib import Path
+
+import pytest
+from huggingface_hub import snapshot_download
+from tokenizers import AddedToken
+
+from pagewarden_service.text.codec import TextCodec
+from tests.support.checkpoints import REAL_MODEL
+from tests.support.tokenizers import (
+    TEMPLATE_TOKENS,
+    byte_level_tokenizer,
+    sentencepiece_tokenizer,
+    write_tokenizer,
+)
+
+
+@pytest.fixture(scope="session")
+def folder_of(tmp_path_factory):
+    """The folder of a tokenizer: "real", "byte_level", or a SentencePiece prepend scheme."""
+
+    @functools.cache
+    def folder(kind, template=None):
+        if kind == "real":
+            return Path(snapshot_download(REAL_MODEL, allow_patterns="*token*.json"))
+        tokenizer = (
+            byte_level_tokenizer() if kind == "byte_level" else sentencepiece_tokenizer(kind)
+        )
+        tokenizer.add_tokens([*TEMPLATE_TOKENS, AddedToken("<думай>", normalized=False)])
+        return write_tokenizer(tmp_path_factory.mktemp(kind), tokenizer, chat_template=template)
+
+    return folder
+
+
+@pytest.fixture(scope="session")
+def codec_of(folder_of):
+    return functools.cache(lambda *key: TextCodec.load(folder_of(*key)))
+
+
+@pytest.fixture(scope="session")
+def random_text():
+    fragments = [
+        *("the", " the", "Paris", "a", "b", " ", "  ", "\n", "\r\n", "\t", ".", "42", "\0", "▁"),
+        *("é", "e\u0301", "привет", "你好", "界", "مرحبا", "नमस्ते", "🙂", "👩‍👩‍👧", "🇫🇷", "\ufffd"),
+        *("<", "|", '"', "\\", "{{ 1 }}", "%s", "\ue000", "\U0010ffff", "<думай>"),
+    ]
+    return lambda rng, most=12: "".join(rng.choices(fragments, k=rng.randint(0, most)))
