@@ -1,0 +1,1 @@
+"""Measures pagewarden beside llama-server. Run it with `python -m benchmarks`."""

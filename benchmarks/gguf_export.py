@@ -1,0 +1,113 @@
+"""Writes a Llama checkpoint's weights as a float16 GGUF file, for llama-server."""
+
+import hashlib
+import json
+import os
+import tempfile
+from pathlib import Path
+
+import gguf
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import safe_open
+
+from benchmarks.checkpoint import Checkpoint
+from benchmarks.errors import BenchmarkError
+
+
+def cached_gguf(checkpoint: Checkpoint) -> Path:
+    """Returns the checkpoint's GGUF in the user's cache folder, and writes it if it is missing."""
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pagewarden"
+    sources = [*checkpoint.shards, checkpoint.folder / "tokenizer.json"]
+    stamps = [(file.resolve(), file.stat().st_size, file.stat().st_mtime_ns) for file in sources]
+    # This file's own text is in the key, so that a change here retires what it wrote before.
+    key = hashlib.sha256(repr((stamps, checkpoint.config)).encode() + Path(__file__).read_bytes())
+    path = folder / f"{key.hexdigest()[:16]}.gguf"
+    if not path.exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            partial = Path(scratch) / path.name
+            _write(checkpoint, partial)
+            partial.replace(path)
+    return path
+
+
+def interleave_rotary_pairs(weight: NDArray[np.float32], heads: int) -> NDArray[np.float32]:
+    """Within a head, transformers rotates row i with row i + half, and llama.cpp with the next."""
+    halves = weight.reshape(heads, 2, -1, weight.shape[1])  # [head, half, pair, input]
+    return halves.swapaxes(1, 2).reshape(weight.shape)
+
+
+def _write(checkpoint: Checkpoint, path: Path) -> None:
+    writer = gguf.GGUFWriter(path, "llama")
+    _add_architecture(writer, checkpoint)
+    _add_vocabulary(writer, checkpoint)
+    _add_weights(writer, checkpoint)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def _add_architecture(writer: gguf.GGUFWriter, checkpoint: Checkpoint) -> None:
+    config = checkpoint.config
+    rope = config.get("rope_parameters") or config.get("rope_scaling") or {}
+    rope_type = rope.get("rope_type", rope.get("type", "default"))
+    if (config["model_type"], rope_type) != ("llama", "default"):
+        raise BenchmarkError(
+            "Only a llama model with default RoPE can be written for llama-server. "
+            f"This is {config['model_type']} with {rope_type} RoPE."
+        )
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_block_count(checkpoint.layers)
+    writer.add_head_count(checkpoint.heads)
+    writer.add_head_count_kv(checkpoint.kv_heads)
+    writer.add_key_length(checkpoint.head_size)
+    writer.add_value_length(checkpoint.head_size)
+    writer.add_rope_dimension_count(checkpoint.head_size)
+    writer.add_rope_freq_base(rope.get("rope_theta", config.get("rope_theta", 10_000)))
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+
+
+def _add_vocabulary(writer: gguf.GGUFWriter, checkpoint: Checkpoint) -> None:
+    """Prompts arrive as ids, but llama-server needs this to stream text, as pagewarden does."""
+    tokenizer = json.loads((checkpoint.folder / "tokenizer.json").read_bytes())
+    if (tokenizer.get("decoder") or {}).get("type") != "ByteLevel":
+        raise BenchmarkError("Only a byte-level BPE tokenizer can be written for llama-server.")
+    entries = {
+        token: (text, gguf.TokenType.NORMAL) for text, token in tokenizer["model"]["vocab"].items()
+    }
+    for added in tokenizer["added_tokens"]:
+        kind = gguf.TokenType.CONTROL if added["special"] else gguf.TokenType.USER_DEFINED
+        entries[added["id"]] = (added["content"], kind)
+    vocabulary = [
+        entries.get(token, (f"[unused {token}]", gguf.TokenType.UNUSED))
+        for token in range(checkpoint.config["vocab_size"])
+    ]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("default")
+    writer.add_token_list([text for text, _ in vocabulary])
+    writer.add_token_types([kind for _, kind in vocabulary])
+    gguf.SpecialVocab(checkpoint.folder, load_merges=True).add_to_gguf(writer, quiet=True)
+
+
+def _add_weights(writer: gguf.GGUFWriter, checkpoint: Checkpoint) -> None:
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, checkpoint.layers)
+    for shard in checkpoint.shards:
+        with safe_open(shard, framework="pt") as tensors:  # numpy has no bfloat16
+            for name in tensors.keys():  # noqa: SIM118 (it is not iterable)
+                gguf_name = names.get_name(name, try_suffixes=[".weight"])
+                if gguf_name is None:
+                    raise BenchmarkError(f"The tensor {name} cannot be written for llama-server.")
+                weight = tensors.get_tensor(name).float().numpy()
+                if name.endswith("q_proj.weight"):
+                    weight = interleave_rotary_pairs(weight, checkpoint.heads)
+                elif name.endswith("k_proj.weight"):
+                    weight = interleave_rotary_pairs(weight, checkpoint.kv_heads)
+                # llama.cpp takes the norms' vectors in float32 only.
+                writer.add_tensor(
+                    gguf_name, weight.astype(np.float16) if weight.ndim > 1 else weight
+                )
