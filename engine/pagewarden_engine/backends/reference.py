@@ -78,8 +78,10 @@ class ReferenceBackend:
 
     def attention(self, spec: AttentionSpec) -> Callable[[Tensor, ReferenceBatch], Tensor]:
         def apply(qkv: Tensor, batch: ReferenceBatch) -> Tensor:
-            heads = qkv.unflatten(1, (-1, spec.head_dim))
-            queries, keys, values = heads.split([spec.heads, spec.kv_heads, spec.kv_heads], dim=1)
+            heads = torch.unflatten(qkv, 1, (-1, spec.head_dim))
+            queries, keys, values = torch.split(
+                heads, [spec.heads, spec.kv_heads, spec.kv_heads], dim=1
+            )
             positions = batch.positions.cpu()
             cos = spec.rotary.cos[positions, None].to(self._device)  # [tokens, 1, head_dim / 2]
             sin = spec.rotary.sin[positions, None].to(self._device)
@@ -134,7 +136,7 @@ class ReferenceBackend:
 
 
 def _project(rows: Tensor, matrix: Tensor) -> Tensor:
-    return torch.cat([rows @ tile.float().T for tile in matrix.split(_WEIGHT_TILE)], dim=1)
+    return torch.cat([rows @ tile.float().T for tile in torch.split(matrix, _WEIGHT_TILE)], dim=1)
 
 
 def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -145,7 +147,7 @@ def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
     """Causal attention for a sequence's last positions. Each is [positions, heads, head_dim]."""
     keys, values = keys.float(), values.float()
-    grouped = queries.unflatten(1, (keys.shape[1], -1))  # [queries, kv_heads, group, head_dim]
+    grouped = torch.unflatten(queries, 1, (keys.shape[1], -1))  # heads as [kv_heads, group]
     key_positions = torch.arange(len(keys), device=keys.device)
     query_positions = key_positions[-len(queries) :]
     attended = []

@@ -76,10 +76,8 @@ class Weights:
         entry = self._entries[name]
         stored = entry.map()
         tensor = stored.to(self._dtype or stored.dtype)
-        if (
-            tensor.dtype == torch.float16 != stored.dtype
-            and torch.stack(tensor.aminmax()).isinf().any()
-        ):
+        narrowed = tensor.dtype == torch.float16 and stored.dtype != torch.float16
+        if narrowed and any(extreme.isinf() for extreme in tensor.aminmax()):
             raise StartupError(f"{name} has values too large for float16. Use --dtype auto.")
         self._done += entry.size
         self._on_progress(self._done, self._total)

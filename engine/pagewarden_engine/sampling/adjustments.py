@@ -29,6 +29,16 @@ class DrawBatch:
     rows: NDArray[np.int32]
     negative_rows: NDArray[np.int32]
 
+    def __getitem__(self, part: slice) -> "DrawBatch":
+        return DrawBatch(
+            self.requests[part],
+            self.options[part],
+            self.choices[part],
+            self.positions[part],
+            self.rows[part],
+            self.negative_rows[part],
+        )
+
     def output(self, draw: int) -> NDArray[np.int32]:
         return self.requests[draw].output(self.choices[draw], self.positions[draw])
 
@@ -51,7 +61,7 @@ def add_biases(scores: Tensor, batch: DrawBatch) -> None:
     draws = batch.options["biased"].nonzero()[0]
     if not len(draws):
         return
-    requests = [batch.requests[draw] for draw in draws]
+    requests = [batch.requests[draw] for draw in draws.tolist()]
     cells = upload(_cells(scores, draws, [request.bias_ids for request in requests]), scores)
     biases = np.concatenate([request.biases for request in requests])
     scores.view(-1)[cells] += upload(biases, scores)
@@ -86,7 +96,7 @@ def suppress_early_stops(scores: Tensor, batch: DrawBatch) -> None:
     draws = (batch.positions < batch.options["min_tokens"]).nonzero()[0]
     if not len(draws):
         return
-    cells = _cells(scores, draws, [batch.requests[draw].stop_ids for draw in draws])
+    cells = _cells(scores, draws, [batch.requests[draw].stop_ids for draw in draws.tolist()])
     scores.view(-1).index_fill_(0, upload(cells, scores), _SUPPRESSED)
 
 

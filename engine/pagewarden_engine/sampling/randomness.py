@@ -4,6 +4,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 _GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)
+_ROUNDS = (
+    (np.uint64(30), np.uint64(0xBF58476D1CE4E5B9)),
+    (np.uint64(27), np.uint64(0x94D049BB133111EB)),
+)
+_LAST_SHIFT = np.uint64(31)
 _PAIR = np.arange(2, dtype=np.uint64)
 
 
@@ -21,6 +26,6 @@ def uniform_pairs(
 
 
 def _mix(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    bits = (bits ^ bits >> 30) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ bits >> 27) * np.uint64(0x94D049BB133111EB)
-    return bits ^ bits >> 31
+    for shift, multiplier in _ROUNDS:
+        bits = (bits ^ bits >> shift) * multiplier
+    return bits ^ bits >> _LAST_SHIFT

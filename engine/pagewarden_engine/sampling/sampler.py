@@ -13,11 +13,14 @@ from pagewarden_engine.sampling.adjustments import DrawBatch
 from pagewarden_engine.sampling.randomness import uniform_pairs
 from pagewarden_engine.sampling.requests import NO_LOGPROBS, Request, option_columns
 from pagewarden_engine.sampling.selection import best_tokens, likeliest_tokens, random_tokens
-from pagewarden_engine.sampling.tensors import pad_to_tiles, take_rows, tiled, upload
+from pagewarden_engine.sampling.tensors import pad_to_tiles, take_rows, upload
 from pagewarden_engine.sampling.truncation import truncate
 from pagewarden_engine.step import Draws, Opening, StepResult, TokenLogprobs
 
 _CPU_BATCH_BYTES = 2 << 20  # of scores at once, so that the passes over them stay in cache
+# A token this far below the best is rarer than a 53-bit random number can express. Dropping it
+# keeps probabilities out of the subnormal range, where a CPU is slow.
+_NEGLIGIBLE = -60.0
 
 
 class Sampler:
@@ -40,6 +43,7 @@ class Sampler:
     def close(self, key: int) -> None:
         self._requests.pop(key, None)
 
+    @torch.inference_mode()
     def sample(
         self,
         logits: Tensor,
@@ -52,16 +56,16 @@ class Sampler:
         Draw i reads rows[i], and negative_rows[i] for guidance unless that is -1.
         """
         requests = [self._requests[key] for key in draws.requests]
-        options = option_columns(requests)
-        choices, positions = np.array(draws.choices), np.array(draws.positions)
+        choices, positions = np.asarray(draws.choices), np.asarray(draws.positions)
+        step = DrawBatch(
+            requests, option_columns(requests), choices, positions, rows, negative_rows
+        )
         size = _CPU_BATCH_BYTES // (4 * self._vocab_size) if logits.is_cpu else len(requests)
         size = max(size, 1)
 
         result = StepResult(array("i"))
         for first in range(0, len(requests), size):
-            columns = (requests, options, choices, positions, rows, negative_rows)
-            batch = DrawBatch(*(column[first : first + size] for column in columns))  # type: ignore[arg-type]
-            self._sample_batch(logits, batch, result)
+            self._sample_batch(logits, step[first : first + size], result)
 
         for draw, request in enumerate(requests):
             if request.penalized:
@@ -119,26 +123,26 @@ class Sampler:
 
 def _choose(scores: Tensor, batch: DrawBatch) -> tuple[Tensor, Tensor]:
     """Returns each row's token and its highest score, [draws, 1]. Overwrites the scores."""
-    tile_peaks = tiled(scores).amax(2)
-    peaks = tile_peaks.amax(1, keepdim=True)
+    best = best_tokens(scores)
+    peaks = scores.gather(1, best)
     warm = batch.options["temperature"].nonzero()[0]
-    greedy = best_tokens(scores, tile_peaks) if len(warm) < len(batch.requests) else None
-    if greedy is not None and not len(warm):
-        return greedy, peaks
+    if not len(warm):
+        return best, peaks
 
-    options = batch.options[warm]
+    options = batch.options.take(warm)
     # With the peak at zero, even the lowest temperature cannot overflow upwards.
     scores = take_rows(scores, warm).sub_(take_rows(peaks, warm))
-    probabilities = scores.div_(upload(options["temperature"][:, None], scores)).softmax(1)
+    scores.div_(upload(options["temperature"][:, None], scores))
+    probabilities = torch.threshold_(scores, _NEGLIGIBLE, -torch.inf).softmax(1)
     truncate(probabilities, options)
     uniforms = uniform_pairs(options["seed"], batch.choices[warm], batch.positions[warm])
-    tokens = random_tokens(probabilities, upload(uniforms, scores))
-    return tokens if greedy is None else greedy.index_copy_(0, upload(warm, scores), tokens), peaks
+    tokens = random_tokens(probabilities, uniforms)
+    return best.index_copy_(0, upload(warm, scores), tokens), peaks
 
 
 def _download(tensors: list[Tensor]) -> list[NDArray[np.generic]]:
     """Brings tensors to the host, with one wait for the device."""
-    copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+    copies = [tensor.to("cpu", non_blocking=tensor.is_cuda) for tensor in tensors]
     if tensors[0].is_cuda:
         torch.cuda.current_stream(tensors[0].device).synchronize()
     return [copy.numpy() for copy in copies]

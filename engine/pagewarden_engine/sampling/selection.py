@@ -1,22 +1,30 @@
 """Finds tokens in rows that are padded to whole tiles. Ties go to the lowest id."""
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from pagewarden_engine.sampling.tensors import TILE, gather_tiles, tiled
+from pagewarden_engine.sampling import tensors
+from pagewarden_engine.sampling.tensors import TILE, gather_tiles, tiled, upload
 
 
-def best_tokens(scores: Tensor, tile_peaks: Tensor) -> Tensor:
-    """Returns [rows, 1]. tile_peaks is each tile's highest score, [rows, tiles]."""
-    tile = tile_peaks.argmax(1, keepdim=True)
-    return gather_tiles(tiled(scores), tile).argmax(1, keepdim=True).add_(tile, alpha=TILE)
+def best_tokens(scores: Tensor) -> Tensor:
+    """Returns [rows, 1]. A NaN counts as the highest score."""
+    if tensors.can_inspect(scores):  # NumPy's argmax is vectorized, and torch's is not
+        return torch.from_numpy(scores.numpy().argmax(1, keepdims=True))
+    return scores.argmax(1, keepdim=True)
 
 
-def random_tokens(weights: Tensor, uniforms: Tensor) -> Tensor:
-    """Returns [rows, 1], drawn in proportion to the weights. uniforms is float64 [rows, 2]."""
+def random_tokens(weights: Tensor, uniforms: NDArray[np.float64]) -> Tensor:
+    """Returns [rows, 1], drawn in proportion to the weights. uniforms is [rows, 2]."""
     tiles = tiled(weights)
-    tile = _invert_distribution(tiles.sum(2), uniforms[:, :1])
-    return _invert_distribution(gather_tiles(tiles, tile), uniforms[:, 1:]).add_(tile, alpha=TILE)
+    tile_weights = tiles.sum(2)
+    if tensors.can_inspect(weights):
+        return torch.from_numpy(_draw_on_host(tiles.numpy(), tile_weights.numpy(), uniforms))
+    for_tile, for_token = upload(uniforms.T[:, :, None], weights)
+    tile = _invert_distribution(tile_weights, for_tile)
+    return _invert_distribution(gather_tiles(tiles, tile), for_token).add_(tile, alpha=TILE)
 
 
 def likeliest_tokens(logprobs: Tensor, count: int) -> Tensor:
@@ -35,3 +43,19 @@ def _invert_distribution(weights: Tensor, uniform: Tensor) -> Tensor:
     # The first index whose mass exceeds the target, which is never one of weight zero.
     index = torch.searchsorted(mass, uniform * mass[:, -1:], right=True)
     return index.clamp_(max=weights.shape[1] - 1)  # only a row with a NaN goes past the end
+
+
+def _draw_on_host(
+    tiles: NDArray[np.float32], tile_weights: NDArray[np.float32], uniforms: NDArray[np.float64]
+) -> NDArray[np.int64]:
+    """The same draw in NumPy, whose calls on such short rows cost a fraction of torch's."""
+
+    def invert(weights: NDArray[np.float32], uniform: float) -> int:
+        mass = weights.cumsum(dtype=np.float64)
+        return min(int(mass.searchsorted(uniform * mass[-1], "right")), len(mass) - 1)
+
+    tokens = np.empty((len(tiles), 1), np.int64)
+    for row, (for_tile, for_token) in enumerate(uniforms.tolist()):
+        tile = invert(tile_weights[row], for_tile)
+        tokens[row] = tile * TILE + invert(tiles[row, tile], for_token)
+    return tokens

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 # Rows are padded to whole tiles, and searched in two stages: for a tile, then within it. Sums and
-# maxima are vectorized on a CPU, but argmax, cumsum and topk are not, so those see only short rows.
+# maxima are vectorized on a CPU, but cumsum and topk are not, so those see only short rows.
 TILE = 256
 
 
@@ -32,6 +32,11 @@ def upload(values: NDArray[Any], like: Tensor) -> Tensor:
     """Sends an array to a tensor's device, without waiting for that device."""
     # A copy, because a field of a record array has strides that torch may not accept.
     return torch.from_numpy(values.copy()).to(like.device, non_blocking=True)
+
+
+def can_inspect(tensor: Tensor) -> bool:
+    """Whether the host can read values for free, as every CPU shortcut needs to."""
+    return tensor.is_cpu
 
 
 def take_rows(rows: Tensor, indices: NDArray[np.intp]) -> Tensor:

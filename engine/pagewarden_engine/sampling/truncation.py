@@ -5,6 +5,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from pagewarden_engine.sampling import tensors
 from pagewarden_engine.sampling.tensors import take_rows, tiled, upload
 
 
@@ -26,7 +27,7 @@ def truncate(probabilities: Tensor, options: NDArray[np.void]) -> None:
 
 
 def _keep_likeliest(rows: Tensor, top_k: NDArray[np.int64], top_p: NDArray[np.float64]) -> None:
-    shortcuts = _can_inspect(rows)
+    shortcuts = tensors.can_inspect(rows)
     leaders = _sort_leaders(rows, top_k, top_p) if shortcuts else rows.sort(descending=True).values
     k, p = upload(top_k[:, None], rows), upload(top_p[:, None], rows)
 
@@ -51,11 +52,6 @@ def _keep_likeliest(rows: Tensor, top_k: NDArray[np.int64], top_p: NDArray[np.fl
 def _zero_below(rows: Tensor, cutoff: Tensor) -> None:
     # A mask of floats, because torch's CPU kernels are not vectorized for one of bools.
     rows.mul_(torch.ge(rows, cutoff, out=torch.empty_like(rows)))
-
-
-def _can_inspect(rows: Tensor) -> bool:
-    """Whether Python can look at values for free. On a GPU it would wait for the device."""
-    return rows.is_cpu
 
 
 def _sort_leaders(rows: Tensor, top_k: NDArray[np.int64], top_p: NDArray[np.float64]) -> Tensor:

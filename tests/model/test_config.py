@@ -1,0 +1,132 @@
+"""Reading config.json and generation_config.json."""
+
+import json
+import pickle
+import subprocess
+import sys
+
+import pytest
+
+from pagewarden_engine.checkpoint.config import (
+    GenerationDefaults,
+    read_generation_config,
+    read_model_config,
+)
+from pagewarden_engine.checkpoint.json_files import read_json
+from pagewarden_engine.errors import StartupError
+
+MINIMAL = {
+    "model_type": "llama",
+    "vocab_size": 100,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+}
+
+
+def model_config(folder, **changes):
+    (folder / "config.json").write_text(json.dumps(MINIMAL | changes))
+    return read_model_config(folder)
+
+
+def generation_config(folder, **values):
+    (folder / "generation_config.json").write_text(json.dumps(values))
+    return read_generation_config(folder)
+
+
+def test_an_old_config_gets_the_defaults_of_transformers(tmp_path):
+    config = model_config(tmp_path, torch_dtype="float16", eos_token_id=2, rope_scaling=None)
+    assert (config.kv_heads, config.head_dim, config.context_window) == (4, 16, 2048)
+    assert (config.dtype, config.eos_ids, config.tied_head) == ("float16", {2}, False)
+    assert pickle.loads(pickle.dumps(config)) == config
+
+
+def test_a_new_config(tmp_path):
+    config = model_config(tmp_path, dtype="bfloat16", eos_token_id=[0, 7], head_dim=32)
+    assert (config.dtype, config.eos_ids, config.head_dim) == ("bfloat16", {0, 7}, 32)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "gpt2"}, 'model_type is "gpt2"'),
+        ({"model_type": "a\nb" * 1000}, "model_type"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config.*awq"),
+        ({"hidden_act": "gelu"}, "hidden_act.*gelu"),
+        ({"mlp_bias": True}, "mlp_bias"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
+        ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_scaling.type.*dynamic"),
+        ({"rope_parameters": {"rope_type": "yarn"}}, "rope_parameters.rope_type.*yarn"),
+        ({"rope_parameters": {"full_attention": {}}}, "rope_parameters.full_attention"),
+        ({"rope_scaling": {"type": "linear"}}, "rope_scaling.factor is missing"),
+        ({"rope_scaling": "linear"}, "rope_scaling.*must be an object"),
+        ({"rope_theta": float("nan")}, "rope_theta is NaN"),
+        ({"hidden_size": None}, "hidden_size is missing"),
+        ({"hidden_size": "64"}, "hidden_size.*whole number"),
+        ({"num_attention_heads": 0}, "num_attention_heads is 0"),
+        ({"num_hidden_layers": True}, "num_hidden_layers is true"),
+        ({"num_key_value_heads": 3}, "num_key_value_heads.*must divide"),
+        ({"head_dim": 15}, "head_dim"),
+        ({"tie_word_embeddings": "false"}, "tie_word_embeddings.*true or false"),
+        ({"eos_token_id": [2, 100]}, "eos_token_id.*below vocab_size"),
+    ],
+)
+def test_what_is_unsupported_or_malformed_is_refused_by_name(tmp_path, changes, message):
+    with pytest.raises(StartupError, match=message) as refusal:
+        model_config(tmp_path, **changes)
+    assert str(refusal.value).isprintable()
+    assert len(str(refusal.value)) < len(str(tmp_path)) + 250
+
+
+def test_generation_defaults(tmp_path):
+    assert read_generation_config(tmp_path) == GenerationDefaults()
+    values = {"temperature": 0.6, "top_p": 0.9, "top_k": 20, "min_p": 0, "repetition_penalty": 1.1}
+    assert generation_config(tmp_path, eos_token_id=[1, 2], **values) == GenerationDefaults(
+        frozenset({1, 2}), **values
+    )
+    assert generation_config(tmp_path, do_sample=False, temperature=0.6).temperature == 0
+    assert generation_config(tmp_path, do_sample=True, top_k=-1) == GenerationDefaults(top_k=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("temperature", "0.7"),
+        ("temperature", -1),
+        ("top_p", 0),
+        ("top_k", 1.5),
+        ("min_p", float("nan")),
+        ("repetition_penalty", 0),
+        ("do_sample", "no"),
+        ("eos_token_id", ["</s>"]),
+    ],
+)
+def test_bad_generation_defaults_are_refused_by_name(tmp_path, name, value):
+    with pytest.raises(StartupError, match=f"generation_config.json: {name} is"):
+        generation_config(tmp_path, **{name: value})
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_json_as_windows_saves_it(tmp_path, encoding):
+    path = tmp_path / "file.json"
+    path.write_bytes('\r\n{\r\n"a": "é"\r\n}\r\n\r\n'.encode(encoding))
+    assert read_json(path) == {"a": "é"}
+
+
+@pytest.mark.parametrize(
+    "content", [None, b"", b'{"a": 1,}', b"[]", b'{"a": "\xe9"}', b"[" * 200_000], ids=range(6)
+)
+def test_bad_json_is_refused_with_the_files_name(tmp_path, content):
+    path = tmp_path / "file.json"
+    if content is not None:
+        path.write_bytes(content)
+    with pytest.raises(StartupError, match=r"file\.json"):
+        read_json(path)
+
+
+def test_finding_a_checkpoint_needs_no_torch():
+    code = "import sys, pagewarden_engine.checkpoint.source; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,0 +1,187 @@
+"""Finding a checkpoint: in a folder, on a hub that the test serves, and in the cache."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import urlsplit
+
+import pytest
+from huggingface_hub import constants
+
+from pagewarden_engine.checkpoint.source import locate
+from pagewarden_engine.errors import StartupError
+
+MODEL = "owner/tiny"
+COMMIT = "c" * 40
+INDEX = "model.safetensors.index.json"
+CONFIG = {
+    "model_type": "llama",
+    "vocab_size": 100,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+}
+
+
+def index_of(*names):
+    return json.dumps({"weight_map": {f"t{i}": name for i, name in enumerate(names)}}).encode()
+
+
+NEEDED = {
+    "config.json": json.dumps(CONFIG).encode(),
+    "tokenizer.json": b"{}",
+    "chat_template.jinja": b"template",
+    INDEX: index_of("a.safetensors", "b.safetensors", "a.safetensors"),
+    "a.safetensors": b"a" * 3000,
+    "b.safetensors": b"b" * 2000,
+}
+UNNEEDED = {"consolidated.safetensors": b"c", "pytorch_model.bin": b"p", "onnx/model.onnx": b"o"}
+
+
+class HubHandler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub, path = self.server, urlsplit(self.path).path
+        if MODEL not in path:
+            self.reply(404, headers={"X-Error-Code": "RepoNotFound"})
+        elif path.startswith("/api/"):
+            if "/revision/" in path and not path.endswith("/v1"):
+                self.reply(404, headers={"X-Error-Code": "RevisionNotFound"})
+                return
+            files = [{"rfilename": name, "size": len(data)} for name, data in hub.files.items()]
+            self.reply(200, json.dumps({"id": MODEL, "sha": COMMIT, "siblings": files}).encode())
+        elif hub.gated:
+            self.reply(403, headers={"X-Error-Code": "GatedRepo"})
+        else:
+            name = path.split("/", 5)[5]
+            hub.requested.add(name)
+            data = hub.files[name]
+            etag = hashlib.sha256(data).hexdigest()
+            self.reply(200, data, {"X-Repo-Commit": COMMIT, "ETag": etag})
+
+    def do_HEAD(self):
+        self.do_GET()
+
+    def reply(self, status, body=b"", headers=None):
+        self.send_response(status)
+        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), HubHandler)
+        self.files, self.requested, self.gated = NEEDED | UNNEEDED, set(), False
+        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
+
+    def stop(self):
+        self.shutdown()
+        self.server_close()
+
+
+@pytest.fixture(autouse=True)
+def hub(tmp_path, monkeypatch):
+    hub = Hub()
+    address = f"http://127.0.0.1:{hub.server_port}"
+    template = address + "/{repo_id}/resolve/{revision}/{filename}"
+    monkeypatch.setattr(constants, "ENDPOINT", address)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    yield hub
+    hub.stop()
+
+
+def find(model=MODEL, revision=None):
+    return locate(str(model), revision, lambda *_: None)
+
+
+def assert_refused(message, *arguments):
+    with pytest.raises(StartupError, match=message) as refusal:
+        find(*arguments)
+    assert str(refusal.value).isprintable()
+
+
+def write(folder, files):
+    for name, data in files.items():
+        (folder / name).write_bytes(data)
+    return folder
+
+
+def test_only_what_is_needed_is_downloaded_quietly_and_once(hub, capfd):
+    progress = []
+    folder = locate(MODEL, None, lambda *figures: progress.append(figures))
+    assert {path.name: path.read_bytes() for path in folder.iterdir()} == NEEDED
+    assert hub.requested == set(NEEDED)
+    assert progress == [(2, 5010), (10, 5010), (3010, 5010), (5010, 5010)]
+    assert capfd.readouterr().err == ""
+    assert locate(MODEL, None, lambda *_: pytest.fail("downloaded again")) == folder
+
+
+@pytest.mark.parametrize("revision", [None, "v1"])
+@pytest.mark.parametrize("cause", ["HF_HUB_OFFLINE", "cannot be reached"])
+def test_the_cache_serves_without_the_hub(hub, monkeypatch, revision, cause):
+    folder = find(MODEL, revision)
+    if cause == "HF_HUB_OFFLINE":
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    else:
+        hub.stop()
+    assert find(MODEL, revision) == folder
+    assert_refused(cause, "owner/other")
+    (folder / "b.safetensors").unlink()
+    assert_refused(cause, MODEL, revision)
+
+
+def test_an_unsupported_model_is_refused_before_its_weights(hub):
+    hub.files["config.json"] = b'{"model_type": "gpt2"}'
+    assert_refused("gpt2")
+    assert hub.requested == {"config.json"}
+
+
+def test_what_the_hub_refuses(hub):
+    assert_refused("neither a folder nor a model on the hub", "owner/other")
+    assert_refused("no revision 'v2'", MODEL, "v2")
+    hub.gated = True
+    assert_refused("gated.*HF_TOKEN")
+
+
+def test_hub_models_that_lack_files(hub):
+    del hub.files["b.safetensors"]
+    assert_refused('lacks "b.safetensors"')
+    hub.files = {"config.json": NEEDED["config.json"], "pytorch_model.bin": b"p"}
+    assert_refused("only pickled weights.*pytorch_model.bin")
+    hub.files = {"model.gguf": b"g"}
+    assert_refused("has no config.json")
+
+
+def test_a_cache_that_cannot_be_written(tmp_path):
+    (tmp_path / "cache").write_text("in the way")
+    assert_refused("cannot be saved.*HF_HOME")
+
+
+def test_a_folder(tmp_path):
+    assert_refused("config.json is missing", tmp_path)
+    assert_refused("has neither", write(tmp_path, {"config.json": NEEDED["config.json"]}))
+    assert_refused("only pickled weights", write(tmp_path, {"pytorch_model.bin": b"p"}))
+    assert find(write(tmp_path, NEEDED)) == tmp_path
+    assert_refused("--revision is for hub models", tmp_path, "v1")
+    assert_refused("is a file", tmp_path / "config.json")
+
+
+@pytest.mark.parametrize("model", ["./absent", "/absent/model", "~absent/model", "", "x" * 300])
+def test_a_path_that_does_not_exist(model):
+    assert_refused("not a folder that exists", model)
+
+
+@pytest.mark.parametrize("name", ["../a.safetensors", "/a.safetensors", "a\0", 7, ["a"]])
+def test_an_index_may_not_point_outside_its_folder(tmp_path, name):
+    write(tmp_path, NEEDED | {INDEX: index_of(name)})
+    assert_refused("not a file in its own folder", tmp_path)
