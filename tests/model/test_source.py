@@ -49,7 +49,7 @@ class HubHandler(BaseHTTPRequestHandler):
             if "/revision/" in path and not path.endswith("/v1"):
                 self.reply(404, headers={"X-Error-Code": "RevisionNotFound"})
                 return
-            files = [{"rfilename": name, "size": len(data)} for name, data in hub.files.items()]
+            files = [{"rfilename": name} for name in hub.files]
             self.reply(200, json.dumps({"id": MODEL, "sha": COMMIT, "siblings": files}).encode())
         elif hub.gated:
             self.reply(403, headers={"X-Error-Code": "GatedRepo"})

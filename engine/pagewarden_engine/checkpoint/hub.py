@@ -5,7 +5,14 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, errors, hf_hub_download, try_to_load_from_cache
+from huggingface_hub import (
+    HfApi,
+    errors,
+    get_hf_file_metadata,
+    hf_hub_download,
+    hf_hub_url,
+    try_to_load_from_cache,
+)
 from huggingface_hub.utils import tqdm, validate_repo_id  # type: ignore[attr-defined]
 
 from pagewarden_engine.checkpoint.config import read_model_config
@@ -34,9 +41,7 @@ def download(model: str, revision: str | None, on_progress: Callable[[int, int],
     # Network errors have the types of whichever HTTP library this huggingface_hub is built on, so
     # nothing narrower than Exception catches them all.
     try:
-        info = HfApi().model_info(
-            model, revision=revision, files_metadata=True, timeout=_LISTING_TIMEOUT
-        )
+        info = HfApi().model_info(model, revision=revision, timeout=_LISTING_TIMEOUT)
     except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError) as error:
         raise _explain(error, model, revision) from error
     except Exception as error:
@@ -44,11 +49,11 @@ def download(model: str, revision: str | None, on_progress: Callable[[int, int],
             return folder
         raise _explain(error, model, revision) from error
 
-    sizes = {file.rfilename: file.size or 0 for file in info.siblings or ()}
-    if "config.json" not in sizes:
+    files = {file.rfilename for file in info.siblings or ()}
+    if "config.json" not in files:
         raise StartupError(f"{model} has no config.json. Choose a model in transformers' format.")
     try:
-        return _fetch(model, revision, sizes, on_progress)
+        return _fetch(model, revision, files, on_progress)
     except StartupError:
         raise
     except Exception as error:
@@ -56,7 +61,7 @@ def download(model: str, revision: str | None, on_progress: Callable[[int, int],
 
 
 def _fetch(
-    model: str, revision: str | None, sizes: dict[str, int], on_progress: Callable[[int, int], None]
+    model: str, revision: str | None, files: set[str], on_progress: Callable[[int, int], None]
 ) -> Path:
     silent = _progress_bar(lambda _: None)
     # Asking by the revision's name records its commit in the cache, for a later start offline.
@@ -65,13 +70,18 @@ def _fetch(
     ).parent
     commit = folder.name
     read_model_config(folder)
-    if INDEX_FILE in sizes:
+    if INDEX_FILE in files:
         hf_hub_download(model, INDEX_FILE, revision=commit, tqdm_class=silent)
 
     # Weights go last, so that a cache which has them has everything.
-    wanted = [name for name in _SMALL_FILES if name in sizes] + shard_names(folder, sizes, model)
-    missing = [name for name in wanted if not (folder / name).exists()]
-    total = sum(sizes[name] for name in missing)
+    wanted = [name for name in _SMALL_FILES if name in files] + shard_names(folder, files, model)
+    # Each file is asked for its size, because a mirror may leave sizes out of its listing.
+    missing = {
+        name: get_hf_file_metadata(hf_hub_url(model, name, revision=commit)).size or 0
+        for name in wanted
+        if not (folder / name).exists()
+    }
+    total = sum(missing.values())
     finished = reported = 0
 
     def report(file_bytes: int) -> None:
@@ -82,8 +92,7 @@ def _fetch(
             reported = done
             on_progress(done, total)
 
-    for name in missing:
-        size = sizes[name]
+    for name, size in missing.items():
         hf_hub_download(model, name, revision=commit, tqdm_class=_progress_bar(report))
         report(size)
         finished += size
