@@ -9,32 +9,38 @@ namespace {
 constexpr Index kBandBytes = 384 << 10;
 constexpr Index kFewestBandRows = 48, kMostBandRows = 144;
 
+// Copies one output's weights to its place in a panel.
 template <class T>
-void pack_panels(Device& device, const PackedMatrix& matrix, const T* weights, const T* up,
-                 T* packed) {
-  const Index lanes = device.kernels.lanes, width = 2 * lanes;
-  const bool interleaved = matrix.type == WeightType::bfloat16;
-  device.threads.run(matrix.panels, [&](Index panel, int) {
-    for (Index half = 0; half < 2; ++half) {
-      const Index first = up ? panel * lanes : panel * width + half * lanes;
-      for (Index lane = 0; lane < std::min(lanes, matrix.outputs - first); ++lane) {
-        const T* from = (up && half == 1 ? up : weights) + (first + lane) * matrix.inputs;
-        T* to = packed + panel * matrix.padded_inputs * width +
-                (interleaved ? 2 * lane + half : half * lanes + lane);
-        for (Index i = 0; i < matrix.inputs; ++i) to[i * width] = from[i];
-      }
-    }
-  });
+void deal_to_streams(const PackedMatrix& matrix, const T* from, Index width, T* to) {
+  for (Index i = 0; i < matrix.inputs; ++i) {
+    const Index stream = i / kStreamInputs % kStreams;
+    const Index place = i / kInputStep * kStreamInputs + i % kStreamInputs;
+    to[stream * matrix.stream_stride + place * width] = from[i];
+  }
 }
 
 template <class T>
-const T* pack_as(Device& device, const PackedMatrix& matrix, const Weights& weights,
-                 const Weights* up) {
-  const Index count = matrix.panels * matrix.padded_inputs * 2 * device.kernels.lanes;
-  T* packed = static_cast<T*>(device.weights.allocate(count * sizeof(T)));
-  pack_panels(device, matrix, static_cast<const T*>(weights.data),
-              up ? static_cast<const T*>(up->data) : nullptr, packed);
-  return packed;
+void pack_weights(Device& device, const Weights& weights, const Weights* up, PackedMatrix& matrix) {
+  const Index lanes = device.kernels.lanes, width = 2 * lanes;
+  const Index panel_stride = matrix.padded_inputs / kStreams * width;
+  // Streams start evenly spread over 4 KiB, or they would compete for the same sets of L1.
+  matrix.stream_stride =
+      round_up(matrix.panels * panel_stride, 4096 / sizeof(T)) + 4096 / kStreams / sizeof(T);
+  T* packed = static_cast<T*>(device.weights.allocate(kStreams * matrix.stream_stride * sizeof(T)));
+  matrix.weights = packed;
+
+  const bool interleaved = matrix.type == WeightType::bfloat16;
+  device.threads.run(matrix.panels, [&](Index panel, int) {
+    for (Index half = 0; half < 2; ++half) {
+      const T* source = static_cast<const T*>(up && half == 1 ? up->data : weights.data);
+      const Index first = up ? panel * lanes : panel * width + half * lanes;
+      for (Index lane = 0; lane < std::min(lanes, matrix.outputs - first); ++lane) {
+        const Index column = interleaved ? 2 * lane + half : half * lanes + lane;
+        deal_to_streams(matrix, source + (first + lane) * matrix.inputs, width,
+                        packed + panel * panel_stride + column);
+      }
+    }
+  });
 }
 
 }  // namespace
@@ -55,12 +61,13 @@ PackedMatrix pack(Device& device, const Weights& weights, const Weights* up,
                       .padded_inputs = round_up(weights.inputs, kInputStep),
                       .outputs = weights.outputs,
                       .panels = divide_up(weights.outputs, up ? lanes : 2 * lanes),
+                      .stream_stride = 0,
                       .weights = nullptr,
                       .bias = nullptr};
   if (weights.type == WeightType::float32) {
-    matrix.weights = pack_as<float>(device, matrix, weights, up);
+    pack_weights<float>(device, weights, up, matrix);
   } else {
-    matrix.weights = pack_as<std::uint16_t>(device, matrix, weights, up);
+    pack_weights<std::uint16_t>(device, weights, up, matrix);
   }
   if (bias.data) {
     auto* padded =
@@ -78,25 +85,19 @@ void multiply(Device& device, const PackedMatrix& matrix, View<const float> x, V
   const Kernels& kernels = device.kernels;
   const Index threads = device.threads.size();
 
-  // A task is one band of rows times one strip of panels. Strips divide evenly among the threads.
   const Index fitting_rows = kBandBytes / (matrix.padded_inputs * sizeof(float));
   const Index bands = divide_up(x.rows, std::clamp(fitting_rows, kFewestBandRows, kMostBandRows));
   const Index band_rows = std::min(x.rows, round_up(divide_up(x.rows, bands), kernels.tile_rows));
-  const Index strip_panels = std::clamp<Index>(kernels.tile_rows / x.rows, 1, kMaxPanels);
-  const Index strips =
-      std::min(matrix.panels, round_up(divide_up(matrix.panels, strip_panels), threads));
 
   // Each thread packs a band for itself on reaching it, which needs no barrier.
   const Index packed_size = band_rows * matrix.padded_inputs;
-  const Index sums_size = kMaxPanels * band_rows * 2 * kMaxLanes;
-  const Index thread_size = packed_size + sums_size + kDepth * 2 * kMaxLanes;
+  const Index thread_size = packed_size + band_rows * 2 * kMaxLanes;
   float* scratch = device.scratch.reserve<float>(threads * thread_size);
   std::vector<Index> packed_band(threads, -1);
 
-  device.threads.run(divide_up(x.rows, band_rows) * strips, [&](Index task, int thread) {
-    const Index band = task / strips, strip = task % strips;
+  device.threads.run(divide_up(x.rows, band_rows) * matrix.panels, [&](Index task, int thread) {
+    const Index band = task / matrix.panels;
     const Index first_row = band * band_rows, rows = std::min(band_rows, x.rows - first_row);
-    const Index first_panel = matrix.panels * strip / strips;
     float* packed = scratch + thread * thread_size;
     if (packed_band[thread] != band) {
       kernels.pack_rows(matrix, x.row(first_row), rows, packed);
@@ -104,11 +105,9 @@ void multiply(Device& device, const PackedMatrix& matrix, View<const float> x, V
     }
     kernels.multiply(matrix, {.packed_rows = packed,
                               .rows = rows,
-                              .first_panel = first_panel,
-                              .panels = matrix.panels * (strip + 1) / strips - first_panel,
+                              .panel = task % matrix.panels,
                               .out = out.row(first_row),
-                              .sums = packed + packed_size,
-                              .widened = packed + packed_size + sums_size});
+                              .sums = packed + packed_size});
   });
 }
 

@@ -6,14 +6,15 @@
 namespace pagewarden {
 namespace {
 
-// Long enough to bridge the gaps between a step's operations.
-constexpr std::chrono::microseconds kSpinTime{300};
-constexpr int kPollsPerYield = 32;
+using Clock = std::chrono::steady_clock;
 
-// Polls for about a microsecond, then offers the core to any other thread that wants it.
+// Long enough for a task to end, and to bridge the gaps between a step's operations.
+constexpr std::chrono::microseconds kSpinTime{300};
+
+// Polls for about a microsecond.
 template <class F>
 bool poll(const F& ready) {
-  for (int i = 0; i < kPollsPerYield; ++i) {
+  for (int i = 0; i < 32; ++i) {
     if (ready()) return true;
 #if defined(__x86_64__)
     __builtin_ia32_pause();
@@ -21,7 +22,6 @@ bool poll(const F& ready) {
     __asm__ volatile("yield");
 #endif
   }
-  std::this_thread::yield();
   return false;
 }
 
@@ -82,7 +82,15 @@ void ThreadPool::run(Index tasks, const void* context, Function function) {
     wake_.notify_all();
   }
   work(0);
+  await_tasks();
+}
+
+// Only this thread can start the next job, and a yield may cost it a whole time slice. So it keeps
+// its core unless the wait is long enough to suggest that a worker needs one.
+void ThreadPool::await_tasks() {
+  const auto patience = Clock::now() + kSpinTime;
   while (!poll([this] { return unfinished_ == 0; })) {
+    if (Clock::now() > patience) std::this_thread::yield();
   }
 }
 
@@ -108,9 +116,10 @@ void ThreadPool::serve(int thread) {
 
 void ThreadPool::await_job(std::uint64_t last_seen) {
   const auto arrived = [&] { return job_ != last_seen; };
-  const auto bedtime = std::chrono::steady_clock::now() + kSpinTime;
-  while (std::chrono::steady_clock::now() < bedtime) {
+  const auto bedtime = Clock::now() + kSpinTime;
+  while (Clock::now() < bedtime) {
     if (poll(arrived)) return;
+    std::this_thread::yield();  // holding no task, this is the best time to lose the core
   }
   std::unique_lock lock(mutex_);
   ++sleepers_;

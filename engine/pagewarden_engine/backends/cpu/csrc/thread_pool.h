@@ -37,6 +37,7 @@ class ThreadPool {
 
   void run(Index tasks, const void* context, Function function);
   void work(int thread);
+  void await_tasks();
   void serve(int thread);
   void await_job(std::uint64_t last_seen);
   void stop();

@@ -13,9 +13,9 @@ using Index = std::int64_t;
 using Half = std::uint16_t;  // the bits of an IEEE float16
 
 constexpr Index kMaxLanes = 16;   // floats in the widest vector
-constexpr Index kMaxPanels = 4;   // panels that one task multiplies side by side
 constexpr Index kInputStep = 16;  // a matrix's inputs are padded with zeros to a multiple of this
-constexpr Index kDepth = 192;     // inputs of a panel that are widened at a time, to stay in L1
+constexpr Index kStreams = 8;     // places in memory that a matrix is read from at once
+constexpr Index kStreamInputs = kInputStep / kStreams;
 
 constexpr Index kMaxHeadDim = 256;
 constexpr Index kKeyTile = 128;  // positions that share one softmax maximum
@@ -23,25 +23,28 @@ constexpr Index kKeyGroup = 16;  // positions whose keys the fast path loads sid
 
 enum class WeightType { bfloat16, float16, float32 };
 
-// Weights as [panels, padded_inputs, 2 * lanes]. A panel's two vectors hold 2 * lanes consecutive
-// outputs or, if gated, the gate and up weights of `lanes` outputs. In bfloat16 the two are
-// interleaved, so that a shift widens the first and a mask the second.
+// Weights as [kStreams, panels, padded_inputs / kStreams, 2 * lanes]. Inputs are dealt to the
+// streams kStreamInputs at a time, because a core reads several distant streams faster than one.
+//
+// A panel's two vectors hold 2 * lanes consecutive outputs or, if gated, the gate and up weights of
+// `lanes` outputs. In bfloat16 the two are interleaved, so that a shift widens the first and a mask
+// the second.
 struct PackedMatrix {
   WeightType type;
   bool gated;
   Index inputs, padded_inputs, outputs, panels;
+  Index stream_stride;  // in weights
   const void* weights;
   const float* bias;  // [panels, 2 * lanes], or null
 };
 
-// Some rows times some panels.
+// Some rows times one panel.
 struct Product {
   const float* packed_rows;  // from pack_rows
   Index rows;
-  Index first_panel, panels;
-  float* out;      // [rows, outputs]
-  float* sums;     // scratch, [kMaxPanels, rows, 2 * lanes]
-  float* widened;  // scratch, [kDepth, 2 * lanes]
+  Index panel;
+  float* out;   // [rows, outputs]
+  float* sums;  // scratch, [rows, 2 * lanes]
 };
 
 // One layer's attention. A page of one KV head is a series of runs of `run` slots, each holding

@@ -9,8 +9,8 @@ namespace {
 
 constexpr int kPanelWidth = 2 * kLanes;
 constexpr int kTileRows = kAccumulators / 2;
-constexpr Index kMostTilesUnwidened = 3;  // with more, widening a panel once is cheaper
-constexpr Index kPrefetchBytes = 2048;
+constexpr Index kDepth = 192;          // inputs of a panel that stay in L1 while the rows pass
+constexpr Index kPrefetchBytes = 512;  // how far a lone tile looks ahead in each stream
 
 // A weight format widens one input's weights in a panel to two vectors.
 template <class T>
@@ -69,146 +69,96 @@ void pack_rows(const PackedMatrix& matrix, const float* x, Index rows, float* pa
   }
 }
 
-// What to prefetch: for each input, `step` more bytes from `base + offset`.
+// What to prefetch in each stream: from `offset` bytes past the first weight, `step` more for each
+// input.
 struct Lookahead {
-  const void* base;
   Index offset, step;
 };
 
-// Advances sums, [Panels, Rows, kPanelWidth], by `depth` inputs.
-template <class Format, int Rows, int Panels>
+// Advances sums, [Rows, kPanelWidth], by `depth` inputs.
+template <class Format, int Rows>
 __attribute__((noinline)) void accumulate(const float* x, const typename Format::Stored* weights,
-                                          Index panel_stride, Index depth, Lookahead ahead,
+                                          Index stream_stride, Index depth, Lookahead ahead,
                                           float* sums) {
-  Vec tile[Panels][Rows][2];
-  UNROLLED for (int p = 0; p < Panels; ++p) {
-    UNROLLED for (int r = 0; r < Rows; ++r) {
-      Plain<float>::widen(sums + (p * Rows + r) * kPanelWidth, tile[p][r][0], tile[p][r][1]);
-    }
+  constexpr Index kInputBytes = kPanelWidth * sizeof *weights;
+  Vec tile[Rows][2];
+  UNROLLED for (int r = 0; r < Rows; ++r) {
+    Plain<float>::widen(sums + r * kPanelWidth, tile[r][0], tile[r][1]);
   }
-  for (Index step = 0; step < depth; step += kInputStep, x += Rows * kInputStep) {
+  do {
 #pragma GCC unroll 1
-    for (Index pair = 0; pair < kInputStep; pair += 2) {
-      UNROLLED for (int i = 0; i < 2; ++i, weights += kPanelWidth, ahead.offset += ahead.step) {
-        UNROLLED for (int p = 0; p < Panels; ++p) {
-          if (i == 0 || kLanes == 16)
-            prefetch(ahead.base, ahead.offset + p * panel_stride * sizeof *weights);
-          Vec first, second;
-          Format::widen(weights + p * panel_stride, first, second);
-          UNROLLED for (int r = 0; r < Rows; ++r) {
-            const Vec input = broadcast(x[r * kInputStep + pair + i]);
-            tile[p][r][0] = multiply_add(input, first, tile[p][r][0]);
-            tile[p][r][1] = multiply_add(input, second, tile[p][r][1]);
-          }
+    for (Index stream = 0; stream < kStreams; ++stream) {
+      const auto* from = weights + stream * stream_stride;
+      UNROLLED for (int i = 0; i < kStreamInputs; ++i) {
+        if (i * kInputBytes % kCacheLine == 0) prefetch(from, ahead.offset + i * ahead.step);
+        Vec first, second;
+        Format::widen(from + i * kPanelWidth, first, second);
+        UNROLLED for (int r = 0; r < Rows; ++r) {
+          const Vec input = broadcast(x[r * kInputStep + stream * kStreamInputs + i]);
+          tile[r][0] = multiply_add(input, first, tile[r][0]);
+          tile[r][1] = multiply_add(input, second, tile[r][1]);
         }
       }
     }
-  }
-  UNROLLED for (int p = 0; p < Panels; ++p) {
-    UNROLLED for (int r = 0; r < Rows; ++r) {
-      store(sums + (p * Rows + r) * kPanelWidth, tile[p][r][0]);
-      store(sums + (p * Rows + r) * kPanelWidth + kLanes, tile[p][r][1]);
-    }
-  }
-}
-
-// One tile of rows is bound by memory, so it reads several panels as separate streams.
-template <class Format>
-void accumulate_few_rows(const PackedMatrix& matrix, const Product& product,
-                         const typename Format::Stored* weights) {
-  const Lookahead ahead{weights, kPrefetchBytes, kPanelWidth * sizeof *weights};
-  with_constant<kTileRows>(product.rows, [&]<int Rows>() {
-    with_constant<min(kMaxPanels, kTileRows / Rows)>(product.panels, [&]<int Panels>() {
-      accumulate<Format, Rows, Panels>(product.packed_rows, weights,
-                                       matrix.padded_inputs * kPanelWidth, matrix.padded_inputs,
-                                       ahead, product.sums);
-    });
-  });
-}
-
-// Many rows pass over one piece of one panel while it is in L1. Each tile prefetches its share of
-// the next piece, so that memory works for as long as the arithmetic does.
-template <class Format>
-void accumulate_many_rows(const PackedMatrix& matrix, const Product& product,
-                          const typename Format::Stored* panel) {
-  constexpr Index kInputBytes = kPanelWidth * sizeof *panel;
-  const RowTiles tiles(product.rows);
-  const bool widen_once = sizeof *panel < sizeof(float) && tiles.count > kMostTilesUnwidened;
-  const Index share = divide_up(kInputBytes, tiles.count);
-  for (Index start = 0; start < matrix.padded_inputs; start += kDepth) {
-    const Index depth = min(kDepth, matrix.padded_inputs - start);
-    const auto* weights = panel + start * kPanelWidth;
-    for (Index i = 0; widen_once && i < depth * kPanelWidth; i += kPanelWidth) {
-      Vec first, second;
-      Format::widen(weights + i, first, second);
-      store(product.widened + i, first);
-      store(product.widened + i + kLanes, second);
-    }
-    for (Index tile = 0; tile < tiles.count; ++tile) {
-      const Lookahead ahead{weights, kDepth * kInputBytes + tile * depth * share, share};
-      float* sums = product.sums + tiles.first(tile) * kPanelWidth;
-      with_constant<kTileRows>(tiles.rows(tile), [&]<int Rows>() {
-        const float* x =
-            product.packed_rows + tiles.first(tile) * matrix.padded_inputs + start * Rows;
-        if (widen_once) {
-          accumulate<Plain<float>, Rows, 1>(x, product.widened, 0, depth, ahead, sums);
-        } else {
-          accumulate<Format, Rows, 1>(x, weights, 0, depth, ahead, sums);
-        }
-      });
-    }
-  }
-}
-
-void start_sums(const PackedMatrix& matrix, Index panel, Index rows, float* sums) {
-  Vec first{}, second{};
-  if (matrix.bias) Plain<float>::widen(matrix.bias + panel * kPanelWidth, first, second);
-  for (Index row = 0; row < rows; ++row, sums += kPanelWidth) {
-    store(sums, first);
-    store(sums + kLanes, second);
-  }
-}
-
-inline Vec silu(Vec x) { return x / (1.0f + power_of_two(x * -kLog2E)); }
-
-void write_outputs(const PackedMatrix& matrix, Index panel, Index rows, const float* sums,
-                   float* out) {
-  const Index column = panel * (matrix.gated ? kLanes : kPanelWidth);
-  const Index left = matrix.outputs - column;
-  for (Index row = 0; row < rows; ++row, sums += kPanelWidth) {
-    float* to = out + row * matrix.outputs + column;
-    if (matrix.gated) {
-      store_first(to, silu(load(sums)) * load(sums + kLanes), left);
-    } else {
-      store_first(to, load(sums), left);
-      if (left > kLanes) store_first(to + kLanes, load(sums + kLanes), left - kLanes);
-    }
+    x += Rows * kInputStep;
+    weights += kStreamInputs * kPanelWidth;
+    ahead.offset += kStreamInputs * (ahead.step - kInputBytes);
+  } while ((depth -= kInputStep) > 0);
+  UNROLLED for (int r = 0; r < Rows; ++r) {
+    store(sums + r * kPanelWidth, tile[r][0]);
+    store(sums + r * kPanelWidth + kLanes, tile[r][1]);
   }
 }
 
 template <class Format>
 const typename Format::Stored* panel_weights(const PackedMatrix& matrix, Index panel) {
   return static_cast<const typename Format::Stored*>(matrix.weights) +
-         panel * matrix.padded_inputs * kPanelWidth;
+         panel * (matrix.padded_inputs / kStreams) * kPanelWidth;
 }
 
-// Takes one panel, or up to kMaxPanels if rows * panels <= kTileRows.
-void multiply(const PackedMatrix& matrix, const Product& product) {
-  const Index panel_sums = product.rows * kPanelWidth;
-  for (Index p = 0; p < product.panels; ++p) {
-    start_sums(matrix, product.first_panel + p, product.rows, product.sums + p * panel_sums);
-  }
-  with_format(matrix.type, [&]<class Format>() {
-    const auto* weights = panel_weights<Format>(matrix, product.first_panel);
-    if (product.rows <= kTileRows) {
-      accumulate_few_rows<Format>(matrix, product, weights);
-    } else {
-      accumulate_many_rows<Format>(matrix, product, weights);
+// All the rows pass over one piece of the panel while it is in L1. Each tile prefetches its share
+// of the next piece, so that memory works for as long as the arithmetic does.
+template <class Format>
+void accumulate_panel(const PackedMatrix& matrix, const Product& product) {
+  const auto* panel = panel_weights<Format>(matrix, product.panel);
+  constexpr Index kInputBytes = kPanelWidth * sizeof *panel;
+  const RowTiles tiles(product.rows);
+  const Index share = divide_up(kInputBytes, tiles.count);
+  const Index piece = tiles.count == 1 ? matrix.padded_inputs : kDepth;
+  const Index lead = tiles.count == 1 ? kPrefetchBytes : kDepth / kStreams * kInputBytes;
+  for (Index start = 0; start < matrix.padded_inputs; start += piece) {
+    const Index depth = min(piece, matrix.padded_inputs - start);
+    for (Index tile = 0; tile < tiles.count; ++tile) {
+      const Index row = tiles.first(tile);
+      const Lookahead ahead{lead + tile * (depth / kStreams) * share, share};
+      with_constant<kTileRows>(tiles.rows(tile), [&]<int Rows>() {
+        accumulate<Format, Rows>(product.packed_rows + row * matrix.padded_inputs + start * Rows,
+                                 panel + start / kStreams * kPanelWidth, matrix.stream_stride,
+                                 depth, ahead, product.sums + row * kPanelWidth);
+      });
     }
-  });
-  for (Index p = 0; p < product.panels; ++p) {
-    write_outputs(matrix, product.first_panel + p, product.rows, product.sums + p * panel_sums,
-                  product.out);
+  }
+}
+
+inline Vec silu(Vec x) { return x / (1.0f + power_of_two(x * -kLog2E)); }
+
+void multiply(const PackedMatrix& matrix, const Product& product) {
+  Vec first{}, second{};
+  if (matrix.bias) Plain<float>::widen(matrix.bias + product.panel * kPanelWidth, first, second);
+  for (Index row = 0; row < product.rows; ++row) {
+    store(product.sums + row * kPanelWidth, first);
+    store(product.sums + row * kPanelWidth + kLanes, second);
+  }
+
+  with_format(matrix.type, [&]<class Format>() { accumulate_panel<Format>(matrix, product); });
+
+  const Index column = product.panel * (matrix.gated ? kLanes : kPanelWidth);
+  const Index left = matrix.outputs - column;
+  for (Index row = 0; row < product.rows; ++row) {
+    Plain<float>::widen(product.sums + row * kPanelWidth, first, second);
+    float* out = product.out + row * matrix.outputs + column;
+    store_first(out, matrix.gated ? silu(first) * second : first, left);
+    if (!matrix.gated && left > kLanes) store_first(out + kLanes, second, left - kLanes);
   }
 }
 
@@ -217,7 +167,10 @@ void read_output(const PackedMatrix& matrix, Index output, float* weights) {
     const auto* panel = panel_weights<Format>(matrix, output / kPanelWidth);
     for (Index i = 0; i < matrix.inputs; ++i) {
       Vec halves[2];
-      Format::widen(panel + i * kPanelWidth, halves[0], halves[1]);
+      const Index stream = i / kStreamInputs % kStreams;
+      const Index place = i / kInputStep * kStreamInputs + i % kStreamInputs;
+      Format::widen(panel + stream * matrix.stream_stride + place * kPanelWidth, halves[0],
+                    halves[1]);
       weights[i] = halves[output / kLanes % 2][output % kLanes];
     }
   });
