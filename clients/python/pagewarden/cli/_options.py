@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -40,6 +41,8 @@ def client_options(*, default_timeout: float | None) -> Callable[[_Command], _Co
         @click.help_option("-h", "--help")
         @functools.wraps(command)
         def with_client(server: str, **arguments: Any) -> None:
+            # Otherwise gRPC's core writes lines of its own to stderr when a connection breaks.
+            os.environ.setdefault("GRPC_VERBOSITY", "NONE")
             with Client(server) as client:
                 command(client, **arguments)
 

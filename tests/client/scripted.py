@@ -1,0 +1,73 @@
+"""A gRPC server that says what a test tells it to, for what the real one will not do on demand."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+from google.rpc import error_details_pb2, status_pb2
+from grpc_health.v1 import health, health_pb2_grpc
+from grpc_status import rpc_status
+
+from pagewarden.v1 import inference_pb2 as pb
+from pagewarden.v1 import inference_pb2_grpc
+
+PATIENCE = 30  # seconds
+
+
+def status(reason, code=grpc.StatusCode.UNAVAILABLE, *details, message="No.", **metadata):
+    info = error_details_pb2.ErrorInfo(
+        domain=metadata.pop("domain", "pagewarden"),
+        reason=reason,
+        metadata={"replica_id": "r1"} | {key: str(value) for key, value in metadata.items()},
+    )
+    rich = status_pb2.Status(code=code.value[0], message=message)
+    for detail in (info, *details):
+        rich.details.add().Pack(detail)
+    return rpc_status.to_status(rich)
+
+
+def piece(text, index=0, *, last=False, **fields):
+    reason = pb.FINISH_REASON_STOP if last else pb.FINISH_REASON_UNSPECIFIED
+    return pb.GenerateResponse(text=text, index=index, finish_reason=reason, **fields)
+
+
+class ScriptedServer(inference_pb2_grpc.InferenceServiceServicer):
+    """Generate sends `messages`, then fails with `error`, or waits for the caller if `hold`."""
+
+    def __init__(self):
+        self.messages = []
+        self.error = None
+        self.hold = False
+        self.ledger = pb.CacheStatsResponse()
+        self.requests = []
+        self.hung_up = threading.Event()
+        self.health = health.HealthServicer()
+        self._server = grpc.server(ThreadPoolExecutor(4))
+        inference_pb2_grpc.add_InferenceServiceServicer_to_server(self, self._server)
+        health_pb2_grpc.add_HealthServicer_to_server(self.health, self._server)
+        self.address = f"127.0.0.1:{self._server.add_insecure_port('127.0.0.1:0')}"
+        self._server.start()
+
+    def stop(self):
+        self._server.stop(None).wait()
+
+    def Generate(self, request, context):  # noqa: N802
+        self.requests.append(request)
+        self._watch(context)
+        yield from self.messages
+        self._finish(context)
+
+    def CacheStats(self, request, context):  # noqa: N802
+        self._watch(context)
+        self._finish(context)
+        return self.ledger
+
+    def _watch(self, context):
+        if self.hold and not context.add_callback(self.hung_up.set):
+            self.hung_up.set()  # the call is already over
+
+    def _finish(self, context):
+        if self.error:
+            context.abort_with_status(self.error)
+        if self.hold:
+            self.hung_up.wait(2 * PATIENCE)

@@ -1,0 +1,116 @@
+"""How a stream ends. The server here stays silent for as long as a test needs."""
+
+import asyncio
+import threading
+
+import pytest
+
+import pagewarden
+from tests.client.scripted import PATIENCE, piece
+
+
+@pytest.fixture
+def held(scripted):
+    scripted.messages = [piece("a")]
+    scripted.hold = True
+    return scripted
+
+
+def test_close_cancels_and_ends_the_iteration(held, connect):
+    stream = connect(held.address).generate("Hi")
+    next(stream)
+    stream.close()
+    assert held.hung_up.wait(PATIENCE)
+    assert list(stream) == []
+
+
+def test_leaving_the_with_cancels(held, connect):
+    with connect(held.address).generate("Hi") as stream:
+        next(stream)
+        assert not held.hung_up.is_set()
+    assert held.hung_up.wait(PATIENCE)
+
+
+def test_breaking_out_cancels(held):
+    with pagewarden.Client(held.address) as client:
+        for _ in client.generate("Hi"):
+            break
+        assert held.hung_up.wait(PATIENCE)
+
+
+def test_breaking_out_of_async_for_cancels(held):
+    async def scenario():
+        async with pagewarden.AsyncClient(held.address) as client:
+            async for _ in client.generate("Hi"):
+                break
+            assert await asyncio.to_thread(held.hung_up.wait, PATIENCE)
+
+    asyncio.run(scenario())
+
+
+def test_closing_the_client_fails_its_streams(held, connect):
+    client = connect(held.address)
+    stream = client.generate("Hi")
+    next(stream)
+    client.close()
+    with pytest.raises(pagewarden.TransportError):
+        next(stream)
+
+
+def test_another_thread_can_close_a_waiting_stream(held):
+    with pagewarden.Client(held.address) as client:
+        stream = client.generate("Hi")
+        next(stream)
+        threading.Timer(0.05, stream.close).start()
+        assert list(stream) == []
+
+
+def test_another_task_can_close_a_waiting_stream(held):
+    async def scenario():
+        async with pagewarden.AsyncClient(held.address) as client:
+            stream = client.generate("Hi")
+            await anext(stream)
+            asyncio.get_running_loop().call_later(0.05, stream.close)
+            assert [message async for message in stream] == []
+
+    asyncio.run(scenario())
+
+
+def test_cancelling_the_reader_cancels_the_request(held):
+    async def scenario():
+        async with pagewarden.AsyncClient(held.address) as client:
+            stream = client.generate("Hi")
+            await anext(stream)
+            with pytest.raises(TimeoutError):
+                async with asyncio.timeout(0.05):
+                    await anext(stream)
+            assert await asyncio.to_thread(held.hung_up.wait, PATIENCE)
+            with pytest.raises(pagewarden.TransportError):  # a cut answer must not look whole
+                await anext(stream)
+
+    asyncio.run(scenario())
+
+
+def test_a_late_reader_misses_nothing(scripted):
+    scripted.messages = [piece(str(number)) for number in range(50)]
+
+    async def scenario():
+        async with pagewarden.AsyncClient(scripted.address) as client:
+            stream = client.generate("Hi")
+            await asyncio.sleep(0.2)
+            return [await asyncio.sleep(0.002, message) async for message in stream]
+
+    assert asyncio.run(scenario()) == scripted.messages
+
+
+def test_complete_sorts_out_interleaved_choices(scripted, connect):
+    scripted.messages = [
+        piece("b", 1, token_ids=[3]),
+        piece("a", 0, token_ids=[1, 2]),
+        piece("B", 1, token_ids=[4], last=True, seed=9),
+        piece("A", 0, last=True, seed=9),
+    ]
+    completion = connect(scripted.address).complete("Hi", n=2)
+    found = [(each.index, each.text, each.token_ids, each.seed) for each in completion.choices]
+    assert found == [(0, "aA", [1, 2], 9), (1, "bB", [3, 4], 9)]
+    assert completion.text == "aA"
