@@ -49,7 +49,6 @@ async def measure_memory(
     pages = -(-prefill.stream_length // _PAGE_SIZE)
     flags = ["--page-size", _PAGE_SIZE, "--cache-pages", pages]
     async with start_pagewarden(model, threads, *flags) as server:
-        # Its other child is multiprocessing's small resource tracker.
         worker = max(server.program.descendants(), key=lambda child: child.memory_info().rss)
         peak_loading = _peak_resident(worker)
         vocab_size = (await server.client.model_info()).vocab_size

@@ -47,7 +47,7 @@ class Report:
             setup.append(f"- llama-server uses: {' '.join(self.llama_features)}")
         parts = ["\n".join(setup), "Tokens a second: median (lowest-highest).", self._rate_table()]
         if self.memory:
-            parts += ["The worker's memory, in MiB.", _memory_table(self.memory)]
+            parts += ["The worker's memory.", _memory_table(self.memory)]
         return "\n\n".join(parts)
 
     def _rate_table(self) -> str:

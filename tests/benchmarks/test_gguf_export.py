@@ -1,0 +1,55 @@
+import gguf
+import numpy as np
+import pytest
+from safetensors.torch import load_file
+
+from benchmarks.checkpoint import Checkpoint
+from benchmarks.errors import BenchmarkError
+from benchmarks.gguf_export import cached_gguf
+from tests.support.checkpoints import write_tiny_checkpoint
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    return tmp_path / "cache" / "pagewarden"
+
+
+def tiny(folder, **options):
+    return Checkpoint.find(str(write_tiny_checkpoint(folder / "model", **options)))
+
+
+def test_every_weight_is_written_and_rotary_pairs_are_adjacent(tmp_path):
+    checkpoint = tiny(tmp_path, max_shard_size="100KB")
+    source = {
+        name: tensor.float().numpy()
+        for shard in checkpoint.shards
+        for name, tensor in load_file(shard).items()
+    }
+    written = {each.name: each.data for each in gguf.GGUFReader(cached_gguf(checkpoint)).tensors}
+    assert len(checkpoint.shards) > 1
+    assert len(written) == len(source)
+
+    size = checkpoint.head_size
+    paired = [row + offset for row in range(size // 2) for offset in (0, size // 2)]
+    for letter, order in {"q": paired, "k": paired, "v": list(range(size))}.items():
+        heads = source[f"model.layers.1.self_attn.{letter}_proj.weight"].reshape(-1, size, 64)
+        expected = heads[:, order].reshape(-1, 64).astype(np.float16)
+        np.testing.assert_array_equal(written[f"blk.1.attn_{letter}.weight"], expected, strict=True)
+
+
+def test_the_file_is_reused_until_the_weights_change(tmp_path, cache):
+    checkpoint = tiny(tmp_path)
+    path = cached_gguf(checkpoint)
+    inode = path.stat().st_ino
+    assert path.parent == cache
+    assert cached_gguf(checkpoint).stat().st_ino == inode
+    assert cached_gguf(tiny(tmp_path, seed=1)) != path
+
+
+def test_scaled_rope_is_refused_and_leaves_nothing(tmp_path, cache):
+    checkpoint = tiny(tmp_path)
+    checkpoint.config["rope_parameters"] = {"rope_type": "linear", "factor": 2.0}
+    with pytest.raises(BenchmarkError, match="linear"):
+        cached_gguf(checkpoint)
+    assert list(cache.iterdir()) == []

@@ -1,0 +1,106 @@
+import asyncio
+import random
+import sys
+from types import SimpleNamespace
+
+import psutil
+import pytest
+
+from benchmarks.errors import BenchmarkError
+from benchmarks.memory import WorkerMemory
+from benchmarks.peer import Answer
+from benchmarks.processes import running, wait_until_idle
+from benchmarks.report import Report
+from benchmarks.throughput import check_agreement, measure_rates, run_once
+from benchmarks.workloads import WORKLOADS, Workload
+
+SMALL = Workload("small", streams=1, prompt=5, output=3)
+
+
+class RecordingPeer:
+    def __init__(self, name, calls, *, token=0, shortfall=0):
+        self.program = SimpleNamespace(name=name, cpu_seconds=lambda: 0)
+        self._calls, self._token, self._shortfall = calls, token, shortfall
+
+    async def generate(self, prompt, max_tokens):
+        self._calls.append((self.program.name, tuple(prompt)))
+        return Answer([self._token] * max_tokens, len(prompt), max_tokens - self._shortfall)
+
+
+def test_what_each_workload_counts():
+    counted = {name: workload.counted_tokens for name, workload in WORKLOADS.items()}
+    assert counted == {"single": 128, "batch": 1024, "prefill": 2048, "shared": 512}
+
+
+def test_streams_share_a_prefix_that_is_new_each_run():
+    rng = random.Random(0)
+    first, second = (WORKLOADS["shared"].draw_prompts(rng, 1000) for _ in range(2))
+    assert len({tuple(prompt[:512]) for prompt in first}) == 1
+    assert len({tuple(prompt[512:]) for prompt in first}) == 16
+    assert first[0][:16] != second[0][:16]
+
+
+def test_servers_take_turns_on_the_same_fresh_prompts():
+    calls = []
+    peers = [RecordingPeer(name, calls) for name in "ab"]
+    rates = asyncio.run(measure_rates(peers, [SMALL], runs=3, vocab_size=1000, progress=print))
+    names, prompts = zip(*calls[-6:], strict=True)
+    assert "".join(names) == "abbaab"
+    assert prompts[::2] == prompts[1::2]
+    assert len(set(prompts)) == 3
+    assert [len(runs) for runs in rates["small"].values()] == [3, 3]
+
+
+def test_a_short_answer_gives_no_figure():
+    with pytest.raises(BenchmarkError, match="wrote 2, not 5 and 3"):
+        asyncio.run(run_once(RecordingPeer("a", [], shortfall=1), SMALL, [[1] * 5]))
+
+
+def test_another_model_gives_no_figure():
+    with pytest.raises(BenchmarkError, match="b continues"):
+        asyncio.run(check_agreement(RecordingPeer("a", []), [RecordingPeer("b", [], token=1)], [1]))
+
+
+def test_the_ratio_is_to_the_better_median():
+    rates = {"single": {"pagewarden": [1, 30, 40], "llama": [10, 10, 99], "llama -kvu": [20] * 3}}
+    report = Report("model", "cpu", 2, "native", ["AVX2"], rates)
+    assert report.to_json()["ratios"] == {"single": 1.5}
+    assert "| 1.50 " in report.to_markdown()
+
+
+def test_a_peak_during_loading_gets_no_credit_for_the_pool():
+    memory = WorkerMemory(
+        resident=360, peak_loading=400, peak=400, pool=50, bare_torch=200, checkpoint=100
+    )
+    assert (memory.resident_multiple, memory.peak_multiple) == (1.1, 2)
+
+
+def test_a_server_that_spins_is_caught():
+    with (
+        running("spinner", [sys.executable, "-c", "while True: pass"]) as program,
+        pytest.raises(BenchmarkError, match="spinner"),
+    ):
+        asyncio.run(wait_until_idle([program], patience=0))
+
+
+def test_a_server_that_exits_is_quoted():
+    async def never():
+        return False
+
+    with (
+        running("server", [sys.executable, "-c", "raise SystemExit('no model')"]) as program,
+        pytest.raises(BenchmarkError, match="status 1:\nno model"),
+    ):
+        asyncio.run(program.wait_until(never))
+
+
+def test_children_are_stopped_too():
+    with running("parent", ["sh", "-c", "sleep 600 & wait"]) as program:
+
+        async def has_child():
+            return bool(program.descendants())
+
+        asyncio.run(program.wait_until(has_child))
+        (child,) = program.descendants()
+    _, alive = psutil.wait_procs([child], timeout=5)
+    assert all(process.status() == psutil.STATUS_ZOMBIE for process in alive)
