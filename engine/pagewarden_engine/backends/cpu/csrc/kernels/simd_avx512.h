@@ -23,7 +23,13 @@ constexpr int kAttentionVectors = 4;
 using Vec = float __attribute__((vector_size(64)));
 
 inline Vec broadcast(float x) { return _mm512_set1_ps(x); }
-inline Vec multiply_add(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+
+// Given the intrinsic, GCC lets a tile's sums wander between registers, which is slower.
+inline Vec multiply_add(Vec a, Vec b, Vec c) {
+  __asm__("vfmadd231ps %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+  return c;
+}
+
 inline Vec max(Vec a, Vec b) { return _mm512_max_ps(a, b); }
 inline Vec min(Vec a, Vec b) { return _mm512_min_ps(a, b); }
 inline float max_of_lanes(Vec v) { return _mm512_reduce_max_ps(v); }
