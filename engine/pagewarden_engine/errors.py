@@ -1,5 +1,57 @@
 """The errors that the engine raises."""
 
+from dataclasses import dataclass
+from enum import StrEnum
+
 
 class StartupError(Exception):
     """The model cannot be served as configured. The message is one line, for the operator."""
+
+
+class InvariantError(Exception):
+    """The engine's books are wrong. Nothing catches this: serving on would break a promise."""
+
+
+class RequestError(Exception):
+    """Why one request was refused or ended early."""
+
+
+@dataclass(eq=False)
+class ExceedsCapacityError(RequestError):
+    """The request would not fit even in an empty pool."""
+
+    required_pages: int
+    total_pages: int
+    choices: int
+    guided: bool
+    budget_that_fits: int  # 0 if the prompts alone are too big
+
+
+class BusyCause(StrEnum):
+    NO_WAIT = "no_wait"
+    QUEUE_FULL = "queue_full"
+    QUEUE_TIMEOUT = "queue_timeout"
+
+
+@dataclass(eq=False)
+class CacheBusyError(RequestError):
+    """The request would fit, but not now."""
+
+    cause: BusyCause
+    required_pages: int
+    available_pages: int
+
+
+class DrainingError(RequestError):
+    """The server is shutting down."""
+
+
+class EngineUnavailableError(RequestError):
+    """There is no worker to run the request."""
+
+
+@dataclass(eq=False)
+class RequestFaultError(RequestError):
+    """This request, and no other, broke the model."""
+
+    detail: str  # for the log only: it may hold a traceback

@@ -83,7 +83,7 @@ class Backend(Protocol[Rows, Batch]):
     def attention(self, spec: AttentionSpec) -> Callable[[Rows, Batch], Rows]:
         """Returns f(qkv, batch): RoPE, the write to the pool, then causal attention over the pool.
 
-        A row of qkv is the query heads, the key heads, then the value heads, and may be overwritten.
+        A row of qkv is the query, key and value heads in turn. It may be overwritten.
         """
 
     def allocate_pool(self, shape: PoolShape) -> None:

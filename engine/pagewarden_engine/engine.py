@@ -1,0 +1,166 @@
+"""The loop that joins the scheduler to the worker. It runs on the server's event loop."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import islice
+
+import structlog
+
+from pagewarden_engine.errors import EngineUnavailableError, RequestError
+from pagewarden_engine.options import RequestSpec
+from pagewarden_engine.scheduling.request import Choice, Request, State
+from pagewarden_engine.scheduling.scheduler import Scheduler
+from pagewarden_engine.step import StepFailure
+from pagewarden_engine.worker.handle import WorkerLostError
+from pagewarden_engine.worker.supervisor import Supervisor
+
+log = structlog.get_logger()
+
+# Streams woken in one turn of the event loop. Waking hundreds at once would keep the next result
+# waiting behind all their messages; those that wait instead find several tokens to send as one.
+WAKE_BATCH = 16
+
+
+class Engine:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        supervisor: Supervisor,
+        step_timeout: float,
+        on_availability: Callable[[], None],
+    ) -> None:
+        self.scheduler = scheduler
+        self.supervisor = supervisor
+        self.available = True  # False while there is no worker
+        self._step_timeout = step_timeout
+        self._on_availability = on_availability
+        self._loop = asyncio.get_running_loop()
+        self._watchers: dict[int, Callable[[], None]] = {}
+        self._queue_timers: dict[int, asyncio.TimerHandle] = {}
+        self._wake_scheduled = False
+        self._work = asyncio.Event()
+        self._fault: asyncio.Future[None] = self._loop.create_future()
+
+    def submit(self, spec: RequestSpec, on_change: Callable[[], None]) -> Request:
+        """Admits or queues a request, or raises a RequestError.
+
+        `on_change` is called soon after the request has news, the last time once it is settled.
+        """
+        if not self.available:
+            raise EngineUnavailableError
+        with self._changing() as now:
+            request = self.scheduler.submit(spec, now)
+            self._watchers[request.key] = on_change
+            if request.state is State.QUEUED:
+                timer = self._loop.call_later(spec.max_queue_time, self._time_out, request)
+                self._queue_timers[request.key] = timer
+            return request
+
+    def stop_choice(self, request: Request, choice: Choice) -> None:
+        with self._changing() as now:
+            self.scheduler.stop_choice(request, choice, now)
+
+    def cancel(self, request: Request) -> None:
+        with self._changing() as now:
+            self.scheduler.cancel(request, now)
+
+    def refuse_queued(self, error: RequestError) -> None:
+        with self._changing() as now:
+            queued = [each for each in self.scheduler.waiting if each.state is State.QUEUED]
+            self.scheduler.fail_all(queued, error, now)
+
+    async def run(self) -> None:
+        """Serves until cancelled. If it raises, the caller must end every stream and exit."""
+        serving = asyncio.create_task(self._serve())
+        try:
+            done, _ = await asyncio.wait([serving, self._fault], return_when="FIRST_COMPLETED")
+            done.pop().result()
+        finally:
+            self.available = False
+            serving.cancel()
+            await asyncio.wait([serving])
+            await self.supervisor.worker.stop()
+
+    async def _serve(self) -> None:
+        while True:
+            try:
+                await self._drive_worker()
+            except WorkerLostError as lost:
+                log.error("worker_lost", cause=str(lost), running=len(self.scheduler.running))
+                self._set_available(False)
+                await self.supervisor.worker.stop()  # from here, nothing can write the pages
+                self._recover(str(lost), pool_lost=True)
+                await self.supervisor.restart()
+                self._set_available(True)
+
+    async def _drive_worker(self) -> None:
+        worker, scheduler = self.supervisor.worker, self.scheduler
+        worker.exited.add_done_callback(lambda _: self._work.set())
+        while True:
+            # The next plan leaves before any stream hears of the last result.
+            while len(scheduler.in_flight) < worker.ready.steps_in_flight and (
+                plan := scheduler.plan(time.monotonic())
+            ):
+                worker.send(plan)
+            self._schedule_wake()
+
+            if not scheduler.in_flight and not worker.exited.done():
+                self._work.clear()
+                await self._work.wait()
+                continue
+            reply = await worker.receive(self._step_timeout)
+            if isinstance(reply, StepFailure):
+                log.error("step_failed", traceback=reply.traceback)
+                for _ in range(len(scheduler.in_flight) - 1):
+                    await worker.receive(self._step_timeout)
+                self._recover(reply.traceback, pool_lost=False)
+            else:
+                scheduler.apply(reply, time.monotonic())
+                if reply.tokens:
+                    self.supervisor.note_progress()
+
+    def _recover(self, detail: str, *, pool_lost: bool) -> None:
+        with self._changing() as now:
+            if self.scheduler.recover(detail, pool_lost=pool_lost, now=now):
+                self.supervisor.note_progress()  # the fault was a request's, not the worker's
+
+    def _set_available(self, available: bool) -> None:
+        self.available = available
+        self._on_availability()
+
+    def _time_out(self, request: Request) -> None:
+        with self._changing() as now:
+            self.scheduler.time_out(request, now)
+
+    @contextmanager
+    def _changing(self) -> Iterator[float]:
+        """Surrounds a call to the scheduler from outside the loop, and yields the time."""
+        try:
+            yield time.monotonic()
+        except RequestError:
+            raise
+        except Exception as fault:
+            # The books may be half changed, so this must end the process, whoever catches it.
+            if not self._fault.done():
+                self._fault.set_exception(fault)
+            raise
+        self._work.set()
+        self._schedule_wake()
+
+    def _schedule_wake(self) -> None:
+        if self.scheduler.changed and not self._wake_scheduled:
+            self._wake_scheduled = True
+            self._loop.call_soon(self._wake_streams)
+
+    def _wake_streams(self) -> None:
+        self._wake_scheduled = False
+        changed = self.scheduler.changed
+        for key in list(islice(changed, WAKE_BATCH)):
+            settled = changed.pop(key).state is State.SETTLED
+            if timer := self._queue_timers.pop(key, None):
+                timer.cancel()
+            on_change = self._watchers.pop(key) if settled else self._watchers[key]
+            on_change()
+        self._schedule_wake()

@@ -1,0 +1,149 @@
+"""The page ledger: who holds each page, what is promised, and which pages can be reused."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from pagewarden_engine.errors import InvariantError
+
+
+@dataclass(slots=True, eq=False)
+class Lease:
+    """One admission's claim on the pool. It is reserved once, drawn on, and settled once."""
+
+    reserved: int  # promised and not yet drawn
+    pages: list[int] = field(default_factory=list)  # held, in the order they were taken
+    settled: bool = False
+
+
+class Ledger:
+    """Every page is free, cached (published and held by nobody) or used (held by a lease).
+
+    `reserved` never exceeds `free + cached`, which is why a draw cannot fail.
+    """
+
+    def __init__(self, total: int) -> None:
+        self.total = total
+        self.reserved = 0
+        self.evicted = 0
+        # A stack, so that memory which the system commits lazily stays untouched until needed.
+        self._free = list(reversed(range(total)))
+        self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._holders: dict[int, int] = {}
+        self._page_by_digest: dict[bytes, int] = {}
+        self._digest_by_page: dict[int, bytes] = {}
+
+    @property
+    def free(self) -> int:
+        return len(self._free)
+
+    @property
+    def cached(self) -> int:
+        return len(self._cached)
+
+    @property
+    def used(self) -> int:
+        return len(self._holders)
+
+    @property
+    def available(self) -> int:
+        return self.free + self.cached - self.reserved
+
+    def find(self, digests: Iterable[bytes]) -> list[int]:
+        """The published pages for `digests`, up to the first that has none."""
+        pages = []
+        for digest in digests:
+            page = self._page_by_digest.get(digest)
+            if page is None:
+                break
+            pages.append(page)
+        return pages
+
+    def cost(self, required: int, hits: Iterable[int]) -> int:
+        """What a request takes from `available`.
+
+        Only a hit that is already held comes free: pinning a cached page stops it being reclaimed.
+        """
+        return required - sum(page in self._holders for page in hits)
+
+    def reserve(self, required: int, hits: list[int]) -> Lease | None:
+        """Promises `required` pages, the hits among them, or changes nothing and returns None."""
+        if self.cost(required, hits) > self.available:
+            return None
+        lease = Lease(required)
+        self.reserved += required
+        self.pin(lease, hits)
+        return lease
+
+    def pin(self, lease: Lease, hits: list[int]) -> None:
+        """Takes published pages, to read only, in place of as many promised ones."""
+        for page in hits:
+            self._spend(lease)
+            self._cached.pop(page, None)
+            self._holders[page] = self._holders.get(page, 0) + 1
+            lease.pages.append(page)
+
+    def draw(self, lease: Lease) -> int:
+        """Takes one promised page, to write."""
+        self._spend(lease)
+        page = self._free.pop() if self._free else self._evict()
+        self._holders[page] = 1
+        lease.pages.append(page)
+        return page
+
+    def publish(self, page: int, digest: bytes) -> None:
+        """Offers a held page, full and written, for reuse. The first with a digest stands."""
+        if page not in self._holders or page in self._digest_by_page:
+            raise InvariantError(f"page {page} is published twice, or while nobody holds it")
+        if digest not in self._page_by_digest:
+            self._page_by_digest[digest] = page
+            self._digest_by_page[page] = digest
+
+    def retract(self, lease: Lease) -> None:
+        """Withdraws the offer of every page that the lease holds."""
+        for page in lease.pages:
+            if (digest := self._digest_by_page.pop(page, None)) is not None:
+                del self._page_by_digest[digest]
+
+    def settle(self, lease: Lease) -> int:
+        """Gives back all that the lease has. Returns how many pages that makes available."""
+        if lease.settled:
+            raise InvariantError("a lease is settled twice")
+        lease.settled = True
+        before = self.available
+        self.reserved -= lease.reserved
+        lease.reserved = 0
+        # Tail first: a page is no use once the one before it is evicted.
+        for page in reversed(lease.pages):
+            self._holders[page] -= 1
+            if self._holders[page] == 0:
+                del self._holders[page]
+                if page in self._digest_by_page:
+                    self._cached[page] = None
+                else:
+                    self._free.append(page)
+        lease.pages.clear()
+        return self.available - before
+
+    def forget_contents(self) -> None:
+        """Empties the prefix cache, because the pool's memory is gone."""
+        if self._holders:
+            raise InvariantError("the pool is forgotten while pages are held")
+        self._free.extend(self._cached)
+        self._cached.clear()
+        self._page_by_digest.clear()
+        self._digest_by_page.clear()
+
+    def _spend(self, lease: Lease) -> None:
+        if lease.reserved == 0:
+            raise InvariantError("a request takes more pages than it was promised")
+        lease.reserved -= 1
+        self.reserved -= 1
+
+    def _evict(self) -> int:
+        if not self._cached:
+            raise InvariantError("a promised page does not exist")
+        page, _ = self._cached.popitem(last=False)
+        del self._page_by_digest[self._digest_by_page.pop(page)]
+        self.evicted += 1
+        return page

@@ -1,0 +1,155 @@
+"""Decides what one step computes: every decode first, then chunks of prefill, oldest first."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from pagewarden_engine.scheduling.ledger import Ledger
+from pagewarden_engine.scheduling.request import Choice, Request
+from pagewarden_engine.scheduling.sequence import TokenSequence
+from pagewarden_engine.step import NO_SPAN, Opening, Plan, pending_token
+
+
+@dataclass(slots=True)
+class Step:
+    """A plan, with what the scheduler needs to apply its result."""
+
+    number: int
+    plan: Plan = field(default_factory=Plan)
+    requests: list[Request] = field(default_factory=list)
+    draws: list[tuple[Request, Choice]] = field(default_factory=list)
+    # The pages that it completes, each by its index in a sequence.
+    fills: list[tuple[Request, TokenSequence, int]] = field(default_factory=list)
+    prefill_digests: set[bytes] = field(default_factory=set)  # of the fills that prefill makes
+
+
+class Planner:
+    """Builds one step, drawing pages from the requests' leases as it goes."""
+
+    def __init__(self, number: int, ledger: Ledger, in_flight: Iterable[Step]) -> None:
+        self.step = Step(number)
+        self.found_hits = False
+        self.cached_tokens = 0
+        self._ledger = ledger
+        self._unfinished_steps = [*in_flight, self.step]
+
+    def fill(self, requests: Iterable[Request], step_tokens: int) -> None:
+        behind: list[tuple[Request, Choice | None]] = []
+        for request in requests:
+            if request.trunks:
+                behind.append((request, None))
+                continue
+            for choice in request.choices:
+                if choice.finish is not None or choice.drawn == request.spec.budget:
+                    continue
+                if _remaining(choice.sequences[0], choice) == 1 and (
+                    len(choice.sequences) == 1 or _remaining(choice.sequences[1], choice) == 1
+                ):
+                    spans = [self._add_span(request, s, 1, choice) for s in choice.sequences]
+                    self._add_draw(request, choice, spans)
+                else:
+                    behind.append((request, choice))
+
+        # Decodes may use up the budget, but never stop the oldest prefill.
+        room = max(step_tokens - len(self.step.plan.spans.tokens), 1)
+        for request, lagging in behind:
+            if room <= 0:
+                break
+            room -= self._prefill(request, lagging, room)
+
+    def _prefill(self, request: Request, choice: Choice | None, room: int) -> int:
+        """Advances a choice's sequences, or with no choice the trunks. Returns the tokens used."""
+        sequences = choice.sequences if choice else request.trunks
+        ready = [sequence for sequence in sequences if self._take_hits(request, sequence)]
+        remaining = [_remaining(sequence, choice) for sequence in ready]
+
+        if len(ready) == len(sequences) and sum(remaining) <= max(room, len(sequences)):
+            spans = [
+                self._add_chunk(request, sequence, length, choice)
+                for sequence, length in zip(ready, remaining, strict=True)
+            ]
+            if choice:
+                self._add_draw(request, choice, spans)
+            else:
+                request.branch()
+                for fresh in request.choices:
+                    if fresh.drawn == 0 and fresh.finish is None:
+                        self._add_draw(request, fresh, spans)
+            return sum(remaining)
+
+        # A draw needs the last token of every sequence in one step, so those are held back.
+        used = 0
+        for sequence, left in zip(ready, remaining, strict=True):
+            length = min(left - 1, room - used)
+            if length > 0:
+                self._add_chunk(request, sequence, length, choice)
+                used += length
+        return used
+
+    def _take_hits(self, request: Request, sequence: TokenSequence) -> bool:
+        """Takes pages published since admission. False if the next one is being computed now.
+
+        Waiting for it is how requests that arrive together with one cold prefix compute it once.
+        """
+        if hits := self._ledger.find(sequence.wanted_digests()):
+            self._ledger.pin(request.held_lease, hits)
+            sequence.extend_from_cache(hits)
+            self.cached_tokens += request.count_hits(sequence, len(hits))
+            self.found_hits = True
+        wanted = next(sequence.wanted_digests(), None)
+        return not any(wanted in step.prefill_digests for step in self._unfinished_steps)
+
+    def _add_chunk(
+        self, request: Request, sequence: TokenSequence, length: int, choice: Choice | None
+    ) -> int:
+        size, start = sequence.page_size, sequence.planned
+        known_end = min(start + length, len(sequence.tokens))
+        filled = range(start // size, known_end // size)
+        self.step.prefill_digests.update(map(sequence.digest, filled))
+        return self._add_span(request, sequence, length, choice)
+
+    def _add_span(
+        self, request: Request, sequence: TokenSequence, length: int, choice: Choice | None
+    ) -> int:
+        step, spans = self.step, self.step.plan.spans
+        if request.last_step != step.number:
+            request.last_step = step.number
+            step.requests.append(request)
+
+        size, start = sequence.page_size, sequence.planned
+        end = sequence.planned = start + length
+        while len(sequence.pages) * size < end:
+            sequence.pages.append(self._ledger.draw(request.held_lease))
+        for index in range(start // size, end // size):
+            step.fills.append((request, sequence, index))
+
+        spans.starts.append(start)
+        spans.lengths.append(length)
+        spans.pages.extend(sequence.pages)
+        spans.tokens.extend(sequence.tokens[start:end])
+        if choice and end > len(sequence.tokens):
+            spans.tokens.append(pending_token(choice.last_draw))
+        return len(spans.starts) - 1
+
+    def _add_draw(self, request: Request, choice: Choice, spans: Sequence[int]) -> None:
+        plan = self.step.plan
+        if not request.known_to_worker:
+            request.known_to_worker = True
+            outputs = [each.output.copy() for each in request.choices]
+            spec = request.spec
+            plan.opened.append(Opening(request.key, spec.sampling, spec.prompts[0], outputs))
+
+        draws = plan.draws
+        draws.requests.append(request.key)
+        draws.choices.append(choice.index)
+        draws.positions.append(choice.drawn)
+        draws.spans.append(spans[0])
+        draws.negative_spans.append(spans[1] if len(spans) > 1 else NO_SPAN)
+        choice.drawn += 1
+        choice.last_draw = len(self.step.draws)
+        self.step.draws.append((request, choice))
+
+
+def _remaining(sequence: TokenSequence, choice: Choice | None) -> int:
+    """Tokens to compute before the next draw, counting one that a step in flight is drawing."""
+    pending = choice.drawn - len(choice.output) if choice else 0
+    return len(sequence.tokens) + pending - sequence.planned

@@ -1,0 +1,108 @@
+"""A request's state, from submission to settlement."""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from pagewarden_engine.errors import InvariantError, RequestError
+from pagewarden_engine.options import RequestSpec
+from pagewarden_engine.scheduling.ledger import Lease
+from pagewarden_engine.scheduling.sequence import TokenSequence
+from pagewarden_engine.step import TokenLogprobs
+
+
+class State(Enum):
+    QUEUED = auto()
+    RUNNING = auto()
+    PAUSED = auto()  # admitted once, now without pages, and to be recomputed from its tokens
+    ENDING = auto()  # over, but a step in flight may still write its pages
+    SETTLED = auto()
+
+
+_NEXT_STATES = {
+    State.QUEUED: {State.RUNNING, State.SETTLED},
+    State.RUNNING: {State.PAUSED, State.ENDING},
+    State.PAUSED: {State.RUNNING, State.SETTLED},
+    State.ENDING: {State.SETTLED},
+    State.SETTLED: set(),
+}
+
+
+class Finish(Enum):
+    STOP = auto()
+    LENGTH = auto()
+    CANCELLED = auto()
+
+
+@dataclass(slots=True, eq=False)
+class Choice:
+    index: int
+    output: list[int] = field(default_factory=list)
+    logprobs: list[TokenLogprobs] = field(default_factory=list)  # beside output, if asked for
+    finish: Finish | None = None
+    sequences: list[TokenSequence] = field(default_factory=list)  # one for each prompt
+    drawn: int = 0  # the output's length once the steps in flight return
+    last_draw: int = 0  # its place among the draws of the step that drew last
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    key: int  # the engine's own id, never reused
+    spec: RequestSpec
+    required_pages: int
+    submitted_at: float
+    choices: list[Choice]
+    state: State = State.QUEUED
+    # The prompts, computed once for all choices. Empty once the choices have branched from them.
+    trunks: list[TokenSequence] = field(default_factory=list)
+    lease: Lease | None = None
+    last_step: int = 0  # the number of the latest step that touches its pages
+    known_to_worker: bool = False
+    overtaken: int = 0  # times that a later request was admitted first
+    strikes: int = 0  # failed steps that it was in, since its last token
+
+    queue_time: float = 0.0
+    cached_tokens: int = 0
+    pauses: int = 0
+    released_pages: int = 0
+    error: RequestError | None = None
+
+    @property
+    def is_over(self) -> bool:
+        return self.state is State.ENDING or self.state is State.SETTLED
+
+    @property
+    def held_lease(self) -> Lease:
+        if self.lease is None:
+            raise InvariantError(f"request {self.key} has no lease while {self.state.name}")
+        return self.lease
+
+    def become(self, state: State) -> None:
+        if state not in _NEXT_STATES[self.state]:
+            raise InvariantError(f"request {self.key} goes from {self.state.name} to {state.name}")
+        self.state = state
+
+    def rewind(self, page_size: int) -> None:
+        """Leaves the request with its tokens and nothing computed."""
+        spec = self.spec
+        self.trunks = [TokenSequence(ids, spec.cache_scope, page_size) for ids in spec.prompts]
+        for choice in self.choices:
+            choice.sequences = []
+            choice.drawn = len(choice.output)
+
+    def branch(self) -> None:
+        """Gives each choice its own sequences, once the trunks are planned to their ends."""
+        first, *others = self.choices
+        for choice in others:
+            choice.sequences = [trunk.branch() for trunk in self.trunks]
+        first.sequences, self.trunks = self.trunks, []
+        for choice in self.choices:
+            for sequence in choice.sequences:
+                sequence.tokens.extend(choice.output)
+
+    def count_hits(self, sequence: TokenSequence, pages: int) -> int:
+        """Notes cache hits for the usage report. Returns the prompt tokens that they save."""
+        if not self.trunks or sequence is not self.trunks[0] or self.pauses:
+            return 0
+        saved = pages * sequence.page_size
+        self.cached_tokens += saved
+        return saved

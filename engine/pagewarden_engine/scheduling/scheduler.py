@@ -1,0 +1,260 @@
+"""Takes requests from submission to settlement: admit, plan a step, apply its result."""
+
+from collections import deque
+from dataclasses import dataclass
+from itertools import count
+
+from pagewarden_engine.errors import (
+    BusyCause,
+    CacheBusyError,
+    ExceedsCapacityError,
+    InvariantError,
+    RequestError,
+    RequestFaultError,
+)
+from pagewarden_engine.options import RequestSpec
+from pagewarden_engine.scheduling.ledger import Ledger
+from pagewarden_engine.scheduling.pages import largest_budget, required_pages
+from pagewarden_engine.scheduling.planner import Planner, Step
+from pagewarden_engine.scheduling.request import Choice, Finish, Request, State
+from pagewarden_engine.scheduling.waiting import WaitingLine
+from pagewarden_engine.step import Plan, StepResult
+
+# A pending token can only name a draw of the step just before.
+MAX_STEPS_IN_FLIGHT = 2
+
+
+@dataclass(frozen=True, slots=True)
+class SchedulerConfig:
+    total_pages: int
+    page_size: int
+    step_tokens: int
+    max_running: int  # sequences
+    max_queue: int  # requests
+
+
+class Scheduler:
+    """Has no clock and does no I/O: times are arguments, and `changed` lists who has news."""
+
+    def __init__(self, config: SchedulerConfig) -> None:
+        self.config = config
+        self.ledger = Ledger(config.total_pages)
+        self.waiting = WaitingLine()
+        self.running: dict[int, Request] = {}  # by key: every request with a lease, oldest first
+        self.in_flight: deque[Step] = deque()
+        self.changed: dict[int, Request] = {}  # by key; the caller removes what it has seen
+        self.prompt_tokens = 0
+        self.cached_tokens = 0
+        self._running_sequences = 0
+        self._keys = count()
+        self._step_numbers = count(1)
+        self._closed_keys: list[int] = []
+        self._admission_due = False  # something happened that may let a waiting request in
+
+    def submit(self, spec: RequestSpec, now: float) -> Request:
+        """Admits or queues a request, or raises why not. It has at most max_running sequences."""
+        choices = [Choice(index) for index in range(spec.choices)]
+        request = Request(next(self._keys), spec, self._required_pages(spec), now, choices)
+        request.rewind(self.config.page_size)
+        if not self.waiting.admit_newcomer(request, lambda r: self._try_admit(r, now)):
+            if spec.max_queue_time == 0:
+                raise self._busy(request, BusyCause.NO_WAIT)
+            if len(self.waiting) >= self.config.max_queue:
+                raise self._busy(request, BusyCause.QUEUE_FULL)
+            self.waiting.join(request)
+        return request
+
+    def time_out(self, request: Request, now: float) -> None:
+        """Refuses the request if it has still not been admitted."""
+        if request.state is State.QUEUED:
+            self.fail(request, self._busy(request, BusyCause.QUEUE_TIMEOUT), now)
+
+    def stop_choice(self, request: Request, choice: Choice, now: float) -> None:
+        if choice.finish is None and not request.is_over:
+            self._finish(request, choice, Finish.STOP, now)
+            self._admit_waiting(now)
+
+    def cancel(self, request: Request, now: float) -> None:
+        if not request.is_over:
+            for choice in request.choices:
+                choice.finish = choice.finish or Finish.CANCELLED
+            self._end(request, now)
+            self._admit_waiting(now)
+
+    def fail(self, request: Request, error: RequestError, now: float) -> None:
+        self.fail_all([request], error, now)
+
+    def fail_all(self, requests: list[Request], error: RequestError, now: float) -> None:
+        for request in requests:
+            if not request.is_over:
+                request.error = error
+                self._end(request, now)
+        self._admit_waiting(now)
+
+    def plan(self, now: float) -> Plan | None:
+        """The next step, or None if there is no work until something else happens."""
+        if len(self.in_flight) >= MAX_STEPS_IN_FLIGHT:
+            return None
+        requests = [r for r in self.running.values() if r.state is State.RUNNING]
+        # After two failed steps a request runs apart, until it gets a token or fails alone.
+        suspect = next((r for r in requests if r.strikes >= 2), None)
+        planner = Planner(next(self._step_numbers), self.ledger, self.in_flight)
+        planner.fill([suspect] if suspect else requests, self.config.step_tokens)
+        self.cached_tokens += planner.cached_tokens
+        self._admission_due |= planner.found_hits
+        self._admit_waiting(now)
+
+        step = planner.step
+        if not step.requests:
+            if not self.in_flight and (self.running or self.waiting):
+                raise InvariantError("requests are live, and none can advance")
+            return None
+        step.plan.closed, self._closed_keys = self._closed_keys, []
+        self.in_flight.append(step)
+        return step.plan
+
+    def apply(self, result: StepResult, now: float) -> None:
+        """Takes the result of the oldest step in flight."""
+        step = self.in_flight.popleft()
+        for draw in result.broken:
+            request, choice = step.draws[draw]
+            if choice.finish is None and request.state is State.RUNNING:
+                self.ledger.retract(request.held_lease)  # the NaN may have come from any page
+                request.error = RequestFaultError("the logits hold a NaN or an infinity")
+                request.become(State.ENDING)
+
+        for request, sequence, index in step.fills:
+            # A token that was drawn for a finished choice is dropped, so its page has no name.
+            if request.error is None and (index + 1) * sequence.page_size <= len(sequence.tokens):
+                self.ledger.publish(sequence.pages[index], sequence.digest(index))
+        self._admission_due |= bool(step.prefill_digests)
+
+        for draw, ((request, choice), token) in enumerate(
+            zip(step.draws, result.tokens, strict=True)
+        ):
+            if choice.finish is None and request.state is State.RUNNING:
+                if request.spec.sampling.logprobs is not None:
+                    choice.logprobs.append(result.logprobs[draw])
+                self._append(request, choice, token, now)
+
+        for request in step.requests:
+            if request.state is State.ENDING and request.last_step == step.number:
+                self._settle(request)
+        self._admit_waiting(now)
+
+    def recover(self, detail: str, *, pool_lost: bool, now: float) -> bool:
+        """Voids the steps in flight, of which the oldest failed. None may still be running.
+
+        Running requests start again from their tokens. Returns whether one was found at fault.
+        """
+        involved = self.in_flight[0].requests if self.in_flight else []
+        self.in_flight.clear()
+        at_fault = len(involved) == 1 and involved[0].strikes > 0
+        if at_fault and not involved[0].is_over:
+            involved[0].error = RequestFaultError(detail)
+            self._end(involved[0], now)
+        for request in involved:
+            request.strikes += 1
+
+        self._forget_running()
+        if pool_lost:
+            self.ledger.forget_contents()
+        self._admit_waiting(now)
+        return at_fault
+
+    def _forget_running(self) -> None:
+        for request in list(self.running.values()):
+            if request.state is State.ENDING:
+                self._settle(request)
+            else:
+                self._pause(request)
+
+    def _required_pages(self, spec: RequestSpec) -> int:
+        lengths = [len(prompt) for prompt in spec.prompts]
+        size, total = self.config.page_size, self.config.total_pages
+        required = required_pages(lengths, spec.choices, spec.budget, size)
+        if required > total:
+            fits = largest_budget(lengths, spec.choices, spec.budget, size, total)
+            raise ExceedsCapacityError(required, total, spec.choices, len(lengths) > 1, fits)
+        return required
+
+    def _busy(self, request: Request, cause: BusyCause) -> CacheBusyError:
+        return CacheBusyError(cause, request.required_pages, self.ledger.available)
+
+    def _admit_waiting(self, now: float) -> None:
+        if self._admission_due:
+            self._admission_due = False
+            self.waiting.admit_waiting(lambda request: self._try_admit(request, now))
+
+    def _try_admit(self, request: Request, now: float) -> bool:
+        if self._running_sequences + request.spec.sequences > self.config.max_running:
+            return False
+        hits = [self.ledger.find(trunk.wanted_digests()) for trunk in request.trunks]
+        request.lease = self.ledger.reserve(request.required_pages, [p for h in hits for p in h])
+        if request.lease is None:
+            return False
+
+        if request.state is State.QUEUED:
+            request.queue_time = now - request.submitted_at
+            self.prompt_tokens += len(request.spec.prompts[0])
+        for trunk, pages in zip(request.trunks, hits, strict=True):
+            trunk.extend_from_cache(pages)
+            self.cached_tokens += request.count_hits(trunk, len(pages))
+        request.become(State.RUNNING)
+        self.running[request.key] = request
+        self._running_sequences += request.spec.sequences
+        self.changed[request.key] = request
+        return True
+
+    def _append(self, request: Request, choice: Choice, token: int, now: float) -> None:
+        choice.output.append(token)
+        for sequence in choice.sequences:
+            sequence.tokens.append(token)
+        request.strikes = 0
+        self.changed[request.key] = request
+        if token in request.spec.sampling.stop_ids:
+            self._finish(request, choice, Finish.STOP, now)
+        elif len(choice.output) == request.spec.budget:
+            self._finish(request, choice, Finish.LENGTH, now)
+
+    def _finish(self, request: Request, choice: Choice, finish: Finish, now: float) -> None:
+        choice.finish = finish
+        if all(each.finish for each in request.choices):
+            self._end(request, now)
+
+    def _end(self, request: Request, now: float) -> None:
+        if request.state is State.RUNNING:
+            request.become(State.ENDING)
+            if not self.in_flight or request.last_step < self.in_flight[0].number:
+                self._settle(request)
+            return
+        if request.state is State.QUEUED:
+            request.queue_time = now - request.submitted_at
+        self.waiting.leave(request)
+        self._admission_due = True
+        self._settle(request)
+
+    def _settle(self, request: Request) -> None:
+        if request.lease is not None:
+            request.released_pages = self._release(request)
+        request.become(State.SETTLED)
+        self.changed[request.key] = request
+
+    def _pause(self, request: Request) -> None:
+        self._release(request)
+        request.become(State.PAUSED)
+        request.pauses += 1
+        request.rewind(self.config.page_size)
+        self.waiting.join(request)
+
+    def _release(self, request: Request) -> int:
+        """The one way by which pages return to the pool."""
+        released = self.ledger.settle(request.held_lease)
+        request.lease = None
+        del self.running[request.key]
+        self._running_sequences -= request.spec.sequences
+        if request.known_to_worker:
+            request.known_to_worker = False
+            self._closed_keys.append(request.key)
+        self._admission_due = True
+        return released

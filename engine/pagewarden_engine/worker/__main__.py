@@ -1,0 +1,77 @@
+"""The worker process: loads the model, then answers each plan until the socket closes."""
+
+import ctypes
+import gc
+import pickle
+import signal
+import socket
+import sys
+import traceback
+from typing import Any
+
+from pagewarden_engine.errors import StartupError
+from pagewarden_engine.step import StepFailure, StepResult
+from pagewarden_engine.worker.messages import HEADER, Loading, StartupFailed, frame
+
+_PR_SET_PDEATHSIG = 1
+
+
+class Channel:
+    def __init__(self, descriptor: int) -> None:
+        self._socket = socket.socket(fileno=descriptor)
+        self._reader = self._socket.makefile("rb")
+
+    def send(self, message: object) -> None:
+        self._socket.sendall(frame(message))
+
+    def receive(self) -> Any:
+        (length,) = HEADER.unpack(self._read(HEADER.size))
+        return pickle.loads(self._read(length))
+
+    def _read(self, length: int) -> bytes:
+        data = self._reader.read(length)
+        if len(data) < length:
+            raise ConnectionResetError
+        return data
+
+
+def serve(channel: Channel) -> None:
+    config = channel.receive()
+    # Imported here so that the signals are settled before torch's seconds of loading.
+    import torch
+
+    from pagewarden_engine.worker.assembly import assemble
+
+    torch.set_grad_enabled(False)
+    try:
+        runner, ready = assemble(config, lambda done, total: channel.send(Loading(done, total)))
+    except StartupError as error:
+        channel.send(StartupFailed(str(error)))
+        return
+    gc.freeze()  # a full collection over torch's objects would stall a step
+    channel.send(ready)
+
+    while True:
+        plan = channel.receive()
+        reply: StepResult | StepFailure
+        try:
+            reply = runner.run(plan)
+        except Exception:
+            reply = StepFailure(traceback.format_exc())
+        channel.send(reply)
+
+
+def main() -> None:
+    if sys.platform == "linux":
+        # A closed socket ends an idle worker. This ends one that is stuck in a step.
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    # An init system may signal every process at once, and the server needs us while it drains.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    try:
+        serve(Channel(int(sys.argv[1])))
+    except ConnectionError:
+        return  # the server is gone
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,88 @@
+"""Puts a worker together: picks the back end, sizes the pool, loads the model, tries a step."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from pagewarden_engine.backends.interface import Backend, PoolShape, StepLayout
+from pagewarden_engine.backends.reference import ReferenceBackend
+from pagewarden_engine.checkpoint.shards import local_shards
+from pagewarden_engine.errors import StartupError
+from pagewarden_engine.model.decoder import load_decoder
+from pagewarden_engine.resources import free_memory, usable_cpus
+from pagewarden_engine.sampling.sampler import Sampler
+from pagewarden_engine.worker.messages import Ready, WorkerConfig
+from pagewarden_engine.worker.pool_size import pool_pages
+from pagewarden_engine.worker.runner import Runner
+
+PAGE_SIZE = 16
+MAX_RUNNING = 64
+STEP_TOKENS = 256
+
+_NO_KERNELS = "the C++ kernels were not built. Install a C++ compiler, then reinstall pagewarden"
+
+
+def assemble(config: WorkerConfig, on_progress: Callable[[int, int], None]) -> tuple[Runner, Ready]:
+    model = config.model
+    threads = config.threads or usable_cpus()
+    page_size = config.page_size or PAGE_SIZE
+    max_running = config.max_running or MAX_RUNNING
+    backend, attention, kernels = _choose_backend(config.attention, threads)
+
+    weights = sum(shard.stat().st_size for shard in local_shards(config.folder))
+    total_pages = pool_pages(config, page_size, max_running, free_memory() - weights)
+    decoder = load_decoder(
+        config.folder,
+        model,
+        backend,
+        dtype=config.dtype,
+        max_context=config.max_context,
+        on_progress=on_progress,
+    )
+    backend.allocate_pool(
+        PoolShape(model.layers, total_pages, page_size, model.kv_heads, model.head_dim)
+    )
+
+    def forward(layout: StepLayout) -> torch.Tensor:
+        return decoder.forward(backend.prepare(layout))
+
+    # A model that cannot take one step must not be called ready.
+    zero = np.zeros(1, np.int32)
+    forward(StepLayout(zero, zero, zero + 1, zero[None], zero))
+
+    valid_ids = torch.arange(model.vocab_size) < config.vocab_size
+    valid_ids[list(config.missing_ids)] = False
+    fell_back = config.attention == "auto" and attention == "reference"
+    ready = Ready(
+        device="cpu",
+        attention=attention,
+        kernels=kernels,
+        reproducible=backend.reproducible,
+        threads=threads,
+        page_size=page_size,
+        total_pages=total_pages,
+        max_running=max_running,
+        step_tokens=config.step_tokens or STEP_TOKENS,
+        steps_in_flight=1,
+        warnings=(f"Running many times slower, because {_NO_KERNELS}.",) if fell_back else (),
+    )
+    return Runner(forward, Sampler(valid_ids), page_size), ready
+
+
+def _choose_backend(attention: str, threads: int) -> tuple[Backend[Any, Any], str, str]:
+    """Returns the back end, its name for --attention, and a word on its kernels."""
+    if attention != "reference":
+        try:
+            from pagewarden_engine.backends.cpu.backend import CpuBackend
+        except ImportError:
+            if attention != "auto":
+                raise StartupError(f"--attention {attention}: {_NO_KERNELS}.") from None
+        else:
+            # torch's threads would spin against the kernels', and would split the sampler's sums.
+            torch.set_num_threads(1)
+            backend = CpuBackend(threads)
+            return backend, "cpu", backend.instruction_set
+    torch.set_num_threads(threads)
+    return ReferenceBackend(), "reference", "torch"

@@ -1,0 +1,117 @@
+"""The server process's hold on one worker process."""
+
+import asyncio
+import contextlib
+import os
+import pickle
+import signal
+import socket
+import sys
+from collections.abc import Callable
+from typing import Self
+
+from pagewarden_engine.errors import StartupError
+from pagewarden_engine.step import Plan, StepFailure, StepResult
+from pagewarden_engine.worker.messages import (
+    HEADER,
+    Loading,
+    Ready,
+    StartupFailed,
+    WorkerConfig,
+    frame,
+)
+
+# A fresh interpreter, since neither gRPC nor CUDA survives a fork. -P keeps the working directory
+# off its import path.
+WORKER_COMMAND = [sys.executable, "-P", "-m", "pagewarden_engine.worker"]
+
+
+class WorkerLostError(Exception):
+    """The worker died or stopped answering."""
+
+
+class WorkerHandle:
+    ready: Ready
+
+    def __init__(
+        self,
+        process: asyncio.subprocess.Process,
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
+    ) -> None:
+        self.pid = process.pid
+        self.exited = asyncio.ensure_future(process.wait())
+        self._process = process
+        self._reader = reader
+        self._writer = writer
+
+    @classmethod
+    async def start(cls, config: WorkerConfig, on_progress: Callable[[int, int], None]) -> Self:
+        """Returns once the model is loaded. Raises StartupError if it cannot be."""
+        ours, theirs = socket.socketpair()
+        reader, writer = await asyncio.open_unix_connection(sock=ours)
+        with theirs:
+            process = await asyncio.create_subprocess_exec(
+                *WORKER_COMMAND,
+                str(theirs.fileno()),
+                pass_fds=[theirs.fileno()],
+                stdin=asyncio.subprocess.DEVNULL,
+                # numpy's idle BLAS threads would spin against the kernels' own.
+                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+                start_new_session=True,  # Ctrl-C is for the server, which drains first
+            )
+        worker = cls(process, reader, writer)
+        try:
+            worker.ready = await worker._load(config, on_progress)
+        except BaseException:
+            await worker.stop()
+            raise
+        return worker
+
+    def send(self, plan: Plan) -> None:
+        self._writer.write(frame(plan))
+
+    async def receive(self, seconds: float) -> StepResult | StepFailure:
+        try:
+            async with asyncio.timeout(seconds):
+                reply = await self._read()
+        except TimeoutError:
+            raise WorkerLostError(f"a step took more than {seconds:g} seconds") from None
+        assert isinstance(reply, StepResult | StepFailure)
+        return reply
+
+    async def stop(self) -> None:
+        """Kills the worker. It owns nothing that needs saving."""
+        self._writer.transport.abort()
+        with contextlib.suppress(ProcessLookupError):
+            self._process.kill()
+        await asyncio.shield(self.exited)
+
+    async def _load(self, config: WorkerConfig, on_progress: Callable[[int, int], None]) -> Ready:
+        self._writer.write(frame(config))
+        try:
+            while isinstance(message := await self._read(), Loading):
+                on_progress(message.done_bytes, message.total_bytes)
+        except WorkerLostError as error:
+            raise StartupError(f"while loading the model, {error}") from None
+        if isinstance(message, StartupFailed):
+            raise StartupError(message.message)
+        assert isinstance(message, Ready)
+        return message
+
+    async def _read(self) -> object:
+        try:
+            (length,) = HEADER.unpack(await self._reader.readexactly(HEADER.size))
+            return pickle.loads(await self._reader.readexactly(length))
+        except (asyncio.IncompleteReadError, ConnectionError):
+            await asyncio.wait([self.exited], timeout=1)
+            raise WorkerLostError(_describe_exit(self._process.returncode)) from None
+
+
+def _describe_exit(code: int | None) -> str:
+    if code is None:
+        return "the worker closed its socket"
+    if code >= 0:
+        return f"the worker exited with status {code}"
+    hint = ", as happens when memory runs out" if code == -signal.SIGKILL else ""
+    return f"the worker was ended by signal {-code} ({signal.strsignal(-code)}){hint}"

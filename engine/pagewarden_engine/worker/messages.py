@@ -1,0 +1,64 @@
+"""What crosses the socket between the two processes, beside plans and results, and its framing."""
+
+import pickle
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+
+from pagewarden_engine.checkpoint.config import ModelConfig
+
+# Pickle is safe here: the socket is an unnamed pair, and both ends are this program.
+HEADER = struct.Struct("=Q")  # the length of the pickle that follows
+
+
+def frame(message: object) -> bytes:
+    body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return HEADER.pack(len(body)) + body
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerConfig:
+    """The first message to a worker. Fields mean what the flags of the same names do."""
+
+    folder: Path
+    model: ModelConfig
+    vocab_size: int  # ids from here up are never drawn
+    missing_ids: frozenset[int]  # nor are these
+    device: str
+    dtype: str
+    attention: str
+    threads: int | None
+    page_size: int | None
+    cache_pages: int | None
+    cache_memory: int | None
+    max_context: int
+    max_running: int | None
+    step_tokens: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class Loading:
+    done_bytes: int
+    total_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Ready:
+    """The worker takes plans from now on. These are the values that it settled on."""
+
+    device: str
+    attention: str
+    kernels: str  # for the operator, such as the instruction set
+    reproducible: bool
+    threads: int
+    page_size: int
+    total_pages: int
+    max_running: int
+    step_tokens: int
+    steps_in_flight: int  # how many plans it is worth sending before the first result
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class StartupFailed:
+    message: str  # one line, for the operator

@@ -1,0 +1,70 @@
+"""Starts workers, and replaces a lost one a bounded number of times."""
+
+import asyncio
+import dataclasses
+import time
+from collections.abc import Callable
+
+import structlog
+
+from pagewarden_engine.errors import StartupError
+from pagewarden_engine.worker.handle import WorkerHandle
+from pagewarden_engine.worker.messages import WorkerConfig
+
+log = structlog.get_logger()
+
+MAX_FRUITLESS_RESTARTS = 5
+FIRST_BACKOFF = 0.25  # seconds; it doubles, and the first restart does not wait
+STABLE_AFTER = 60.0  # seconds of life that show a worker was sound, even an idle one
+
+
+class RestartsExhaustedError(Exception):
+    """Worker after worker was lost, and none got anything done."""
+
+
+class Supervisor:
+    worker: WorkerHandle
+
+    def __init__(self, config: WorkerConfig) -> None:
+        self.restarts = 0
+        self._config = config
+        self._fruitless_restarts = 0
+        self._started_at = 0.0
+
+    async def start(self, on_progress: Callable[[int, int], None]) -> None:
+        self.worker = await WorkerHandle.start(self._config, on_progress)
+        self._started_at = time.monotonic()
+        # The ledger outlives this worker, so the next must not choose differently.
+        ready = self.worker.ready
+        self._config = dataclasses.replace(
+            self._config,
+            device=ready.device,
+            attention=ready.attention,
+            threads=ready.threads,
+            page_size=ready.page_size,
+            cache_pages=ready.total_pages,
+            cache_memory=None,
+        )
+
+    def note_progress(self) -> None:
+        self._fruitless_restarts = 0
+
+    async def restart(self) -> None:
+        """Starts a worker in place of one that has been stopped."""
+        if time.monotonic() - self._started_at > STABLE_AFTER:
+            self.note_progress()
+        while self._fruitless_restarts < MAX_FRUITLESS_RESTARTS:
+            if self._fruitless_restarts:
+                await asyncio.sleep(FIRST_BACKOFF * 2 ** (self._fruitless_restarts - 1))
+            self._fruitless_restarts += 1
+            self.restarts += 1
+            try:
+                await self.start(lambda done, total: None)
+            except StartupError as error:
+                log.error("worker_start_failed", cause=str(error))
+            else:
+                log.info("worker_restarted", worker_pid=self.worker.pid)
+                return
+        raise RestartsExhaustedError(
+            f"the worker was restarted {MAX_FRUITLESS_RESTARTS} times in a row to no effect"
+        )

@@ -1,0 +1,139 @@
+"""One Generate call, from validation to its last message."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable
+from dataclasses import dataclass
+
+from pagewarden.v1 import inference_pb2 as pb
+from pagewarden_engine.engine import Engine
+from pagewarden_engine.scheduling.request import Request, State
+from pagewarden_service.choice_stream import ChoiceStream
+from pagewarden_service.errors import ApiError
+from pagewarden_service.preparation import Job, Preparer
+from pagewarden_service.served_model import ServedModel
+from pagewarden_service.validation import ValidRequest
+
+
+@dataclass(frozen=True, slots=True)
+class Runtime:
+    """What exists once the model is loaded."""
+
+    model: ServedModel
+    preparer: Preparer
+    engine: Engine
+
+
+class Call:
+    def __init__(
+        self,
+        request_id: str,
+        valid: ValidRequest,
+        runtime: Runtime,
+        replica_id: str,
+        on_settled: Callable[[], None],
+    ) -> None:
+        self.request: Request | None = None  # the engine's, once it is tokenized
+        self.streams: list[ChoiceStream] = []
+        self._request_id = request_id
+        self._valid = valid
+        self._runtime = runtime
+        self._replica_id = replica_id
+        self._on_settled = on_settled
+        self._news = asyncio.Event()
+        self._settled = asyncio.Event()  # it holds no pages, and never will again
+        self._cancelled = False
+        self._error: ApiError | None = None
+
+    async def responses(self) -> AsyncGenerator[pb.GenerateResponse, None]:
+        job = await self._prepare()
+        if job is None:
+            for index in range(self._valid.choices):
+                cancelled = pb.GenerateResponse(
+                    index=index, finish_reason=pb.FINISH_REASON_CANCELLED
+                )
+                yield self._sign(cancelled)
+            return
+
+        engine = self._runtime.engine
+        request = self.request = engine.submit(job.spec, self._on_change)
+        codec = self._runtime.model.codec
+        self.streams = [ChoiceStream(choice, job, codec) for choice in request.choices]
+        unfinished = self.streams
+        while unfinished:
+            self._news.clear()
+            idle = True
+            for stream in unfinished:
+                if (response := stream.take()) is None:
+                    continue
+                idle = False
+                if stream.finish_reason:
+                    engine.stop_choice(request, stream.choice)
+                    unfinished = [each for each in unfinished if each is not stream]
+                    if not unfinished:
+                        # Whoever has seen the last message can count on the pages being back.
+                        await self._settled.wait()
+                yield self._sign(response)
+            if self._error and unfinished:
+                raise self._error
+            if idle:
+                if request.error:
+                    await self._settled.wait()
+                    raise request.error
+                await self._news.wait()
+
+    async def cancel(self) -> int:
+        """Ends the request as cancelled, and returns the pages that this released."""
+        request = self.request
+        ends_it = request is not None and not request.is_over
+        self.close()
+        await self._settled.wait()
+        return request.released_pages if request and ends_it else 0
+
+    def close(self) -> None:
+        """Stops whatever is still being done for this call."""
+        self._cancelled = True
+        if self.request is None:
+            self._settle()
+        elif not self.request.is_over:
+            self._runtime.engine.cancel(self.request)
+
+    def abort(self, error: ApiError) -> None:
+        """Ends the stream with an error, without a word to the engine, which may be gone."""
+        self._error = error
+        self._settle()
+
+    async def _prepare(self) -> Job | None:
+        """None if the request was cancelled meanwhile."""
+        job = self._runtime.preparer.prepare(self._valid)
+        job.add_done_callback(lambda _: self._news.set())
+        try:
+            await self._news.wait()
+        finally:
+            if not job.cancel():
+                job.exception()  # asyncio would log one that nobody asked for
+        if self._error:
+            raise self._error
+        return None if self._cancelled else job.result()
+
+    def _on_change(self) -> None:
+        self._news.set()
+        if self.request and self.request.state is State.SETTLED:
+            self._settle()
+
+    def _settle(self) -> None:
+        if not self._settled.is_set():
+            self._settled.set()
+            self._news.set()
+            self._on_settled()
+
+    def _sign(self, response: pb.GenerateResponse) -> pb.GenerateResponse:
+        response.request_id = self._request_id
+        if response.finish_reason:
+            response.seed = self._valid.sampling.seed
+            response.replica_id = self._replica_id
+            response.usage.SetInParent()
+            if request := self.request:
+                response.usage.prompt_tokens = len(request.spec.prompts[0])
+                response.usage.cached_tokens = request.cached_tokens
+                response.usage.queue_time.FromNanoseconds(round(request.queue_time * 1e9))
+        return response

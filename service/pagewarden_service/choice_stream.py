@@ -1,0 +1,63 @@
+"""Turns one choice's tokens into response messages."""
+
+from pagewarden.v1 import inference_pb2 as pb
+from pagewarden_engine.scheduling.request import Choice, Finish
+from pagewarden_service.preparation import Job
+from pagewarden_service.text.codec import TextCodec
+from pagewarden_service.text.stream import TextStream
+
+# Together these keep a message far below limits.MAX_RESPONSE_BYTES, with any logprobs.
+MAX_MESSAGE_TOKENS = 256
+MAX_MESSAGE_CHARACTERS = 32_768
+
+_FINISH_REASONS = {
+    Finish.STOP: pb.FINISH_REASON_STOP,
+    Finish.LENGTH: pb.FINISH_REASON_LENGTH,
+    Finish.CANCELLED: pb.FINISH_REASON_CANCELLED,
+}
+
+
+class ChoiceStream:
+    """Reads a choice at its own pace. The engine never waits for it."""
+
+    def __init__(self, choice: Choice, job: Job, codec: TextCodec) -> None:
+        self.choice = choice
+        self.sent_tokens = 0
+        self.finish_reason = pb.FINISH_REASON_UNSPECIFIED
+        self._job = job
+        self._text = TextStream(codec, job.spec.prompts[0], job.stops)
+
+    def take(self) -> pb.GenerateResponse | None:
+        """All that is waiting, as one message. Tokens past a stop string are never taken."""
+        choice, start = self.choice, self.sent_tokens
+        if start == len(choice.output) and choice.finish is None:
+            return None
+        text = self._decode_waiting()
+        end = self.sent_tokens
+        if self._text.stopped or (choice.finish and end == len(choice.output)):
+            text += self._text.flush()
+            finish = Finish.STOP if self._text.stopped or not choice.finish else choice.finish
+            self.finish_reason = _FINISH_REASONS[finish]
+
+        token_ids = choice.output[start:end]
+        response = pb.GenerateResponse(index=choice.index, text=text, token_ids=token_ids)
+        for token_id, found in zip(token_ids, choice.logprobs[start:end], strict=False):
+            entry = response.logprobs.add(token_id=token_id, logprob=found.logprob)
+            for top_id, logprob in zip(found.top_ids, found.top_logprobs, strict=True):
+                entry.top.add(token_id=top_id, logprob=logprob)
+        if self.finish_reason:
+            response.finish_reason = self.finish_reason
+            response.usage.completion_tokens = end
+            if self.finish_reason == pb.FINISH_REASON_LENGTH:
+                response.length_limit = self._job.length_limit
+        return response
+
+    def _decode_waiting(self) -> str:
+        sampling, text = self._job.spec.sampling, ""
+        for token in self.choice.output[self.sent_tokens : self.sent_tokens + MAX_MESSAGE_TOKENS]:
+            self.sent_tokens += 1
+            if token not in sampling.stop_ids:
+                text += self._text.push(token, self.sent_tokens >= sampling.min_tokens)
+            if self._text.stopped or len(text) > MAX_MESSAGE_CHARACTERS:
+                break
+        return text

@@ -1,0 +1,168 @@
+"""Every error that a client can get. Their messages are written here, and hold nothing internal."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from google.protobuf.message import Message
+from google.rpc import error_details_pb2, status_pb2
+from grpc import StatusCode
+
+from pagewarden_engine import errors as engine
+
+DOMAIN = "pagewarden"
+RETRY_DELAY = 1.0  # seconds
+_MAX_VIOLATIONS = 6  # keeps the trailers under 4 KB
+
+
+class Violation(NamedTuple):
+    field: str  # a path, such as "sampling.top_p"
+    rule: str  # completes a sentence that begins with the field
+
+
+@dataclass(eq=False)
+class ApiError(Exception):
+    """An error in the form that the contract promises. Only these reach a client."""
+
+    reason: str
+    code: StatusCode
+    message: str
+    metadata: Mapping[str, int | str] = field(default_factory=dict)
+    violations: Sequence[Violation] = ()
+    retry_delay: float | None = None
+
+    def trailers(self, replica_id: str) -> tuple[tuple[str, str | bytes], ...]:
+        metadata = {key: str(value) for key, value in self.metadata.items()}
+        details: list[Message] = [
+            error_details_pb2.ErrorInfo(
+                reason=self.reason, domain=DOMAIN, metadata=metadata | {"replica_id": replica_id}
+            )
+        ]
+        if self.violations:
+            bad_request = error_details_pb2.BadRequest()
+            for path, rule in self.violations:
+                bad_request.field_violations.add(field=path, description=rule)
+            details.append(bad_request)
+        pushback: tuple[tuple[str, str], ...] = ()
+        if self.retry_delay is not None:
+            milliseconds = round(self.retry_delay * 1000)
+            retry = error_details_pb2.RetryInfo()
+            retry.retry_delay.FromMilliseconds(milliseconds)
+            details.append(retry)
+            if self.code is StatusCode.RESOURCE_EXHAUSTED:
+                pushback = (("grpc-retry-pushback-ms", str(milliseconds)),)
+
+        status = status_pb2.Status(code=self.code.value[0], message=self.message)
+        for detail in details:
+            status.details.add().Pack(detail)
+        return (("grpc-status-details-bin", status.SerializeToString()), *pushback)
+
+
+def invalid_request(*violations: Violation) -> ApiError:
+    listed = violations[:_MAX_VIOLATIONS]
+    message = " ".join(f"{path} {rule}." for path, rule in listed[:3])
+    return ApiError("INVALID_REQUEST", StatusCode.INVALID_ARGUMENT, message, violations=listed)
+
+
+def prompt_too_long(prompt_tokens: int, context_window: int, *, negative: bool) -> ApiError:
+    return ApiError(
+        "PROMPT_TOO_LONG",
+        StatusCode.INVALID_ARGUMENT,
+        f"The {'negative ' * negative}prompt has {prompt_tokens} tokens, and the context window "
+        f"holds {context_window}, the answer included. Shorten it to {context_window - 1} tokens "
+        "or fewer, split the text into parts, or use a server with a longer window.",
+        {"prompt_tokens": prompt_tokens, "context_window": context_window},
+    )
+
+
+def no_chat_template() -> ApiError:
+    return ApiError(
+        "NO_CHAT_TEMPLATE",
+        StatusCode.FAILED_PRECONDITION,
+        "This model has no chat template. Send prompt or prompt_ids instead of chat.",
+    )
+
+
+def duplicate_request_id() -> ApiError:
+    return ApiError(
+        "DUPLICATE_REQUEST_ID",
+        StatusCode.ALREADY_EXISTS,
+        "A live request already has this request_id. Use another, or cancel that one first.",
+    )
+
+
+def starting() -> ApiError:
+    return _unavailable("STARTING", "The server is loading its model.")
+
+
+def draining() -> ApiError:
+    return _unavailable("DRAINING", "The server is shutting down.")
+
+
+def engine_unavailable() -> ApiError:
+    return _unavailable("ENGINE_UNAVAILABLE", "The process that runs the model has stopped.")
+
+
+def internal(incident_id: str) -> ApiError:
+    return ApiError(
+        "INTERNAL",
+        StatusCode.INTERNAL,
+        f"The server failed on this request. Give its operator the incident id {incident_id}.",
+        {"incident_id": incident_id},
+    )
+
+
+def exceeds_capacity(error: engine.ExceedsCapacityError) -> ApiError:
+    sequences = error.choices * (2 if error.guided else 1)
+    causes, remedies = [], ["shorten the prompts" if error.guided else "shorten the prompt"]
+    if error.budget_that_fits:
+        remedies.insert(0, f"set max_tokens to {error.budget_that_fits} or less")
+    if error.choices > 1:
+        causes.append(f"n is {error.choices}")
+        remedies.append("lower n")
+    if error.guided:
+        causes.append("guidance adds one" + " for each choice" * (error.choices > 1))
+        remedies.append("drop guidance")
+    why = f" ({sequences} sequences, because {' and '.join(causes)})" if causes else ""
+    *others, last = remedies
+    advice = f"{', '.join(others)}, or {last}" if others else last
+    return ApiError(
+        "EXCEEDS_CACHE_CAPACITY",
+        StatusCode.FAILED_PRECONDITION,
+        f"This request needs {error.required_pages} cache pages{why} and the server has "
+        f"{error.total_pages}. {advice.capitalize()}.",
+        {
+            "required_pages": error.required_pages,
+            "total_pages": error.total_pages,
+            "sequences": sequences,
+            "max_tokens_that_fit": error.budget_that_fits,
+        },
+    )
+
+
+_BUSY_CAUSES = {
+    engine.BusyCause.NO_WAIT: "max_queue_time is zero",
+    engine.BusyCause.QUEUE_FULL: "the queue is full",
+    engine.BusyCause.QUEUE_TIMEOUT: "it has waited for all of max_queue_time",
+}
+
+
+def cache_busy(error: engine.CacheBusyError) -> ApiError:
+    required, available = error.required_pages, error.available_pages
+    obstacle = (
+        f"This request needs {required} cache pages, {available} are available"
+        if required > available
+        else "The server is busy with other requests"
+    )
+    return ApiError(
+        "CACHE_BUSY",
+        StatusCode.RESOURCE_EXHAUSTED,
+        f"{obstacle}, and {_BUSY_CAUSES[error.cause]}. Retry later, or on another replica.",
+        {"cause": error.cause.value, "required_pages": required, "available_pages": available},
+        retry_delay=RETRY_DELAY,
+    )
+
+
+def _unavailable(reason: str, what: str) -> ApiError:
+    message = f"{what} Retry later, or on another replica."
+    return ApiError(reason, StatusCode.UNAVAILABLE, message, retry_delay=RETRY_DELAY)

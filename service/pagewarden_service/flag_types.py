@@ -1,0 +1,56 @@
+"""The kinds of value that the flags of `serve` take."""
+
+import math
+import re
+from typing import Any
+
+import click
+
+from pagewarden_service.settings import Address
+
+_UNITS = {"": 1, "b": 1} | {
+    f"{prefix}{suffix}": base**power
+    for power, prefix in enumerate("kmgt", start=1)
+    for suffix, base in (("b", 1000), ("ib", 1024), ("i", 1024), ("", 1000))
+}
+
+
+def size(text: str) -> int:
+    """Bytes, from "512MiB" or "2GB"."""
+    match = re.fullmatch(r"\s*(\d{1,18}(?:\.\d+)?)\s*([a-z]*)\s*", text.lower())
+    if not match or match[2] not in _UNITS:
+        raise ValueError(f"{text!r} is not a size such as 512MiB or 2GB.")
+    return int(float(match[1]) * _UNITS[match[2]])
+
+
+def address(text: str) -> Address:
+    match = re.fullmatch(r"([\w.-]+|\[[\w:.%]+\]):(\d{1,5})", text.strip(), re.ASCII)
+    if not match or int(match[2]) > 65535:
+        raise ValueError(f"{text!r} is not a host and port such as 127.0.0.1:50051 or [::]:50051.")
+    return Address(match[1], int(match[2]))
+
+
+class Seconds(click.FloatRange):
+    name = "seconds"
+
+    def convert(
+        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
+    ) -> float:
+        seconds: float = super().convert(value, param, ctx)
+        if math.isnan(seconds):  # which passes every range check
+            self.fail("nan is not a number of seconds.", param, ctx)
+        return seconds
+
+
+class CountOrAuto(click.IntRange):
+    """A positive number, or "auto", which gives None."""
+
+    name = "count"
+
+    def __init__(self, highest: int) -> None:
+        super().__init__(1, highest)
+
+    def convert(  # type: ignore[override]
+        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
+    ) -> int | None:
+        return None if value == "auto" else super().convert(value, param, ctx)

@@ -1,0 +1,105 @@
+"""Makes a valid request into a job for the engine: tokenizes its prompts and sets its budget."""
+
+import asyncio
+from array import array
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from pagewarden.v1 import inference_pb2 as pb
+from pagewarden_engine.options import RequestSpec
+from pagewarden_engine.scheduling.pages import largest_budget
+from pagewarden_engine.scheduling.scheduler import SchedulerConfig
+from pagewarden_service import errors
+from pagewarden_service.checks import Checks
+from pagewarden_service.errors import Violation
+from pagewarden_service.served_model import ServedModel
+from pagewarden_service.settings import Settings
+from pagewarden_service.text.chat_template import ChatRejectedError, NoChatTemplateError
+from pagewarden_service.text.stream import StopStrings
+from pagewarden_service.validation import Prompt, ValidRequest, check_token_ids
+
+LARGE_TEXT_BYTES = 64 * 1024
+_MAX_REJECTION_BYTES = 200  # percent-encoding can triple it, and it is in the trailers three times
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    spec: RequestSpec
+    length_limit: pb.LengthLimit.ValueType  # what set the budget
+    stops: StopStrings
+
+
+class Preparer:
+    def __init__(self, model: ServedModel, settings: Settings, pool: SchedulerConfig) -> None:
+        self._model = model
+        self._settings = settings
+        self._pool = pool
+        # Large texts wait only for each other, and take one at a time the memory that they need.
+        self._small_lane = ThreadPoolExecutor(2, "tokenize-small")
+        self._large_lane = ThreadPoolExecutor(1, "tokenize-large")
+
+    def prepare(self, request: ValidRequest) -> asyncio.Future[Job]:
+        """Works off the event loop. Cancelling the future drops work that has not begun."""
+        is_large = sum(prompt.size for prompt in request.prompts) > LARGE_TEXT_BYTES
+        lane = self._large_lane if is_large else self._small_lane
+        return asyncio.wrap_future(lane.submit(self._prepare, request))
+
+    def _prepare(self, request: ValidRequest) -> Job:
+        prompts = tuple(
+            self._token_ids(prompt, negative=index > 0)
+            for index, prompt in enumerate(request.prompts)
+        )
+        budget, length_limit = self._budget(request, [len(prompt) for prompt in prompts])
+        wait = request.max_queue_time
+        spec = RequestSpec(
+            prompts=prompts,
+            budget=budget,
+            choices=request.choices,
+            sampling=request.sampling,
+            cache_scope=request.cache_salt.encode(),
+            max_queue_time=self._settings.max_queue_time if wait is None else wait,
+        )
+        return Job(spec, length_limit, StopStrings(request.stop))
+
+    def _token_ids(self, prompt: Prompt, *, negative: bool) -> Sequence[int]:
+        ids, window = self._tokenize(prompt), self._model.context_window
+        if len(ids) >= window:
+            raise errors.prompt_too_long(len(ids), window, negative=negative)
+        check = Checks()
+        check.that(ids, prompt.path, "must come to at least one token")
+        check_token_ids(check, ids, prompt.path, self._model)
+        check.raise_found()
+        return array("i", ids)
+
+    def _tokenize(self, prompt: Prompt) -> Sequence[int]:
+        if isinstance(prompt.content, pb.TokenIds):
+            return prompt.content.ids
+        if isinstance(prompt.content, str):
+            return self._model.codec.encode_prompt(prompt.content)
+        try:
+            return self._model.codec.encode_chat(prompt.content)
+        except NoChatTemplateError:
+            raise errors.no_chat_template() from None
+        except ChatRejectedError as error:
+            reason = error.reason.encode()[:_MAX_REJECTION_BYTES].decode(errors="ignore")
+            rule = f"was refused by the model's chat template: {reason.rstrip('.')}"
+            raise errors.invalid_request(Violation(prompt.path, rule)) from None
+
+    def _budget(
+        self, request: ValidRequest, lengths: list[int]
+    ) -> tuple[int, pb.LengthLimit.ValueType]:
+        budget = request.max_tokens or self._settings.default_max_tokens
+        limit = pb.LENGTH_LIMIT_MAX_TOKENS
+        if (room := self._model.context_window - max(lengths)) < budget:
+            budget, limit = room, pb.LENGTH_LIMIT_CONTEXT_WINDOW
+        if request.max_tokens is None:
+            size, total = self._pool.page_size, self._pool.total_pages
+            fits = largest_budget(lengths, request.choices, budget, size, total)
+            if fits < budget:
+                # If nothing fits, the scheduler refuses the least that the request could need.
+                budget, limit = max(fits, 1), pb.LENGTH_LIMIT_CACHE_CAPACITY
+        if request.sampling.min_tokens > budget:
+            rule = f"must be at most {budget}, which is all that this request may generate"
+            raise errors.invalid_request(Violation("min_tokens", rule))
+        return budget, limit

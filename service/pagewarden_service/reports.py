@@ -1,0 +1,65 @@
+"""The answers to CacheStats and ModelInfo."""
+
+from importlib.metadata import version
+
+from pagewarden.v1 import inference_pb2 as pb
+from pagewarden_engine.engine import Engine
+from pagewarden_service import limits
+from pagewarden_service.call import Runtime
+from pagewarden_service.settings import Settings
+
+SERVER_VERSION = version("pagewarden")
+
+
+def cache_stats(engine: Engine, replica_id: str) -> pb.CacheStatsResponse:
+    scheduler, ledger = engine.scheduler, engine.scheduler.ledger
+    return pb.CacheStatsResponse(
+        page_size=scheduler.config.page_size,
+        total_pages=ledger.total,
+        free_pages=ledger.free,
+        cached_pages=ledger.cached,
+        used_pages=ledger.used,
+        reserved_pages=ledger.reserved,
+        running_requests=len(scheduler.running),
+        queued_requests=len(scheduler.waiting),
+        replica_id=replica_id,
+        prompt_tokens=scheduler.prompt_tokens,
+        cached_tokens=scheduler.cached_tokens,
+        evicted_pages=ledger.evicted,
+        worker_restarts=engine.supervisor.restarts,
+    )
+
+
+def model_info(runtime: Runtime, settings: Settings) -> pb.ModelInfoResponse:
+    model, worker = runtime.model, runtime.engine.supervisor.worker.ready
+    stated = pb.Limits(
+        max_request_bytes=limits.MAX_REQUEST_BYTES,
+        max_response_bytes=limits.MAX_RESPONSE_BYTES,
+        max_request_id_bytes=limits.MAX_REQUEST_ID_BYTES,
+        max_prompt_bytes=limits.MAX_PROMPT_BYTES,
+        max_prompt_ids=limits.MAX_PROMPT_IDS,
+        max_chat_messages=limits.MAX_CHAT_MESSAGES,
+        max_role_bytes=limits.MAX_ROLE_BYTES,
+        max_choices=limits.MAX_CHOICES,
+        max_logprobs=limits.MAX_LOGPROBS,
+        max_stop_strings=limits.MAX_STOP_STRINGS,
+        max_stop_bytes=limits.MAX_STOP_BYTES,
+        max_stop_token_ids=limits.MAX_STOP_TOKEN_IDS,
+        max_logit_bias_entries=limits.MAX_LOGIT_BIAS_ENTRIES,
+        max_cache_salt_bytes=limits.MAX_CACHE_SALT_BYTES,
+        max_running=worker.max_running,
+        max_queue=settings.max_queue,
+        default_max_tokens=settings.default_max_tokens,
+    )
+    stated.max_queue_time.FromSeconds(limits.MAX_QUEUE_SECONDS)
+    stated.default_max_queue_time.FromNanoseconds(round(settings.max_queue_time * 1e9))
+    return pb.ModelInfoResponse(
+        model=model.name,
+        context_window=model.context_window,
+        vocab_size=model.vocab_size,
+        device=worker.device,
+        attention=worker.attention,
+        reproducible=worker.reproducible,
+        server_version=SERVER_VERSION,
+        limits=stated,
+    )

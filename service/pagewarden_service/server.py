@@ -1,0 +1,165 @@
+"""The server process's life: listen, load, serve, drain."""
+
+import asyncio
+import gc
+import os
+import secrets
+import shutil
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import TypeVar
+
+import structlog
+
+from pagewarden_engine.engine import Engine
+from pagewarden_engine.scheduling.scheduler import Scheduler, SchedulerConfig
+from pagewarden_engine.worker.messages import Ready
+from pagewarden_engine.worker.supervisor import RestartsExhaustedError, Supervisor
+from pagewarden_service import errors, logs, transport
+from pagewarden_service.call import Runtime
+from pagewarden_service.guard import Guard
+from pagewarden_service.health import Health
+from pagewarden_service.incidents import to_api_error
+from pagewarden_service.preparation import Preparer
+from pagewarden_service.served_model import ServedModel, open_model
+from pagewarden_service.servicer import InferenceServicer
+from pagewarden_service.settings import Address, Settings
+
+log = structlog.get_logger()
+
+_T = TypeVar("_T")
+_LAST_WORDS = 1.0  # seconds for final statuses to reach their clients
+
+
+def run(settings: Settings) -> int:
+    """Serves until a signal or a fatal fault, and returns the exit status. Raises StartupError."""
+    logs.configure(settings.log_level, settings.log_format)
+    # Each text gets one thread of ours. The library's own pool would take the model's cores.
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    return asyncio.run(Server(settings).run())
+
+
+class Server:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._replica_id = f"{socket.gethostname()[:63]}-{secrets.token_hex(3)}"
+        self._servicer = InferenceServicer(settings, self._replica_id)
+        self._health = Health(transport.SERVICE_NAME)
+        self._signals: asyncio.Queue[None] = asyncio.Queue()
+
+    async def run(self) -> int:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            asyncio.get_running_loop().add_signal_handler(number, self._signals.put_nowait, None)
+        server = transport.build_server(self._servicer, self._health, Guard(self._replica_id))
+        address = transport.bind(server, self._settings.listen)
+        await server.start()
+        log.info("listening", address=str(address), replica_id=self._replica_id)
+
+        serving = asyncio.create_task(self._load_and_serve(address))
+        draining = asyncio.create_task(self._drain_on_signal())
+        try:
+            await asyncio.wait([serving, draining], return_when=asyncio.FIRST_COMPLETED)
+            if serving.done():
+                return self._end_after_fault(serving)
+            draining.result()
+            self._servicer.abort_streams(errors.draining())
+            log.info("stopped")
+            return 0
+        finally:
+            serving.cancel()
+            draining.cancel()
+            await asyncio.wait([serving, draining])
+            await server.stop(_LAST_WORDS)
+
+    async def _load_and_serve(self, address: Address) -> None:
+        settings = self._settings
+        model = await _in_daemon_thread(lambda: open_model(settings))
+        supervisor = Supervisor(model.worker_config(settings))
+        await supervisor.start(logs.progress_logger("loading"))
+        ready = supervisor.worker.ready
+        pool = SchedulerConfig(
+            total_pages=ready.total_pages,
+            page_size=ready.page_size,
+            step_tokens=ready.step_tokens,
+            max_running=ready.max_running,
+            max_queue=settings.max_queue,
+        )
+        engine = Engine(Scheduler(pool), supervisor, settings.step_timeout, self._update_health)
+        self._servicer.runtime = Runtime(model, Preparer(model, settings, pool), engine)
+        gc.freeze()  # spares later collections the walk over all that start-up made
+        self._update_health()
+        _announce(model, ready, address, supervisor.worker.pid)
+        await engine.run()
+
+    async def _drain_on_signal(self) -> None:
+        await self._signals.get()
+        log.info("draining", seconds=self._settings.drain_timeout)
+        self._servicer.begin_draining()
+        self._update_health()
+        reasons_to_stop = [
+            asyncio.create_task(self._servicer.drained()),
+            asyncio.create_task(self._signals.get()),
+        ]
+        await asyncio.wait(
+            reasons_to_stop,
+            timeout=self._settings.drain_timeout,
+            return_when=asyncio.FIRST_COMPLETED,
+        )
+
+    def _end_after_fault(self, serving: asyncio.Task[None]) -> int:
+        if self._servicer.runtime is None:
+            serving.result()  # it never started, and the command reports why
+        self._update_health()
+        fault = serving.exception() or RuntimeError("the engine's loop returned")
+        if isinstance(fault, RestartsExhaustedError):
+            log.error("giving_up", cause=str(fault))
+            self._servicer.abort_streams(errors.engine_unavailable())
+        else:
+            self._servicer.abort_streams(to_api_error(fault))
+        return 1
+
+    def _update_health(self) -> None:
+        runtime = self._servicer.runtime
+        has_engine = runtime is not None and runtime.engine.available
+        self._health.set_ready(has_engine and not self._servicer.draining)
+
+
+def _announce(model: ServedModel, ready: Ready, address: Address, worker_pid: int) -> None:
+    for warning in ready.warnings:
+        log.warning("degraded", detail=warning)
+    if (pool_tokens := ready.total_pages * ready.page_size) < model.context_window:
+        log.warning("small_pool", pool_tokens=pool_tokens, context_window=model.context_window)
+    log.info(
+        "ready",
+        model=model.name,
+        address=str(address),
+        device=ready.device,
+        attention=ready.attention,
+        kernels=ready.kernels,
+        threads=ready.threads,
+        total_pages=ready.total_pages,
+        page_size=ready.page_size,
+        worker_pid=worker_pid,
+    )
+    program = "pagewarden" if shutil.which("pagewarden") else f"{sys.executable} -m pagewarden"
+    question = "'What is the capital of France?'"
+    print(f"Try it:  {program} generate --server {address} {question}", flush=True)
+
+
+async def _in_daemon_thread(work: Callable[[], _T]) -> _T:
+    """Unlike asyncio.to_thread, lets the process exit in the middle of a download."""
+    future: Future[_T] = Future()
+
+    def run_work() -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(work())
+            except Exception as error:
+                future.set_exception(error)
+
+    threading.Thread(target=run_work, daemon=True).start()
+    return await asyncio.wrap_future(future)

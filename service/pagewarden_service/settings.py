@@ -1,0 +1,36 @@
+"""What the operator chose. Each field is the flag of the same name, and None is auto."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Address(NamedTuple):
+    host: str  # an IPv6 address keeps its brackets
+    port: int
+
+    def __str__(self) -> str:
+        return f"{self.host}:{self.port}"
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    model: str
+    revision: str | None
+    listen: Address
+    device: str
+    dtype: str
+    attention: str
+    threads: int | None
+    page_size: int | None
+    cache_pages: int | None
+    cache_memory: int | None  # bytes
+    max_context: int | None
+    default_max_tokens: int
+    max_running: int | None
+    max_queue: int
+    max_queue_time: float
+    step_tokens: int | None
+    step_timeout: float
+    drain_timeout: float
+    log_level: str
+    log_format: str

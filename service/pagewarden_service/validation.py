@@ -1,0 +1,179 @@
+"""Checks a GenerateRequest, as far as that is possible without tokenizing it."""
+
+import re
+import secrets
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from google.protobuf.duration_pb2 import Duration
+
+from pagewarden.v1 import inference_pb2 as pb
+from pagewarden_engine.options import SamplingOptions
+from pagewarden_service import limits
+from pagewarden_service.checks import Checks
+from pagewarden_service.served_model import ServedModel
+
+_ROLE = re.compile(rf"[A-Za-z0-9_-]{{1,{limits.MAX_ROLE_BYTES}}}")
+_INT32_MAX = 2**31 - 1
+_SAMPLING_RANGES = {
+    "temperature": (0, 100),
+    "top_p": (0, 1),
+    "top_k": (0, _INT32_MAX),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.01, 100),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    """One input, not yet tokenized."""
+
+    path: str  # the field that it came from
+    content: str | list[tuple[str, str]] | pb.TokenIds
+    size: int  # bytes of text to tokenize
+
+
+@dataclass(frozen=True, slots=True)
+class ValidRequest:
+    prompts: tuple[Prompt, ...]  # the prompt, then the negative one if there is guidance
+    max_tokens: int | None
+    choices: int
+    sampling: SamplingOptions
+    stop: tuple[str, ...]
+    max_queue_time: float | None
+    cache_salt: str
+
+
+def validate(request: pb.GenerateRequest, model: ServedModel, max_running: int) -> ValidRequest:
+    """Raises INVALID_REQUEST with each field that is wrong."""
+    check = Checks()
+    if request.request_id:
+        check.request_id(request.request_id)
+    prompts = [_prompt(check, request, "input", "")]
+    if request.HasField("guidance"):
+        prompts.append(_prompt(check, request.guidance, "negative", "guidance."))
+        if check.that(request.guidance.HasField("scale"), "guidance.scale", "is required"):
+            check.within(request.guidance.scale, -100, 100, "guidance.scale")
+
+    max_tokens = request.max_tokens if request.HasField("max_tokens") else None
+    check.that(max_tokens is None or max_tokens >= 1, "max_tokens", "must be at least 1")
+    choices = request.n if request.HasField("n") else 1
+    if check.within(choices, 1, limits.MAX_CHOICES, "n"):
+        sequences = choices * len(prompts)
+        rule = f"makes {sequences} sequences, and this server runs at most {max_running} at once"
+        check.that(sequences <= max_running, "n" if choices > 1 else "guidance", rule)
+    check.at_most(request.cache_salt.encode(), limits.MAX_CACHE_SALT_BYTES, "cache_salt", "bytes")
+
+    has_queue_time = request.HasField("max_queue_time")
+    valid = ValidRequest(
+        prompts=tuple(prompt for prompt in prompts if prompt),
+        max_tokens=max_tokens,
+        choices=choices,
+        sampling=_sampling(check, request, model),
+        stop=_stop_strings(check, request.stop),
+        max_queue_time=_queue_time(check, request.max_queue_time) if has_queue_time else None,
+        cache_salt=request.cache_salt,
+    )
+    check.finish(request)
+    return valid
+
+
+def check_token_ids(check: Checks, ids: Sequence[int], path: str, model: ServedModel) -> None:
+    in_range = not ids or (min(ids) >= 0 and max(ids) < model.vocab_size)
+    if not (in_range and model.missing_ids.isdisjoint(ids)):
+        foreign = next(each for each in ids if not model.has_token(each))
+        rule = f"has the token id {foreign}, which is not in the vocabulary of {model.vocab_size}"
+        check.that(False, path, rule)
+
+
+def _prompt(check: Checks, message: Any, oneof: str, prefix: str) -> Prompt | None:
+    name = message.WhichOneof(oneof)
+    if name is None:
+        names = [field.name for field in message.DESCRIPTOR.oneofs_by_name[oneof].fields]
+        check.that(False, prefix + names[0], f"is required, or else {names[1]} or {names[2]}")
+        return None
+    path, value = prefix + name, getattr(message, name)
+    if isinstance(value, pb.TokenIds):
+        check.at_most(value.ids, limits.MAX_PROMPT_IDS, f"{path}.ids", "ids")
+        return Prompt(f"{path}.ids", value, 0)
+
+    content = value if isinstance(value, str) else _chat(check, value, f"{path}.messages")
+    texts = [content] if isinstance(content, str) else [text for _, text in content]
+    size = sum(len(text.encode()) for text in texts)
+    check.at_most(range(size), limits.MAX_PROMPT_BYTES, path, "bytes")
+    return Prompt(path, content, size)
+
+
+def _chat(check: Checks, chat: pb.Chat, path: str) -> list[tuple[str, str]]:
+    check.that(chat.messages, path, "must have at least one message")
+    if not check.at_most(chat.messages, limits.MAX_CHAT_MESSAGES, path, "messages"):
+        return []
+    messages = [(message.role, message.content) for message in chat.messages]
+    rule = f'must be 1 to {limits.MAX_ROLE_BYTES} letters, digits, "_" or "-", such as "user"'
+    for index, (role, _) in enumerate(messages):
+        if not check.that(_ROLE.fullmatch(role), f"{path}[{index}].role", rule):
+            break
+    return messages
+
+
+def _sampling(check: Checks, request: pb.GenerateRequest, model: ServedModel) -> SamplingOptions:
+    sampling: Any = request.sampling
+    values: dict[str, Any] = {}
+    for name, (low, high) in _SAMPLING_RANGES.items():
+        if sampling.HasField(name):
+            values[name] = getattr(sampling, name)
+            check.within(values[name], low, high, f"sampling.{name}")
+        elif (default := getattr(model.defaults, name, None)) is not None:
+            values[name] = default
+    check.that(values.get("top_p") != 0, "sampling.top_p", "must be above 0")
+    if values.get("top_k", 0) >= model.vocab_size:
+        values["top_k"] = 0
+
+    path = "sampling.logit_bias"
+    if check.at_most(sampling.logit_bias, limits.MAX_LOGIT_BIAS_ENTRIES, path, "entries"):
+        biases = values["logit_bias"] = dict(sampling.logit_bias)
+        check_token_ids(check, list(biases), path, model)
+        rule = "must have values from -100 to 100"
+        check.that(all(-100 <= bias <= 100 for bias in biases.values()), path, rule)
+
+    check.within(request.logprobs, 0, limits.MAX_LOGPROBS, "logprobs")
+    check.that(request.min_tokens >= 0, "min_tokens", "must be at least 0")
+    return SamplingOptions(
+        **values,
+        seed=sampling.seed if sampling.HasField("seed") else secrets.randbits(64),
+        guidance_scale=request.guidance.scale if request.HasField("guidance") else 1.0,
+        stop_ids=_stop_ids(check, request, model),
+        min_tokens=request.min_tokens,
+        logprobs=request.logprobs if request.HasField("logprobs") else None,
+    )
+
+
+def _stop_ids(check: Checks, request: pb.GenerateRequest, model: ServedModel) -> frozenset[int]:
+    path = "stop_token_ids"
+    if not check.at_most(request.stop_token_ids, limits.MAX_STOP_TOKEN_IDS, path, "ids"):
+        return frozenset()
+    check_token_ids(check, request.stop_token_ids, path, model)
+    stop_ids = frozenset(request.stop_token_ids).union(() if request.ignore_eos else model.eos_ids)
+    if request.min_tokens > 0:
+        leaves_one = sum(map(model.has_token, stop_ids)) < model.vocab_size - len(model.missing_ids)
+        check.that(leaves_one, path, "leaves no token to generate before min_tokens")
+    return stop_ids
+
+
+def _stop_strings(check: Checks, strings: Sequence[str]) -> tuple[str, ...]:
+    if not check.at_most(strings, limits.MAX_STOP_STRINGS, "stop", "strings"):
+        return ()
+    for index, string in enumerate(strings):
+        check.that(string, f"stop[{index}]", "must not be empty")
+        check.at_most(string.encode(), limits.MAX_STOP_BYTES, f"stop[{index}]", "bytes")
+    return tuple(strings)
+
+
+def _queue_time(check: Checks, duration: Duration) -> float:
+    seconds = duration.seconds + duration.nanos / 1e9
+    in_range = 0 <= seconds <= limits.MAX_QUEUE_SECONDS and 0 <= duration.nanos < 10**9
+    check.that(in_range, "max_queue_time", f"must be from 0 to {limits.MAX_QUEUE_SECONDS} seconds")
+    return seconds
