@@ -1,0 +1,1 @@
+"""The GPU back ends, and the runtime that feeds them."""

@@ -1,0 +1,41 @@
+"""These tests use the GPU if there is one. Otherwise Triton's interpreter runs the kernels."""
+
+import os
+from collections import Counter
+
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"  # read when a kernel is defined, so before any import
+
+
+@pytest.fixture(scope="session")
+def device():
+    return torch.device("cuda", 0) if HAS_GPU else torch.device("cpu")
+
+
+@pytest.fixture(scope="session")
+def gpu(device):
+    """The device, for a test that means nothing on a CPU."""
+    if not HAS_GPU:
+        pytest.skip("needs an NVIDIA GPU")
+    return device
+
+
+def pytest_terminal_summary(terminalreporter):
+    terminalreporter.section("what could not be run")
+    if HAS_GPU:
+        terminalreporter.line(f"Ran on {torch.cuda.get_device_name(0)}, torch {torch.__version__}.")
+    else:
+        terminalreporter.line(
+            "There is no GPU: Triton's interpreter ran the kernels, a stand-in took the place of "
+            "flash-attn's C++, and no graph was captured."
+        )
+    skipped = Counter(
+        (report.nodeid.partition("[")[0], report.longrepr[2].removeprefix("Skipped: "))
+        for report in terminalreporter.stats.get("skipped", [])
+    )
+    for (test, reason), count in skipped.items():
+        terminalreporter.line(f"{test}{f' ({count} cases)' if count > 1 else ''}: {reason}")
