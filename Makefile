@@ -55,5 +55,19 @@ check-protos:  ## Fails if the generated code is stale
 	$(MAKE) --no-print-directory protos PYTHON_OUT=build/protos
 	diff -r -x __init__.py -x __pycache__ build/protos/pagewarden/v1 $(PYTHON_OUT)/pagewarden/v1
 
+# Outside programs for the checks that need them. They are cached outside the repository.
+TOOLS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/pagewarden/tools
+CONDA_TOOLS := buf grpcurl
+
+.PHONY: tools tools-path
+tools:
+	@command -v micromamba >/dev/null || { echo "make tools needs micromamba" >&2; exit 1; }
+	test "$$(cat $(TOOLS)/conda/wanted 2>/dev/null)" = "$(CONDA_TOOLS)" || { \
+		micromamba create --yes --quiet --prefix $(TOOLS)/conda --channel conda-forge $(CONDA_TOOLS) && \
+		echo "$(CONDA_TOOLS)" > $(TOOLS)/conda/wanted; }
+
+tools-path:
+	@echo $(TOOLS)/conda/bin
+
 clean:
 	rm -rf .venv .venv-protos build dist

@@ -42,14 +42,12 @@ class Checks:
         return self.that(is_request_id(text), "request_id", rule)
 
     def finish(self, request: Message) -> None:
-        """Raises what was found. Last come unknown fields, which take a walk over the message."""
-        if not self._violations:
-            rule = (
-                "has a field that this server does not know. Upgrade it, or leave that option out"
-            )
-            for path in _paths_with_unknown_fields(request, ""):
-                self.that(False, path or "request", rule)
-                break
+        """Checks for unknown fields, then raises all that was found."""
+        if _has_unknown_fields(request):
+            # The search walks every list, which is bounded only if the other checks passed.
+            path = "" if self._violations else _find_unknown_field(request)
+            rule = "has a field that this server does not know. Upgrade it, or drop that option"
+            self._violations.insert(0, Violation(path.removeprefix(".") or "request", rule))
         self.raise_found()
 
     def raise_found(self) -> None:
@@ -57,19 +55,25 @@ class Checks:
             raise invalid_request(*self._violations)
 
 
-def _paths_with_unknown_fields(message: Message, path: str) -> Iterator[str]:
-    """Innermost first."""
+def _has_unknown_fields(message: Message) -> bool:
     # Comparing sizes stays in C. Listing unknown fields would make a Python object for each.
     known = type(message)()
     known.CopyFrom(message)
     known.DiscardUnknownFields()
-    if known.ByteSize() == message.ByteSize():
-        return
+    return known.ByteSize() != message.ByteSize()
+
+
+def _find_unknown_field(message: Message) -> str:
+    """The path to the innermost message that has one, with a dot before each name."""
+    for name, part in _parts(message):
+        if _has_unknown_fields(part):
+            return f".{name}{_find_unknown_field(part)}"
+    return ""
+
+
+def _parts(message: Message) -> Iterator[tuple[str, Message]]:
     for field, value in message.ListFields():
-        inner = f"{path}.{field.name}" if path else field.name
         if isinstance(value, Message):
-            yield from _paths_with_unknown_fields(value, inner)
+            yield field.name, value
         elif field.message_type and not field.message_type.GetOptions().map_entry:
-            for index, item in enumerate(value):
-                yield from _paths_with_unknown_fields(item, f"{inner}[{index}]")
-    yield path
+            yield from ((f"{field.name}[{index}]", item) for index, item in enumerate(value))

@@ -1,0 +1,125 @@
+"""Scheduling policy, step by step. The simulation covers the books."""
+
+import pytest
+
+from pagewarden_engine.errors import CacheBusyError, InvariantError
+from pagewarden_engine.options import RequestSpec
+from pagewarden_engine.scheduling.ledger import Ledger
+from pagewarden_engine.scheduling.request import State
+from pagewarden_engine.scheduling.scheduler import Scheduler, SchedulerConfig
+from pagewarden_engine.scheduling.waiting import MAX_OVERTAKES
+from tests.simulation.worker import StandInWorker
+
+
+class Rig:
+    def __init__(self, total_pages=64, step_tokens=16, **config):
+        config = {"max_running": 32, "max_queue": 32} | config
+        self.scheduler = Scheduler(SchedulerConfig(total_pages, 4, step_tokens, **config))
+        self.ledger = self.scheduler.ledger
+        self.worker = StandInWorker(4)
+        self.now = 0
+
+    def submit(self, prompt, budget=4, max_queue_time=1000, **options):
+        spec = RequestSpec((list(prompt),), budget, max_queue_time=max_queue_time, **options)
+        return self.scheduler.submit(spec, self.now)
+
+    def step(self):
+        """Returns the lengths of the step's spans."""
+        plan = self.scheduler.plan(self.now)
+        self.now += 1
+        self.scheduler.apply(self.worker.run(plan, {}), self.now)
+        return list(plan.spans.lengths)
+
+    def finish(self):
+        """Returns the tokens that were computed."""
+        computed = 0
+        while self.scheduler.running:
+            computed += sum(self.step())
+        return computed
+
+
+def test_decodes_come_first_and_prefill_takes_the_rest_of_the_budget():
+    rig = Rig()
+    rig.submit([1], budget=9)
+    rig.step()
+    rig.submit(range(100, 140))
+    assert [rig.step() for _ in range(4)] == [[1, 15], [1, 15], [1, 10], [1, 1]]
+
+
+def test_requests_that_arrive_together_compute_a_cold_prefix_once():
+    rig = Rig(total_pages=128, step_tokens=64)
+    requests = [rig.submit([*range(40), 100 + index], budget=1) for index in range(8)]
+    assert rig.finish() == 40 + 8
+    assert [request.cached_tokens for request in requests] == [0] + [40] * 7
+
+
+def test_choices_share_the_full_pages_of_the_prompt():
+    rig = Rig()
+    request = rig.submit(range(10), budget=5, choices=3)
+    assert request.required_pages == 2 + 3 * 2
+    assert rig.finish() == 10 + 2 * 2 + 3 * 4  # the prompt, its tail twice more, and the outputs
+
+
+def test_eviction_takes_the_least_recently_used_prefix_from_its_tail():
+    rig = Rig(total_pages=9)
+    old, recent = [*range(100, 113)], [*range(200, 213)]
+    for prompt in (recent, old, recent, range(300, 313)):
+        rig.submit(prompt, budget=1)
+        rig.finish()
+    assert rig.ledger.evicted == 1
+    probe = rig.submit(old, budget=1)
+    rig.scheduler.cancel(probe, rig.now)
+    assert (probe.cached_tokens, rig.submit(recent, budget=1).cached_tokens) == (8, 12)
+
+
+def test_a_hit_that_a_running_request_holds_costs_nothing():
+    rig = Rig(total_pages=8, step_tokens=64)
+    rig.submit(range(17), budget=7)
+    rig.step()
+    assert rig.ledger.available == 2
+    assert rig.submit(range(17), budget=7, max_queue_time=0).state is State.RUNNING
+    with pytest.raises(CacheBusyError):
+        rig.submit(range(17), budget=7, max_queue_time=0)
+
+
+def test_small_requests_pass_a_blocked_one_only_so_many_times():
+    rig = Rig(total_pages=64)
+    rig.submit([1], budget=40)
+    large = rig.submit([2], budget=250)
+    small = [rig.submit([3], budget=2) for _ in range(MAX_OVERTAKES + 1)]
+    assert [r.state for r in small] == [State.RUNNING] * MAX_OVERTAKES + [State.QUEUED]
+    while large.state is State.QUEUED:
+        assert small[-1].state is State.QUEUED
+        rig.step()
+
+
+def test_a_cancel_waits_for_the_step_in_flight_and_keeps_its_pages_cached():
+    rig = Rig()
+    request = rig.submit(range(40))
+    plan = rig.scheduler.plan(0)
+    rig.scheduler.cancel(request, 0)
+    assert (request.state, rig.ledger.used) == (State.ENDING, 4)
+    rig.scheduler.apply(rig.worker.run(plan, {}), 1)
+    assert (request.state, request.released_pages) == (State.SETTLED, request.required_pages)
+    assert rig.submit(range(40)).cached_tokens == 16
+
+
+def test_the_pages_of_a_failed_step_are_not_hits():
+    rig = Rig()
+    request = rig.submit(range(40))
+    rig.step()
+    rig.scheduler.plan(0)
+    rig.scheduler.cancel(request, 0)
+    rig.scheduler.recover("a planted fault", pool_lost=False, now=1)
+    assert rig.submit(range(40)).cached_tokens == 16
+
+
+def test_the_ledger_raises_on_a_broken_rule():
+    ledger = Ledger(4)
+    lease = ledger.reserve(1, [])
+    ledger.draw(lease)
+    with pytest.raises(InvariantError, match="more pages than"):
+        ledger.draw(lease)
+    ledger.settle(lease)
+    with pytest.raises(InvariantError, match="twice"):
+        ledger.settle(lease)

@@ -1,0 +1,90 @@
+"""One request's fault is its own, and the worker's is nobody's."""
+
+import os
+import signal
+
+import psutil
+import pytest
+
+import pagewarden
+from tests.support import faults
+from tests.support.server import wait_until
+from tests.support.streams import bits, finish, ids
+
+
+def crowd(count):
+    """Seeded requests with a shared prefix, penalties, choices and guidance among them."""
+    kinds = [
+        {"repetition_penalty": 1.3, "frequency_penalty": 0.5},
+        {"n": 2, "top_p": 0.9},
+        {"negative_ids": ids(9, 5), "guidance_scale": 1.5},
+        {"temperature": 0},
+    ]
+    common = {"max_tokens": 40, "logprobs": 2, "ignore_eos": True}
+    return [
+        {"prompt_ids": ids(32) + ids(index, index), "seed": index, **common, **kinds[index % 4]}
+        for index in range(count)
+    ]
+
+
+def start_all(client, requests):
+    streams = [client.generate(**request) for request in requests]
+    return [(stream, next(stream)) for stream in streams]
+
+
+@pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
+def test_sixteen_streams_go_on_unchanged_when_the_worker_is_lost(launch, switches, blow):
+    server = launch(step_timeout=3, **switches.server_options).ready()
+    client, requests = server.client, crowd(16)
+    undisturbed = [bits(client.complete(**request, cache_salt="other")) for request in requests]
+
+    with switches.on("slow"), switches.on("hold_start"):
+        started = start_all(client, requests)
+        os.kill(server.worker_pid, blow)
+        assert server.wait_for("worker_lost")["running"] == 16
+        assert not client.health()
+        assert client.health("liveness")
+        with pytest.raises(pagewarden.EngineUnavailableError):
+            client.complete("Hi")
+    assert [bits(finish(*each)) for each in started] == undisturbed
+    assert client.health()
+    assert server.assert_idle().worker_restarts == 1
+
+
+@pytest.mark.parametrize("poison", [faults.RAISES, faults.GIVES_NAN, faults.SEGFAULTS])
+def test_a_request_that_breaks_the_model_fails_alone(faulty, switches, poison):
+    client, requests = faulty.client, crowd(3)
+    undisturbed = [bits(client.complete(**request)) for request in requests]
+    with switches.on("slow"):
+        started = start_all(client, requests)
+        with pytest.raises(pagewarden.InternalError):
+            client.complete("Hi", max_tokens=9, seed=poison, ignore_eos=True)
+    assert [bits(finish(*each)) for each in started] == undisturbed
+    wait_until(client.health)
+
+
+def test_when_no_worker_will_start_streams_end_and_the_process_fails(launch, switches):
+    server = launch(**switches.server_options).ready()
+    with switches.on("slow"), switches.on("die_at_start"):
+        [(stream, _)] = start_all(server.client, crowd(1))
+        os.kill(server.worker_pid, signal.SIGKILL)
+        with pytest.raises(pagewarden.EngineUnavailableError):
+            list(stream)
+        assert server.process.wait(60) == 1
+    assert len(server.logged("worker_start_failed")) == 5
+
+
+def has_ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.mark.skipif(not psutil.LINUX, reason="only Linux ends a stuck child with its parent")
+def test_a_stuck_worker_does_not_outlive_its_server(launch, switches):
+    server = launch(**switches.server_options).ready()
+    with switches.on("hold_step"), server.client.generate("Hi"):
+        wait_until(lambda: server.client.cache_stats().used_pages)
+        server.process.kill()
+        wait_until(lambda: has_ended(server.worker_pid))

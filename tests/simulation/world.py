@@ -1,0 +1,176 @@
+"""Drives the real scheduler and ledger through a history that is drawn from one seed."""
+
+import random
+from collections import Counter, deque
+
+from pagewarden_engine.errors import CacheBusyError, ExceedsCapacityError, RequestFaultError
+from pagewarden_engine.options import RequestSpec, SamplingOptions
+from pagewarden_engine.scheduling.request import Finish, State
+from pagewarden_engine.scheduling.scheduler import Scheduler, SchedulerConfig
+from tests.simulation.auditor import Auditor
+from tests.simulation.worker import VOCABULARY, PoisonedStepError, StandInWorker, expected_output
+
+MAX_BUDGET = 12
+MAX_TICKS_TO_END = 3000  # a tick is one step, and one second
+
+
+def simulate(seed, requests=40):
+    """Returns a count of what happened. A failure names the seed that replays it."""
+    try:
+        return World(seed).run(requests)
+    except Exception as error:
+        error.add_note(f"Simulation seed {seed}")
+        raise
+
+
+class World:
+    def __init__(self, seed):
+        rng = self.rng = random.Random(seed)
+        self.config = SchedulerConfig(
+            total_pages=rng.randint(4, 48),
+            page_size=rng.choice([1, 2, 4, 5, 8]),
+            step_tokens=rng.choice([1, 3, 8, 64]),
+            max_running=rng.choice([6, 8, 32]),
+            max_queue=rng.choice([0, 3, 12]),
+        )
+        self.depth = rng.choice([1, 2])
+        self.arrival_rate = rng.choice([0.1, 0.4, 0.9])
+        self.fault_rate = rng.choice([0, 0.01, 0.03])
+        self.prefixes = [self.tokens(5 * self.config.page_size) for _ in range(2)]
+
+        self.scheduler = Scheduler(self.config)
+        self.auditor = Auditor(self.scheduler)
+        self.worker = StandInWorker(self.config.page_size)
+        self.plans = deque()
+        self.live = {}
+        self.poisons = {}
+        self.cut_short = set()  # keys of requests that a caller stopped or cancelled
+        self.suspects = set()  # keys of requests that were alone in a step that crashed
+        self.now = 0
+        self.counts = Counter()
+
+    def run(self, requests):
+        while self.counts["submitted"] < requests or self.live:
+            self.now += 1
+            while self.counts["submitted"] < requests and self.rng.random() < self.arrival_rate:
+                self.arrive()
+            self.act_as_callers()
+            while len(self.plans) < self.depth and (plan := self.scheduler.plan(self.now)):
+                self.plans.append(plan)
+            self.audit()
+            if self.rng.random() < self.fault_rate:
+                self.crash()
+            elif self.plans and self.rng.random() < 0.9:  # else the step stalls for a tick
+                self.step()
+            self.audit()
+
+        ledger = self.scheduler.ledger
+        assert ledger.used == ledger.reserved == len(self.plans) == 0
+        self.counts.update(evicted=ledger.evicted, cached_tokens=self.scheduler.cached_tokens)
+        return self.counts
+
+    def tokens(self, count):
+        return [self.rng.randrange(VOCABULARY) for _ in range(count)]
+
+    def prompt(self):
+        """Mostly one under, at or one over a page's end, and mostly on a shared prefix."""
+        rng = self.rng
+        length = max(rng.randint(0, 4) * self.config.page_size + rng.choice([-1, 0, 0, 1, 2]), 1)
+        shared = rng.choice([length, length, rng.randint(0, length)])
+        return (rng.choice(self.prefixes)[:shared] + self.tokens(length))[:length]
+
+    def spec(self):
+        rng = self.rng
+        return RequestSpec(
+            prompts=tuple(self.prompt() for _ in range(rng.choice([1, 1, 1, 2]))),
+            budget=rng.randint(1, MAX_BUDGET),
+            choices=rng.choice([1, 1, 1, 2, 3]),
+            sampling=SamplingOptions(
+                seed=rng.randrange(3), stop_ids=frozenset(rng.choice([(), (0,)]))
+            ),
+            cache_scope=rng.choice([b"", b"", b"other"]),
+            max_queue_time=rng.choice([0, 5, 50, 10_000]),
+        )
+
+    def arrive(self):
+        self.counts["submitted"] += 1
+        try:
+            request = self.scheduler.submit(self.spec(), self.now)
+        except ExceedsCapacityError as error:
+            assert error.required_pages > self.config.total_pages
+            self.counts["too_big"] += 1
+        except CacheBusyError as error:
+            assert self.live, "an idle server refuses a request that fits"
+            self.counts[error.cause.value] += 1
+        else:
+            self.live[request.key] = request
+            if self.rng.random() < self.fault_rate:
+                self.poisons[request.key] = self.rng.choice(["raise", "nan"])
+
+    def act_as_callers(self):
+        """A closed stream and a deadline both reach the scheduler as a cancel."""
+        for request in self.live.values():
+            roll, age = self.rng.random(), self.now - request.submitted_at
+            assert age < MAX_TICKS_TO_END, "a request does not end"
+            if roll < 0.01:
+                self.counts[f"cancel_{request.state.name.lower()}"] += 1
+                self.cut_short.add(request.key)
+                self.scheduler.cancel(request, self.now)
+            elif roll < 0.03 and (choice := self.rng.choice(request.choices)).output:
+                self.cut_short.add(request.key)
+                self.scheduler.stop_choice(request, choice, self.now)  # as a stop string does
+            elif age >= request.spec.max_queue_time:
+                self.scheduler.time_out(request, self.now)
+
+    def step(self):
+        plan = self.plans.popleft()
+        self.auditor.check_step(self.worker.tables(plan), self.live.values())
+        try:
+            result = self.worker.run(plan, self.poisons)
+        except PoisonedStepError:
+            for later in self.plans:
+                self.worker.receive(later)
+            self.recover(pool_lost=False)
+        else:
+            self.scheduler.apply(result, self.now)
+
+    def crash(self):
+        self.counts["crashes"] += 1
+        if self.plans and len(involved := self.scheduler.in_flight[0].requests) == 1:
+            self.suspects.add(involved[0].key)
+        self.worker = StandInWorker(self.config.page_size)
+        self.recover(pool_lost=True)
+
+    def recover(self, pool_lost):
+        self.plans.clear()
+        self.scheduler.recover("a planted fault", pool_lost=pool_lost, now=self.now)
+
+    def audit(self):
+        self.auditor.check_books(list(self.live.values()))
+        changed = self.scheduler.changed
+        for key in list(changed):
+            request = changed.pop(key)
+            assert key in self.live, "a request ends twice"
+            if request.state is State.SETTLED:
+                self.check_ending(self.live.pop(key))
+        assert all(r.state is not State.SETTLED for r in self.live.values()), "nobody is told"
+
+    def check_ending(self, request):
+        self.counts["resumed"] += request.pauses > 0
+        for choice in request.choices:
+            expected = expected_output(request.spec, choice.index)
+            assert choice.output == expected[: len(choice.output)], "a stream has wrong tokens"
+            assert choice.finish or request.error
+            if not request.error and request.key not in self.cut_short:
+                assert choice.output == expected, "a stream is cut short"
+                stopped = expected[-1] in request.spec.sampling.stop_ids
+                assert choice.finish is (Finish.STOP if stopped else Finish.LENGTH)
+
+        if isinstance(request.error, RequestFaultError):
+            assert request.key in self.poisons.keys() | self.suspects, "a bystander is blamed"
+            self.counts["at_fault"] += 1
+        elif request.error:
+            assert not request.last_step, "an admitted request fails for lack of cache"
+            self.counts[request.error.cause.value] += 1
+        else:
+            self.counts["ended"] += 1

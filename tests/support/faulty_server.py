@@ -1,0 +1,43 @@
+"""`pagewarden`, with a fault that a test can switch on behind each of several functions."""
+
+import functools
+import sys
+import time
+
+from pagewarden.cli import main
+from pagewarden_engine.scheduling.scheduler import Scheduler
+from pagewarden_engine.worker import handle
+from pagewarden_service import servicer
+from pagewarden_service.health import Health
+from pagewarden_service.reflection import Reflection
+from pagewarden_service.text.codec import TextCodec
+from pagewarden_service.text.stream import TextStream
+from tests.support.faults import PlantedError, is_on
+
+
+def plant(owner, name):
+    """The switch "raise_NAME" makes the function raise, and "hold_NAME" makes it wait."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def faulty(*arguments, **keywords):
+        while is_on(f"hold_{name}"):
+            time.sleep(0.005)
+        if is_on(f"raise_{name}"):
+            raise PlantedError
+        return original(*arguments, **keywords)
+
+    setattr(owner, name, faulty)
+
+
+handle.WORKER_COMMAND = [sys.executable, "-m", "tests.support.faulty_worker"]
+for name in ("validate", "cache_stats", "model_info"):
+    plant(servicer, name)
+plant(servicer.Checks, "request_id")
+plant(TextCodec, "encode_prompt")
+plant(TextStream, "push")
+plant(Health, "_status")
+plant(Reflection, "ServerReflectionInfo")
+plant(Scheduler, "apply")
+plant(Scheduler, "submit")
+main()

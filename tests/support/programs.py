@@ -1,0 +1,13 @@
+"""Finds the outside programs that some tests run."""
+
+import os
+import shutil
+
+import pytest
+
+
+def require(program):
+    """Its path. Without it the test skips, or in CI fails."""
+    if path := shutil.which(program):
+        return path
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{program} is not installed")
