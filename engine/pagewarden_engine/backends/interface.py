@@ -50,6 +50,7 @@ class AttentionSpec:
     head_dim: int
     scale: float  # multiplies query . key
     rotary: Rotary  # shared between layers
+    window: int | None = None  # a query sees itself and the window - 1 keys before it
 
 
 class Backend(Protocol[Rows, Batch]):

@@ -92,9 +92,7 @@ class ReferenceBackend:
             value_pool[batch.slots] = values.to(self._pool_dtype)
 
             attended = [
-                _attend(
-                    queries[span.rows], key_pool[span.slots], value_pool[span.slots], spec.scale
-                )
+                _attend(queries[span.rows], key_pool[span.slots], value_pool[span.slots], spec)
                 for span in batch.spans
             ]
             return torch.cat(attended).flatten(1)
@@ -144,7 +142,7 @@ def _rotate(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 
 
-def _attend(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tensor:
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, spec: AttentionSpec) -> Tensor:
     """Causal attention for a sequence's last positions. Each is [positions, heads, head_dim]."""
     keys, values = keys.float(), values.float()
     grouped = torch.unflatten(queries, 1, (keys.shape[1], -1))  # heads as [kv_heads, group]
@@ -153,7 +151,8 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor, scale: float) -> Tens
     attended = []
     for first in range(0, len(queries), _QUERY_TILE):
         tile = slice(first, first + _QUERY_TILE)
-        scores = torch.einsum("qhgd,khd->hgqk", grouped[tile], keys) * scale
-        scores.masked_fill_(key_positions > query_positions[tile, None], -torch.inf)
+        scores = torch.einsum("qhgd,khd->hgqk", grouped[tile], keys) * spec.scale
+        ages = query_positions[tile, None] - key_positions
+        scores.masked_fill_((ages < 0) | (ages >= (spec.window or len(keys))), -torch.inf)
         attended.append(torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), values))
     return torch.cat(attended).flatten(1, 2)

@@ -79,6 +79,8 @@ class CpuBackend:
         return _product(self._pack(gate, up=up), len(gate))
 
     def attention(self, spec: AttentionSpec) -> Callable[[Rows, CpuBatch], Rows]:
+        if spec.window is not None:
+            raise ValueError("the CPU kernels do not support sliding-window attention")
         width = spec.heads * spec.head_dim
         kernel = partial(
             _kernels.attend,

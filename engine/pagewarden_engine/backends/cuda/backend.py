@@ -1,0 +1,152 @@
+"""The operations on an NVIDIA GPU: cuBLAS matmuls, fused Triton kernels, and paged attention.
+
+None of them waits for the device or reads a value from it, so a CUDA graph can capture a step.
+"""
+
+import importlib
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from pagewarden_engine.backends.cuda import triton_attention
+from pagewarden_engine.backends.cuda.batch import CudaBatch, make_batch
+from pagewarden_engine.backends.cuda.kernels.rope import rotate_and_store
+from pagewarden_engine.backends.cuda.kernels.rows import add_norm, silu_gate
+from pagewarden_engine.backends.interface import AttentionSpec, PoolShape, Rotary, StepLayout
+
+Attention = Literal["triton", "flash-attn"]
+
+
+def unsupported_reason(
+    attention: Attention,
+    dtype: torch.dtype,
+    page_size: int,
+    head_dim: int,
+    capability: tuple[int, int] | None,
+) -> str | None:
+    """Why this attention cannot run, or None. Triton's interpreter has a capability of None."""
+    name = f"{attention} attention"
+    if capability is not None and capability < (8, 0):
+        major, minor = capability
+        return f"{name} needs a GPU of compute capability 8.0 or newer, not {major}.{minor}"
+    interpreted = capability is None and attention == "triton"
+    usable = (torch.float32 if interpreted else torch.bfloat16, torch.float16)
+    if dtype not in usable:
+        first, second, given = (str(each).removeprefix("torch.") for each in (*usable, dtype))
+        return f"{name} needs {first} or {second}, not {given}"
+    dim_step, page_step = (8, 256) if attention == "flash-attn" else (2, 16)
+    if head_dim > 256 or head_dim % dim_step:
+        return (
+            f"{name} needs a head size that is a multiple of {dim_step} up to 256, not {head_dim}"
+        )
+    if attention == "flash-attn" and (reason := _flash_import_failure()):
+        return reason
+    if page_size % page_step:
+        return f"{name} needs a page size that is a multiple of {page_step}, not {page_size}"
+    return None
+
+
+def _flash_import_failure() -> str | None:
+    try:
+        importlib.import_module("pagewarden_engine.backends.cuda.flash_attention")
+    except Exception as error:  # a build for another torch fails to import in many ways
+        if isinstance(error, ModuleNotFoundError) and error.name == "flash_attn":
+            return "flash-attn is not installed: install pagewarden[flash]"
+        return f"flash-attn is installed but does not load: {' '.join(str(error).split())}"
+    return None
+
+
+class CudaBackend:
+    """A Backend whose rows, weights and pool are contiguous tensors of one type on one device.
+
+    Triton launches on torch's current device, so the caller makes this device the current one.
+    """
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, attention: Attention) -> None:
+        self._device = device
+        self._dtype = dtype
+        self._attend = triton_attention.attend
+        if attention == "flash-attn":
+            from pagewarden_engine.backends.cuda import flash_attention  # an optional package
+
+            self._attend = flash_attention.attend
+        # By the id of the host's table, which is kept so that the id stays its own.
+        self._rotaries: dict[int, tuple[Rotary, Rotary]] = {}
+        # Each layer's keys and values, [pages, page size, KV heads, head dim].
+        self._pool: list[tuple[Tensor, Tensor]] = []
+
+    @property
+    def reproducible(self) -> bool:
+        return False  # cuBLAS and the split of a decode's keys both depend on the batch
+
+    def vocabulary(
+        self, embedding: Tensor, head: Tensor | None
+    ) -> tuple[Callable[[CudaBatch], Tensor], Callable[[Tensor, CudaBatch], Tensor]]:
+        table = self._own(embedding)
+        output = (table if head is None else self._own(head)).T
+
+        def embed(batch: CudaBatch) -> Tensor:
+            return table.index_select(0, batch.tokens)
+
+        def logits(rows: Tensor, batch: CudaBatch) -> Tensor:
+            wanted = rows.index_select(0, batch.logit_rows)
+            if wanted.is_cuda and len(wanted) > 0:
+                # Rounding to bfloat16 would move a logit of 20 by up to 0.06.
+                return torch.mm(wanted, output, out_dtype=torch.float32)
+            return torch.mm(wanted, output).float()
+
+        return embed, logits
+
+    def add_norm(self, weight: Tensor, eps: float) -> Callable[[Tensor, Tensor | None], Tensor]:
+        gain = self._own(weight)
+        return lambda residual, update: add_norm(residual, update, gain, eps)
+
+    def linear(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+        matrix = self._own(weight)
+        offset = None if bias is None else self._own(bias)
+        return lambda rows: functional.linear(rows, matrix, offset)
+
+    def gated_linear(self, gate: Tensor, up: Tensor) -> Callable[[Tensor], Tensor]:
+        width, inputs = gate.shape
+        matrix = torch.empty((2 * width, inputs), dtype=self._dtype, device=self._device)
+        matrix[:width], matrix[width:] = gate, up
+        return lambda rows: silu_gate(functional.linear(rows, matrix))
+
+    def attention(self, spec: AttentionSpec) -> Callable[[Tensor, CudaBatch], Tensor]:
+        spec = replace(spec, rotary=self._shared_rotary(spec.rotary))
+
+        def apply(qkv: Tensor, batch: CudaBatch) -> Tensor:
+            key_pool, value_pool = self._pool[spec.layer]
+            rotate_and_store(qkv, key_pool, value_pool, batch, spec)
+            return self._attend(qkv, key_pool, value_pool, batch, spec)
+
+        return apply
+
+    def allocate_pool(self, shape: PoolShape) -> None:
+        """Replaces any earlier pool. Graphs that were captured over it must not be replayed."""
+        self._pool = []
+        if self._device.type == "cuda":
+            torch.cuda.empty_cache()  # or the old pool stays reserved beside the new one
+        pool = torch.zeros(
+            (shape.layers, 2, shape.pages, shape.page_size, shape.kv_heads, shape.head_dim),
+            dtype=self._dtype,
+            device=self._device,
+        )
+        self._pool = [(keys, values) for keys, values in pool]
+        self._page_size = shape.page_size
+
+    def prepare(self, layout: StepLayout) -> CudaBatch:
+        return make_batch(layout, self._page_size, self._device)
+
+    def _own(self, weight: Tensor) -> Tensor:
+        return weight.to(self._device, self._dtype, copy=True).contiguous()
+
+    def _shared_rotary(self, rotary: Rotary) -> Rotary:
+        if id(rotary) not in self._rotaries:
+            cos, sin = (table.to(self._device).contiguous() for table in (rotary.cos, rotary.sin))
+            self._rotaries[id(rotary)] = rotary, Rotary(cos, sin)
+        return self._rotaries[id(rotary)][1]
