@@ -1,5 +1,6 @@
 """Typed clients for a pagewarden server."""
 
+from pagewarden._access import Tls
 from pagewarden._async_client import AsyncClient, AsyncStream
 from pagewarden._client import Client, Stream
 from pagewarden._completion import Choice, Completion
@@ -16,8 +17,10 @@ from pagewarden.errors import (
     NoChatTemplateError,
     PagewardenError,
     PromptTooLongError,
+    SlowConsumerError,
     StartingError,
     TransportError,
+    UnauthenticatedError,
 )
 from pagewarden.v1.inference_pb2 import FinishReason, GenerateResponse, LengthLimit
 
@@ -42,7 +45,10 @@ __all__ = [
     "NoChatTemplateError",
     "PagewardenError",
     "PromptTooLongError",
+    "SlowConsumerError",
     "StartingError",
     "Stream",
+    "Tls",
     "TransportError",
+    "UnauthenticatedError",
 ]

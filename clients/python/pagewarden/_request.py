@@ -8,11 +8,16 @@ import grpc
 from google.protobuf.duration_pb2 import Duration
 
 from pagewarden.errors import InvalidRequestError
-from pagewarden.v1.inference_pb2 import CancelRequest, GenerateRequest
+from pagewarden.v1.inference_pb2 import (
+    CancelRequest,
+    DetokenizeRequest,
+    GenerateRequest,
+    TokenizeRequest,
+)
 
 
 class GenerateOptions(TypedDict, total=False):
-    """The keywords of `generate` and `complete`. None leaves a field to the server's default."""
+    """The keywords of `generate`, `complete` and `quote`. None leaves a field unset."""
 
     chat: Sequence[Mapping[str, str]] | None
     prompt_ids: Sequence[int] | None
@@ -39,6 +44,7 @@ class GenerateOptions(TypedDict, total=False):
     logprobs: int | None
     max_queue_time: float | None  # seconds
     cache_salt: str | None
+    priority: int | None
 
 
 _KEYWORDS = GenerateOptions.__optional_keys__
@@ -100,6 +106,26 @@ def cancel_request(request_id: str) -> CancelRequest:
         return CancelRequest(request_id=request_id)
     except UnicodeError:
         raise _unencodable("request_id", "is not valid Unicode") from None
+
+
+def tokenize_request(
+    prompt: str | None, chat: Sequence[Mapping[str, str]] | None
+) -> TokenizeRequest:
+    if (prompt is None) == (chat is None):
+        raise TypeError("give exactly one of prompt, chat")
+    request = generate_request(prompt, {"chat": chat})
+    if chat is None:
+        return TokenizeRequest(prompt=request.prompt)
+    return TokenizeRequest(chat=request.chat)
+
+
+def detokenize_request(token_ids: Sequence[int]) -> DetokenizeRequest:
+    try:
+        return DetokenizeRequest(token_ids=token_ids)
+    except TypeError as error:
+        raise TypeError(f"token_ids has the wrong type: {error}") from None
+    except (ValueError, OverflowError) as error:
+        raise _unencodable("token_ids", f"cannot be encoded ({error})") from None
 
 
 def _unencodable(path: str, description: str) -> InvalidRequestError:

@@ -19,8 +19,10 @@ __all__ = [
     "NoChatTemplateError",
     "PagewardenError",
     "PromptTooLongError",
+    "SlowConsumerError",
     "StartingError",
     "TransportError",
+    "UnauthenticatedError",
 ]
 
 _DOMAIN = "pagewarden"
@@ -122,6 +124,14 @@ class DuplicateRequestIdError(PagewardenError):
     """A live request already has this `request_id`."""
 
 
+class SlowConsumerError(PagewardenError):
+    """The stream was left unread for too long, so the server ended the request."""
+
+
+class UnauthenticatedError(PagewardenError):
+    """The server wants an API key, and the call had none that it knows."""
+
+
 class StartingError(PagewardenError):
     """The server is still loading its model."""
 
@@ -158,6 +168,8 @@ _BY_REASON: Mapping[str, type[PagewardenError]] = {
     "NO_CHAT_TEMPLATE": NoChatTemplateError,
     "CACHE_BUSY": CacheBusyError,
     "DUPLICATE_REQUEST_ID": DuplicateRequestIdError,
+    "SLOW_CONSUMER": SlowConsumerError,
+    "UNAUTHENTICATED": UnauthenticatedError,
     "STARTING": StartingError,
     "DRAINING": DrainingError,
     "ENGINE_UNAVAILABLE": EngineUnavailableError,

@@ -70,6 +70,7 @@ def _parse_biases(
     "--max-queue-time", metavar="SECONDS", type=float, help="The longest wait for pages; 0 is none."
 )
 @click.option("--cache-salt", help="Share cached pages only with requests that have this salt.")
+@click.option("--priority", type=int, help="Among waiting requests, higher starts first.")
 @click.option("--request-id", help="The handle for `pagewarden cancel`.")
 @client_options(default_timeout=None)
 def generate(
