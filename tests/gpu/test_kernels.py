@@ -1,0 +1,97 @@
+"""The operations on rows against the reference, and what the back end refuses."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from pagewarden_engine.backends.cuda.backend import CudaBackend, unsupported_reason
+from pagewarden_engine.backends.interface import AttentionSpec, PoolShape, Rotary
+from pagewarden_engine.backends.reference import ReferenceBackend
+from tests.gpu.attention_cases import assert_close, shuffled_layout
+
+
+@pytest.fixture(params=["default", "float16"])
+def dtype(request, device):
+    default = torch.bfloat16 if device.type == "cuda" else torch.float32
+    return default if request.param == "default" else torch.float16
+
+
+@pytest.fixture
+def backend(device, dtype):
+    return CudaBackend(device, dtype, "triton")
+
+
+@pytest.fixture
+def randn(dtype):
+    """Float32 values that the back end's type holds exactly."""
+    random = torch.Generator().manual_seed(0)
+    return lambda *shape, scale=1.0: (
+        (torch.randn(shape, generator=random) * scale).to(dtype).float()
+    )
+
+
+@pytest.mark.parametrize("width", [24, 576, 4096])
+@pytest.mark.parametrize("updated", [False, True])
+def test_add_norm(backend, device, dtype, randn, width, updated):
+    # Squares of these overflow float16.
+    gain, residual, update = randn(width), randn(3, width, scale=300), randn(3, width, scale=300)
+    on_device = residual.to(device, dtype, copy=True)
+    normed = backend.add_norm(gain, 1e-5)(on_device, update.to(device, dtype) if updated else None)
+    expected = ReferenceBackend().add_norm(gain, 1e-5)(residual, update if updated else None)
+    assert_close(normed, expected)
+    assert_close(on_device, residual)
+
+
+@pytest.mark.parametrize("width", [7, 1024, 1536])
+def test_gated_linear(backend, device, dtype, randn, width):
+    gate, up, rows = randn(width, 32, scale=0.2), randn(width, 32, scale=0.2), randn(3, 32)
+    gated = backend.gated_linear(gate, up)(rows.to(device, dtype))
+    assert_close(gated, ReferenceBackend().gated_linear(gate, up)(rows))
+
+
+def test_linear_with_a_bias(backend, device, dtype, randn):
+    weight, bias, rows = randn(40, 32, scale=0.2), randn(40), randn(3, 32)
+    assert_close(backend.linear(weight, bias)(rows.to(device, dtype)), rows @ weight.T + bias)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("wanted", [[], [2, 0]])
+def test_vocabulary(backend, randn, tied, wanted):
+    embedding, head = randn(50, 32, scale=0.2), randn(50, 32, scale=0.2)
+    embed, logits = backend.vocabulary(embedding, None if tied else head)
+    backend.allocate_pool(PoolShape(1, 2, 16, 1, 16))
+    tokens, logit_rows = np.array([49, 0, 7], np.int32), np.array(wanted, np.int32)
+    layout = replace(shuffled_layout([(0, 3)], 16), tokens=tokens, logit_rows=logit_rows)
+    batch = backend.prepare(layout)
+    expected = embedding[tokens[logit_rows].tolist()] @ (embedding if tied else head).T
+    torch.testing.assert_close(logits(embed(batch), batch).cpu(), expected, atol=2e-3, rtol=2e-3)
+
+
+def test_a_window_of_one_returns_each_tokens_own_value(randn):
+    reference = ReferenceBackend(pool_dtype=torch.float32)
+    still = Rotary(torch.ones(5, 4), torch.zeros(5, 4))
+    attend = reference.attention(AttentionSpec(0, 1, 1, 8, 1.0, still, window=1))
+    reference.allocate_pool(PoolShape(1, 2, 16, 1, 8))
+    qkv = randn(5, 24)
+    assert torch.equal(attend(qkv, reference.prepare(shuffled_layout([(0, 5)], 16))), qkv[:, 16:])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (("triton", torch.bfloat16, 16, 128, (7, 5)), "8.0 or newer, not 7.5"),
+        (("triton", torch.float32, 16, 128, (9, 0)), "bfloat16 or float16, not float32"),
+        (("triton", torch.bfloat16, 16, 128, None), "float32 or float16, not bfloat16"),
+        (("triton", torch.float16, 8, 128, (8, 0)), "multiple of 16, not 8"),
+        (("triton", torch.float16, 16, 512, (8, 0)), "up to 256, not 512"),
+        (("flash-attn", torch.float16, 256, 100, (8, 0)), "multiple of 8 up to 256, not 100"),
+    ],
+)
+def test_a_refusal_names_its_cause(arguments, cause):
+    assert cause in unsupported_reason(*arguments)
+
+
+def test_a_usual_model_is_supported():
+    assert unsupported_reason("triton", torch.bfloat16, 16, 128, (8, 0)) is None

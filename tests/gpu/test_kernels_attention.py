@@ -1,0 +1,88 @@
+"""RoPE, the write to the pool and our paged attention kernels, against the reference."""
+
+from dataclasses import replace
+from functools import partial
+
+import pytest
+import torch
+
+from pagewarden_engine.backends.cuda.backend import CudaBackend
+from pagewarden_engine.backends.cuda.kernels import decode
+from pagewarden_engine.backends.interface import AttentionSpec, PoolShape
+from pagewarden_engine.model.rope import rotary_table
+from tests.gpu.attention_cases import assert_close, check_attention, shuffled_layout
+
+SPLIT = decode.SPLIT
+MIXED = [(70, 1), (0, 1), (0, 17), (5, 1), (67, 3)]
+
+
+@pytest.fixture
+def check(device):
+    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    return partial(check_attention, device, dtype, "triton")
+
+
+def test_decodes_around_a_page_and_a_split(check):
+    lengths = [1, 15, 16, 17, SPLIT - 1, SPLIT, SPLIT + 1, 2 * SPLIT + 1]
+    check([(length - 1, 1) for length in lengths])
+
+
+def test_prompts_around_a_page_and_a_tile(check):
+    check([(0, length) for length in (15, 1, 16, 17, 63, 64, 65)])
+
+
+def test_chunks_after_a_cached_prefix(check):
+    check([(15, 2), (16, 16), (63, 2), (64, 3), (130, 70), (128, 1)])
+
+
+def test_a_lane_takes_several_splits_when_lanes_are_few(check, monkeypatch):
+    monkeypatch.setattr(decode, "_TARGET_PROGRAMS", 8)  # two lanes for each of these
+    check([(2 * SPLIT + 40, 1), (3, 1)])
+
+
+def test_bounds_may_be_far_above_the_real_lengths(check):
+    check(MIXED, adjust=partial(replace, max_key_length=131_072, max_query_length=200))
+
+
+@pytest.mark.parametrize("window", [1, 16, 70, SPLIT + 1])
+def test_sliding_window(check, window):
+    check([(300, 1), (window - 1, 1), (window, 1), (0, 80), (290, 20)], window=window, kv_heads=1)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim"),
+    [(2, 2, 6), (9, 3, 64), (7, 1, 80), (8, 2, 128), (2, 1, 256), (20, 1, 24)],
+)
+def test_head_shapes(check, heads, kv_heads, head_dim):
+    check(MIXED, heads=heads, kv_heads=kv_heads, head_dim=head_dim)
+
+
+@pytest.mark.parametrize("page_size", [48, 256])
+def test_page_sizes(check, page_size):
+    check([(page_size - 1, 1), (page_size, 1), (page_size - 2, 5)], page_size=page_size)
+
+
+def test_float16(device):
+    check_attention(device, torch.float16, "triton", MIXED)
+
+
+def test_long_contexts_in_the_shape_of_llama_3(gpu):
+    spans = [(SPLIT * decode.MAX_LANES + 1, 1), (511, 1), (0, 700), (3000, 300)]
+    check_attention(gpu, torch.bfloat16, "triton", spans, heads=32, kv_heads=8, head_dim=128)
+
+
+def test_pages_past_two_to_the_31_elements(gpu):
+    pages = 2**31 // (16 * 8 * 128) + 64
+    if torch.cuda.mem_get_info(gpu)[0] < 10 * 2**30:
+        pytest.skip("needs 10 GiB of free GPU memory")
+    backend = CudaBackend(gpu, torch.bfloat16, "triton")
+    attend = backend.attention(AttentionSpec(0, 32, 8, 128, 0.1, rotary_table(128, 1e4, None, 64)))
+    backend.allocate_pool(PoolShape(1, pages, 16, 8, 128))
+    low = shuffled_layout([(0, 1), (0, 40)], 16)
+    high = replace(low, page_tables=pages - 1 - low.page_tables)
+    qkv = torch.randn(41, 48 * 128, device=gpu, dtype=torch.bfloat16)
+
+    expected = attend(qkv.clone(), backend.prepare(low)).float().cpu()
+    assert_close(attend(qkv, backend.prepare(high)), expected)
+    assert backend._pool[0][0][-8:].any()
+    backend.allocate_pool(PoolShape(1, 1, 16, 8, 128))  # hands the memory back
