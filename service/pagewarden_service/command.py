@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import click
 
 from pagewarden_service import limits
-from pagewarden_service.flag_types import CountOrAuto, Seconds, address, size
+from pagewarden_service.flag_types import CountOrAuto, Seconds, address, device, size
 from pagewarden_service.settings import Settings
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
@@ -34,11 +34,18 @@ def _count(name: str, text: str, highest: int = _INT32_MAX) -> Callable[[_Comman
 @_flag("--model", "A hub name or a folder.", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 @_flag("--revision", "A hub model's branch, tag or commit.")
 @_flag("--listen", "Host and port. Port 0 picks one.", type=address, default="127.0.0.1:50051")
-@_choice("--device", "Where the model runs.", "auto", "cpu")
-@_choice("--dtype", "The weights' type. auto: as stored.", "auto", "bfloat16", "float16", "float32")
-@_choice("--attention", "The back end.", "auto", "cpu", "reference")
+@_flag("--device", "cpu, cuda or cuda:N. auto: a GPU if there is one.", type=device, default="auto")
+@_choice(
+    "--dtype",
+    "The weights' type, which a GPU also computes in. auto: as stored, but 16 bits on a GPU.",
+    "auto",
+    "bfloat16",
+    "float16",
+    "float32",
+)
+@_choice("--attention", "The back end.", "auto", "cpu", "reference", "triton", "flash-attn")
 @_count("--threads", "Compute threads. auto: the cores that may be used.", 1024)
-@_count("--page-size", "Tokens in a cache page. auto: 16.", 4096)
+@_count("--page-size", "Tokens in a cache page. auto: 16, or 256 with flash-attn.", 4096)
 @_count("--cache-pages", "Pages in the pool. auto: from free memory.")
 @_flag("--cache-memory", "The pool's size, such as 512MiB, instead of --cache-pages.", type=size)
 @_count("--max-context", "The context window. auto: the model's.")

@@ -30,6 +30,13 @@ def address(text: str) -> Address:
     return Address(match[1], int(match[2]))
 
 
+def device(text: str) -> str:
+    name = text.strip().lower()
+    if not re.fullmatch(r"auto|cpu|cuda(:\d{1,3})?", name, re.ASCII):
+        raise ValueError(f"{text!r} is not auto, cpu, cuda or a GPU such as cuda:1.")
+    return name
+
+
 class Seconds(click.FloatRange):
     name = "seconds"
 

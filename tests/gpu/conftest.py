@@ -39,3 +39,19 @@ def pytest_terminal_summary(terminalreporter):
     )
     for (test, reason), count in skipped.items():
         terminalreporter.line(f"{test}{f' ({count} cases)' if count > 1 else ''}: {reason}")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    from tests.support.checkpoints import write_tiny_checkpoint
+
+    return write_tiny_checkpoint(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def any_gpu():
+    """The real Gpu if there is one, and otherwise the stand-in."""
+    from pagewarden_engine.backends.cuda.device import find_gpu
+    from tests.gpu.stand_in_gpu import StandInGpu
+
+    return find_gpu("auto") or StandInGpu()

@@ -31,7 +31,9 @@ def gather_tiles(tiles: Tensor, chosen: Tensor) -> Tensor:
 def upload(values: NDArray[Any], like: Tensor) -> Tensor:
     """Sends an array to a tensor's device, without waiting for that device."""
     # A copy, because a field of a record array has strides that torch may not accept.
-    return torch.from_numpy(values.copy()).to(like.device, non_blocking=True)
+    host = torch.from_numpy(values.copy())
+    # From memory that is not pinned, CUDA may hold the copy until the model's step has finished.
+    return host.pin_memory().to(like.device, non_blocking=True) if like.is_cuda else host
 
 
 def can_inspect(tensor: Tensor) -> bool:

@@ -58,6 +58,8 @@ def serve(channel: Channel) -> None:
             reply = runner.run(plan)
         except Exception:
             reply = StepFailure(traceback.format_exc())
+            # After a CUDA fault this raises too, and ends the process: only a new one is a cure.
+            runner.wait_for_device()
         channel.send(reply)
 
 

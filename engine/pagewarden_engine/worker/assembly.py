@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from pagewarden_engine.backends.cuda.device import Gpu, find_gpu
 from pagewarden_engine.backends.interface import Backend, PoolShape, StepLayout
 from pagewarden_engine.backends.reference import ReferenceBackend
 from pagewarden_engine.checkpoint.shards import local_shards
@@ -13,9 +14,10 @@ from pagewarden_engine.errors import StartupError
 from pagewarden_engine.model.decoder import load_decoder
 from pagewarden_engine.resources import free_memory, usable_cpus
 from pagewarden_engine.sampling.sampler import Sampler
+from pagewarden_engine.worker.gpu_assembly import assemble_on_gpu
 from pagewarden_engine.worker.messages import Ready, WorkerConfig
 from pagewarden_engine.worker.pool_size import pool_pages
-from pagewarden_engine.worker.runner import Runner
+from pagewarden_engine.worker.runner import Runner, valid_ids
 
 PAGE_SIZE = 16
 MAX_RUNNING = 64
@@ -25,8 +27,29 @@ _NO_KERNELS = "the C++ kernels were not built. Install a C++ compiler, then rein
 
 
 def assemble(config: WorkerConfig, on_progress: Callable[[int, int], None]) -> tuple[Runner, Ready]:
-    model = config.model
     threads = config.threads or usable_cpus()
+    if gpu := _choose_gpu(config.device, config.attention):
+        torch.set_num_threads(threads)
+        return assemble_on_gpu(config, gpu, threads, on_progress)
+    return _assemble_on_cpu(config, threads, on_progress)
+
+
+def _choose_gpu(device: str, attention: str) -> Gpu | None:
+    if attention == "cpu":
+        if device not in ("auto", "cpu"):
+            raise StartupError(f"--attention cpu cannot run on --device {device}.")
+        return None
+    gpu = None if device == "cpu" else find_gpu(device)
+    if gpu is None and attention in ("triton", "flash-attn"):
+        cause = "--device is cpu" if device == "cpu" else "none was found"
+        raise StartupError(f"--attention {attention} needs an NVIDIA GPU, and {cause}.")
+    return gpu
+
+
+def _assemble_on_cpu(
+    config: WorkerConfig, threads: int, on_progress: Callable[[int, int], None]
+) -> tuple[Runner, Ready]:
+    model = config.model
     page_size = config.page_size or PAGE_SIZE
     max_running = config.max_running or MAX_RUNNING
     backend, attention, kernels = _choose_backend(config.attention, threads)
@@ -52,8 +75,6 @@ def assemble(config: WorkerConfig, on_progress: Callable[[int, int], None]) -> t
     zero = np.zeros(1, np.int32)
     forward(StepLayout(zero, zero, zero + 1, zero[None], zero))
 
-    valid_ids = torch.arange(model.vocab_size) < config.vocab_size
-    valid_ids[list(config.missing_ids)] = False
     fell_back = config.attention == "auto" and attention == "reference"
     ready = Ready(
         device="cpu",
@@ -68,7 +89,7 @@ def assemble(config: WorkerConfig, on_progress: Callable[[int, int], None]) -> t
         steps_in_flight=1,
         warnings=(f"Running many times slower, because {_NO_KERNELS}.",) if fell_back else (),
     )
-    return Runner(forward, Sampler(valid_ids), page_size), ready
+    return Runner(forward, Sampler(valid_ids(config)), page_size), ready
 
 
 def _choose_backend(attention: str, threads: int) -> tuple[Backend[Any, Any], str, str]:

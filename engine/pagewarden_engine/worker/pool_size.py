@@ -1,17 +1,71 @@
 """Decides how many pages the pool has."""
 
+from dataclasses import dataclass
+
 from pagewarden_engine.errors import StartupError
 from pagewarden_engine.scheduling.pages import pages_for
 from pagewarden_engine.worker.messages import WorkerConfig
 
 DEFAULT_SHARE = 0.25  # of spare memory: on a CPU, other programs need it too
-_KV_BYTES = 2 * 2  # a key and a value, of 16 bits each
+# Not all of it, because a worker that replaces this one must find room for the same pool.
+GPU_SHARE = 0.97
+GPU_MARGIN = 256 << 20  # bytes, for kernels that CUDA loads on first use
 
 
-def pool_pages(config: WorkerConfig, page_size: int, max_running: int, spare_bytes: int) -> int:
+@dataclass(frozen=True, slots=True)
+class GpuMemory:
+    """In bytes."""
+
+    free: int  # before anything is loaded
+    weights: int
+    step: int = 0  # the most that a step takes, graphs included; 0 until it is measured
+
+    @property
+    def working(self) -> int:
+        """A quarter more than was measured, since steps of other shapes fragment the memory."""
+        return self.step + self.step // 4 + GPU_MARGIN
+
+    @property
+    def spare(self) -> int:
+        return self.free - self.weights - self.working
+
+    def check_fits(self) -> None:
+        if self.spare <= 0:
+            raise StartupError(
+                f"--model: the weights take {_mib(self.weights)} and steps need at least "
+                f"{_mib(self.working)}, but the GPU has {_mib(self.free)} free."
+            )
+
+
+def gpu_pool_pages(
+    config: WorkerConfig, page_size: int, max_running: int, element_bytes: int, memory: GpuMemory
+) -> int:
+    memory.check_fits()
+    return pool_pages(
+        config,
+        page_size,
+        max_running,
+        memory.spare,
+        element_bytes=element_bytes,
+        share=GPU_SHARE,
+        once=f"the weights ({_mib(memory.weights)}) and steps ({_mib(memory.working)}) have "
+        f"their share of the GPU's {_mib(memory.free)}",
+    )
+
+
+def pool_pages(
+    config: WorkerConfig,
+    page_size: int,
+    max_running: int,
+    spare_bytes: int,
+    *,
+    element_bytes: int = 2,
+    share: float = DEFAULT_SHARE,
+    once: str = "the weights are loaded",
+) -> int:
     """Raises StartupError rather than promise pages that `spare_bytes` cannot hold."""
     model = config.model
-    page_bytes = model.layers * page_size * model.kv_heads * model.head_dim * _KV_BYTES
+    page_bytes = model.layers * page_size * model.kv_heads * model.head_dim * 2 * element_bytes
     if config.cache_pages is not None:
         flag, pages = "--cache-pages", config.cache_pages
     elif config.cache_memory is not None:
@@ -22,12 +76,16 @@ def pool_pages(config: WorkerConfig, page_size: int, max_running: int, spare_byt
             )
     else:
         most_needed = max_running * pages_for(config.max_context, page_size)
-        pages = max(min(int(spare_bytes * DEFAULT_SHARE) // page_bytes, most_needed), 1)
+        pages = max(min(int(spare_bytes * share) // page_bytes, most_needed), 1)
         flag = "--model"
 
     if pages * page_bytes > spare_bytes:
         raise StartupError(
-            f"{flag}: a pool of {pages} pages takes {pages * page_bytes / 2**20:,.0f} MiB, and "
-            f"{spare_bytes / 2**20:,.0f} MiB are left once the weights are loaded."
+            f"{flag}: a pool of {pages} pages takes {_mib(pages * page_bytes)}, and "
+            f"{_mib(spare_bytes)} are left once {once}."
         )
     return pages
+
+
+def _mib(size: int) -> str:
+    return f"{size / 2**20:,.0f} MiB"

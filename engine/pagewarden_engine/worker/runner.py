@@ -1,6 +1,6 @@
 """Runs a plan: the model over its spans, then the sampler over its draws."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import torch
@@ -9,21 +9,37 @@ from numpy.typing import NDArray
 from pagewarden_engine.backends.interface import StepLayout
 from pagewarden_engine.sampling.sampler import Sampler
 from pagewarden_engine.step import NO_SPAN, Plan, Spans, StepResult, int32s
+from pagewarden_engine.worker.messages import WorkerConfig
+
+
+def valid_ids(config: WorkerConfig) -> torch.Tensor:
+    """Which of the model's ids may be drawn, as bool [model's vocabulary]."""
+    valid = torch.arange(config.model.vocab_size) < config.vocab_size
+    valid[list(config.missing_ids)] = False
+    return valid
 
 
 class Runner:
     def __init__(
-        self, forward: Callable[[StepLayout], torch.Tensor], sampler: Sampler, page_size: int
+        self,
+        forward: Callable[[StepLayout], torch.Tensor],
+        sampler: Sampler,
+        page_size: int,
+        wait_for_device: Callable[[], None] = lambda: None,
     ) -> None:
+        self.wait_for_device = wait_for_device  # raises if the device is beyond use
         self._forward = forward
         self._sampler = sampler
         self._page_size = page_size
         self._last_tokens = int32s()
 
+    def forget(self, keys: Iterable[int]) -> None:
+        for key in keys:
+            self._sampler.close(key)
+
     def run(self, plan: Plan) -> StepResult:
         last_tokens, self._last_tokens = self._last_tokens, int32s()
-        for key in plan.closed:
-            self._sampler.close(key)
+        self.forget(plan.closed)
         for opening in plan.opened:
             self._sampler.open(opening)
 
@@ -42,6 +58,7 @@ class Runner:
             )
         )
         if not spans.size:
+            self.wait_for_device()  # or a fault in this step would be blamed on the next
             return StepResult(int32s())
 
         row_of_span = needs_logits.cumsum(dtype=np.int32) - 1

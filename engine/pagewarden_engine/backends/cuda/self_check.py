@@ -1,0 +1,125 @@
+"""Compares a back end with the reference, on a small random model with the real model's heads."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from pagewarden_engine.backends.cuda.device import CaptureError, Gpu
+from pagewarden_engine.backends.cuda.graphs import DecodeGraphs, GraphShape
+from pagewarden_engine.backends.interface import AttentionSpec, Backend, PoolShape, StepLayout
+from pagewarden_engine.backends.reference import ReferenceBackend
+from pagewarden_engine.checkpoint.config import ModelConfig
+from pagewarden_engine.model.decoder import Decoder, Layer
+from pagewarden_engine.model.rope import rotary_table
+from pagewarden_engine.scheduling.pages import pages_for
+
+# Of the worst row of logits, as a share of its length. Rounding to bfloat16 gives about 0.02.
+TOLERANCE = 0.08
+
+_VOCABULARY, _HIDDEN, _INTERMEDIATE = 256, 256, 384
+_SHORTEST, _LONGEST = 24, 1100  # tokens of context; the longest spans several splits of the keys
+_SEQUENCES = 4
+
+
+def find_mismatch(
+    gpu: Gpu,
+    backend: Backend[Any, Any],
+    model: ModelConfig,
+    dtype: torch.dtype,
+    page_size: int,
+    max_context: int,
+) -> str | None:
+    """Says how a fresh back end differs from the reference, if it does. This uses it up."""
+    window = max(max_context, _SHORTEST)
+    context = min(window, max(_LONGEST, page_size + _SHORTEST))
+    pages = _SEQUENCES * pages_for(context, page_size)
+    reference = ReferenceBackend(gpu.device, dtype)
+    decoder = _random_decoder(backend, model, dtype, context)
+    oracle = _random_decoder(reference, model, dtype, context)
+    for each in (backend, reference):
+        each.allocate_pool(PoolShape(2, pages + 1, page_size, model.kv_heads, model.head_dim))
+
+    graphs = None
+    with contextlib.suppress(CaptureError):  # the real model's capture reports it
+        shape = GraphShape([_SEQUENCES], page_size, window, _VOCABULARY, spare_page=pages)
+        graphs = DecodeGraphs(gpu, decoder.forward, shape)
+
+    for name, layout in _steps(context, page_size):
+        if graphs and graphs.covers(layout):
+            name, logits = f"{name} replayed as a graph", graphs.run(layout)
+        else:
+            logits = decoder.forward(backend.prepare(layout))
+        expected = oracle.forward(reference.prepare(layout))
+        error = float(((logits - expected).norm(dim=1) / expected.norm(dim=1)).max())
+        if not error <= TOLERANCE:  # a NaN fails too
+            return f"its logits are {error:.0%} off the reference's in {name}"
+    return None
+
+
+def _steps(context: int, page_size: int) -> Iterator[tuple[str, StepLayout]]:
+    random = np.random.default_rng(0)
+    width = pages_for(context, page_size)
+    tables = random.permutation(_SEQUENCES * width).astype(np.int32).reshape(_SEQUENCES, width)
+    long, short, single, follower = range(_SEQUENCES)
+    prompt = context - 8
+    shared = prompt // page_size
+    tables[follower, :shared] = tables[long, :shared]
+    cached = np.zeros(_SEQUENCES, np.int32)
+    cached[follower] = shared * page_size
+
+    for name, spans in [
+        ("a ragged prefill", {long: prompt, short: 5, single: 1}),
+        ("a mixed step with a prefix hit", {short: 1, long: 6, follower: 3, single: 1}),
+        ("a full decode step", {long: 1, short: 1, follower: 1, single: 1}),
+        ("a padded decode step", {follower: 1, long: 1}),
+    ]:
+        sequences, lengths = list(spans), np.array(list(spans.values()), np.int32)
+        tokens = random.integers(_VOCABULARY, size=int(lengths.sum()), dtype=np.int32)
+        every_row = np.arange(len(tokens), dtype=np.int32)
+        yield name, StepLayout(tokens, cached[sequences], lengths, tables[sequences], every_row)
+        cached[sequences] += lengths
+
+
+def _random_decoder(
+    backend: Backend[Any, Any], model: ModelConfig, dtype: torch.dtype, context: int
+) -> Decoder[Any, Any]:
+    """One layer, which uses the pool's second. Every call makes the same weights."""
+    generator = torch.Generator().manual_seed(0)
+
+    def noise(*shape: int, size: float) -> Tensor:
+        return (torch.randn(shape, generator=generator) * size).to(dtype)
+
+    def matrix(outputs: int, inputs: int, gain: float = 1.0) -> Tensor:
+        return noise(outputs, inputs, size=gain * inputs**-0.5)
+
+    def norm() -> Any:
+        return backend.add_norm(1 + noise(_HIDDEN, size=0.2), model.norm_eps)
+
+    heads, kv_heads, head_dim = model.heads, model.kv_heads, model.head_dim
+    rotary = rotary_table(head_dim, model.rope_theta, model.rope_scaling, context)
+    qkv_width = (heads + 2 * kv_heads) * head_dim
+    embed, logits = backend.vocabulary(
+        noise(_VOCABULARY, _HIDDEN, size=0.5), matrix(_VOCABULARY, _HIDDEN)
+    )
+    layer: Layer[Any, Any] = Layer(
+        attention_norm=norm(),
+        # The gain makes attention sharp, so that one wrong key among many changes the logits.
+        qkv=backend.linear(
+            matrix(qkv_width, _HIDDEN, gain=1.5),
+            noise(qkv_width, size=0.3) if model.attention_bias else None,
+        ),
+        attention=backend.attention(
+            AttentionSpec(1, heads, kv_heads, head_dim, head_dim**-0.5, rotary)
+        ),
+        attention_out=backend.linear(matrix(_HIDDEN, heads * head_dim), None),
+        mlp_norm=norm(),
+        gate_up=backend.gated_linear(
+            matrix(_INTERMEDIATE, _HIDDEN), matrix(_INTERMEDIATE, _HIDDEN)
+        ),
+        down=backend.linear(matrix(_HIDDEN, _INTERMEDIATE), None),
+    )
+    return Decoder(embed, (layer,), norm(), logits)

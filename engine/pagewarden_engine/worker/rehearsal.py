@@ -1,0 +1,82 @@
+"""Steps that a GPU worker runs before it is ready, to compile its kernels and measure its needs."""
+
+from array import array
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from pagewarden_engine.options import SamplingOptions
+from pagewarden_engine.scheduling.pages import pages_for
+from pagewarden_engine.step import NO_SPAN, Opening, Plan
+from pagewarden_engine.worker.runner import Runner
+
+_COSTLIEST = SamplingOptions(
+    temperature=0.9,
+    top_k=50,
+    top_p=0.9,
+    min_p=0.01,
+    repetition_penalty=1.1,
+    presence_penalty=0.1,
+    logit_bias={0: 1.0},
+    guidance_scale=1.5,
+    stop_ids=frozenset({0}),
+    min_tokens=1,
+    logprobs=20,
+)
+# The sampler copies the rows that an option applies to, unless that is all of them. So the worst
+# step has a few draws that go without.
+_EXCEPTIONS = (
+    replace(_COSTLIEST, temperature=0.0, logprobs=None),
+    replace(_COSTLIEST, top_k=0, top_p=1.0),
+)
+
+
+@dataclass(frozen=True, slots=True)
+class StepLimits:
+    max_running: int
+    step_tokens: int
+    max_context: int
+    page_size: int
+
+
+def rehearse(runner: Runner, limits: StepLimits, spare_page: int) -> None:
+    """Runs the largest step that the planner can make, then each kind of small one.
+
+    Every position of every span is on the spare page, so the pool need have no other.
+    """
+    for lengths in _span_lengths(limits):
+        runner.run(_plan(lengths, limits, spare_page))
+    runner.forget(range(limits.max_running))
+
+
+def _span_lengths(limits: StepLimits) -> Iterator[list[int]]:
+    # When decodes use up the budget, the oldest prefill still gets a token for each of its prompts.
+    extra = max(limits.step_tokens, limits.max_running) + 2 - limits.max_running
+    lengths = []
+    for _ in range(limits.max_running):
+        lengths.append(1 + min(extra, limits.max_context - 1))
+        extra -= lengths[-1] - 1
+    yield lengths[::-1]  # decodes lead
+    yield [2]
+    yield [1]
+
+
+def _plan(lengths: Sequence[int], limits: StepLimits, spare_page: int) -> Plan:
+    plan = Plan()
+    spans, draws, count = plan.spans, plan.draws, len(lengths)
+    for index, length in enumerate(lengths):
+        # Scratch memory follows the longest context, so one decode and one prefill fill the window.
+        start = limits.max_context - length if index in (0, count - 1) else 0
+        spans.starts.append(start)
+        spans.lengths.append(length)
+        spans.tokens.extend(array("i", [0]) * length)
+        spans.pages.extend(array("i", [spare_page]) * pages_for(start + length, limits.page_size))
+
+        exceptional = 0 < index <= len(_EXCEPTIONS)
+        options = _EXCEPTIONS[index - 1] if exceptional else _COSTLIEST
+        plan.opened.append(Opening(index, options, [0], [[]]))
+        draws.requests.append(index)
+        draws.choices.append(0)
+        draws.positions.append(0)
+        draws.spans.append(index)
+        draws.negative_spans.append(index - 1 if index else NO_SPAN)
+    return plan

@@ -1,0 +1,38 @@
+"""A Gpu that is the CPU, so that all but the thinnest layer of the GPU worker runs anywhere."""
+
+import torch
+
+
+class StandInGpu:
+    """A replay calls the captured work again, which holds the same static batch as a graph does."""
+
+    device = torch.device("cpu")
+    name = "a stand-in"
+    capability = (9, 0)
+
+    def __init__(self, free=8 << 30, taken_at_peak=64 << 20):
+        self.free = free
+        self.taken_at_peak = taken_at_peak
+        self.replays = 0
+        self.faulted = False
+
+    def wait(self):
+        if self.faulted:
+            raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    def free_memory(self):
+        return self.free
+
+    def least_free_memory(self, work):
+        work()
+        return self.free - self.taken_at_peak
+
+    def capture(self, works):
+        def replay_of(work):
+            def replay():
+                self.replays += 1
+                work()
+
+            return replay
+
+        return [replay_of(work) for work in works]

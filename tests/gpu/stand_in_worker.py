@@ -1,0 +1,29 @@
+"""The real worker on a stand-in GPU, which faults for good when the file $FAULT_FILE appears."""
+
+import os
+from importlib.util import find_spec
+from pathlib import Path
+
+from pagewarden_engine.worker import __main__ as worker
+from pagewarden_engine.worker import assembly
+from pagewarden_engine.worker.runner import Runner
+from tests.gpu import flash_stand_in
+from tests.gpu.stand_in_gpu import StandInGpu
+
+gpu, run = StandInGpu(), Runner.run
+fault_file = Path(os.environ["FAULT_FILE"])
+
+
+def faulting_run(self, plan):
+    if fault_file.exists():
+        fault_file.unlink()
+        gpu.faulted = True
+    gpu.wait()
+    return run(self, plan)
+
+
+if find_spec("flash_attn"):
+    flash_stand_in.install()
+assembly.find_gpu = lambda flag: gpu
+Runner.run = faulting_run
+worker.main()

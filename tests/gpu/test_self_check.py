@@ -1,0 +1,134 @@
+"""The self-check passes sound kernels, catches planted faults, and decides the fall back."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from pagewarden_engine.backends.cuda import backend, triton_attention
+from pagewarden_engine.backends.cuda.device import CaptureError
+from pagewarden_engine.backends.cuda.self_check import TOLERANCE, find_mismatch
+from pagewarden_engine.backends.reference import ReferenceBackend
+from pagewarden_engine.errors import StartupError
+from pagewarden_engine.worker import gpu_choice
+from tests.gpu.engine_harness import assemble_on, require_attention, worker_config
+from tests.gpu.stand_in_gpu import StandInGpu
+
+
+def plant(monkeypatch, fault, module=triton_attention):
+    attend = module.attend
+
+    def faulty(qkv, keys, values, batch, spec):
+        return attend(qkv, keys, values, *fault(batch, spec))
+
+    monkeypatch.setattr(module, "attend", faulty)
+
+
+def wrong_scale(batch, spec):
+    return batch, replace(spec, scale=spec.scale * 0.7)
+
+
+def ignores_second_pages(batch, spec):
+    first = batch.page_tables[:, :1].expand_as(batch.page_tables).contiguous()
+    return replace(batch, page_tables=first), spec
+
+
+def decodes_miss_their_own_key(batch, spec):
+    lengths = batch.key_lengths.clone()
+    lengths[: batch.decodes] = (lengths[: batch.decodes] - 1).clamp(min=1)
+    return replace(batch, key_lengths=lengths), spec
+
+
+@pytest.mark.parametrize(
+    ("fault", "step"),
+    [(ignores_second_pages, "a ragged prefill"), (decodes_miss_their_own_key, "a mixed step")],
+)
+def test_a_planted_fault_is_caught(any_gpu, tiny_model, monkeypatch, fault, step):
+    plant(monkeypatch, fault)
+    faulty = backend.CudaBackend(any_gpu.device, torch.float16, "triton")
+    model = worker_config(tiny_model).model
+    assert step in find_mismatch(any_gpu, faulty, model, torch.float16, 16, 28)
+
+
+def test_a_graph_that_replays_nothing_is_caught(any_gpu, tiny_model, monkeypatch):
+    def capture(works):
+        works[0]()
+        return [lambda: None]
+
+    monkeypatch.setattr(any_gpu, "capture", capture)
+    sound = backend.CudaBackend(any_gpu.device, torch.float16, "triton")
+    model = worker_config(tiny_model).model
+    assert "as a graph" in find_mismatch(any_gpu, sound, model, torch.float16, 16, 24)
+
+
+class RoundingBackend(ReferenceBackend):
+    """Rounds the result of every operation to bfloat16, which the interpreter cannot do."""
+
+    def __init__(self):
+        super().__init__("cpu", torch.bfloat16)
+        for name in ("add_norm", "linear", "gated_linear", "attention"):
+            setattr(self, name, self._rounding(getattr(self, name)))
+
+    @staticmethod
+    def _rounding(build):
+        def build_rounding(*weights):
+            operation = build(*weights)
+            return lambda *inputs: operation(*inputs).bfloat16().float()
+
+        return build_rounding
+
+
+class NoGraphs(StandInGpu):
+    def capture(self, works):
+        raise CaptureError
+
+
+def test_bfloat16_rounding_passes_with_room_to_spare(tiny_model, monkeypatch):
+    monkeypatch.setattr("pagewarden_engine.backends.cuda.self_check.TOLERANCE", TOLERANCE / 3)
+    model = replace(worker_config(tiny_model).model, heads=8, kv_heads=2, head_dim=128)
+    assert find_mismatch(NoGraphs(), RoundingBackend(), model, torch.bfloat16, 16, 8192) is None
+
+
+def test_auto_falls_back_one_step_at_a_time(any_gpu, tiny_model, monkeypatch):
+    require_attention("flash-attn")
+    from pagewarden_engine.backends.cuda import flash_attention
+
+    plant(monkeypatch, wrong_scale, flash_attention)
+    config = worker_config(tiny_model, attention="auto", max_context=8)
+    chosen = gpu_choice.choose_backend(config, any_gpu, torch.float16)
+    assert (chosen.attention, chosen.page_size) == ("triton", 16)
+    (warning,) = chosen.warnings
+    assert warning.startswith("Not using flash-attn: it failed the self-check: its logits are")
+
+
+def test_auto_ends_at_the_reference(any_gpu, tiny_model, monkeypatch):
+    def broken(*arguments):
+        raise RuntimeError("Failed to find C compiler.\nMore lines.")
+
+    monkeypatch.setattr(backend, "add_norm", broken)
+    monkeypatch.setattr(gpu_choice, "find_spec", lambda name: None)
+    _, ready = assemble_on(any_gpu, worker_config(tiny_model, attention="auto"))
+    assert ready.attention == "reference"
+    assert ready.warnings == (
+        "Not using triton: it failed the self-check with RuntimeError: Failed to find C compiler.",
+        "Running many times slower, on the reference back end.",
+    )
+
+
+def test_a_named_back_end_fails_before_the_weights_load(any_gpu, tiny_model, monkeypatch):
+    plant(monkeypatch, wrong_scale)
+    with pytest.raises(StartupError, match=r"^--attention triton: it failed the self-check.*\.$"):
+        assemble_on(any_gpu, worker_config(tiny_model), lambda *_: pytest.fail("it loaded"))
+
+
+def test_a_crashed_device_ends_the_search(tiny_model, monkeypatch):
+    gpu = StandInGpu()
+
+    def crash(*arguments):
+        gpu.faulted = True
+        gpu.wait()
+
+    monkeypatch.setattr(backend, "add_norm", crash)
+    monkeypatch.setattr(gpu_choice, "find_spec", lambda name: None)
+    with pytest.raises(StartupError, match="triton crashed the GPU"):
+        assemble_on(gpu, worker_config(tiny_model, attention="auto"))

@@ -1,0 +1,121 @@
+"""Flags that cannot work together, and the sizing of the pool."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from pagewarden_engine.errors import StartupError
+from pagewarden_engine.options import RequestSpec
+from pagewarden_engine.worker import gpu_assembly
+from pagewarden_engine.worker.assembly import assemble
+from pagewarden_engine.worker.gpu_choice import compute_type
+from pagewarden_engine.worker.pool_size import GpuMemory, gpu_pool_pages
+from pagewarden_engine.worker.runner import Runner
+from tests.gpu.engine_harness import assemble_on, generate, scheduler_for, worker_config
+from tests.gpu.stand_in_gpu import StandInGpu
+
+MIB, GIB = 1 << 20, 1 << 30
+
+
+def must_not_load(done, total):
+    pytest.fail("the weights were being loaded")
+
+
+@pytest.mark.parametrize(
+    ("flags", "line"),
+    [
+        ({"device": "cpu"}, "--attention triton needs an NVIDIA GPU, and --device is cpu"),
+        ({"device": "cuda", "attention": "cpu"}, "--attention cpu cannot run on --device cuda"),
+        ({"device": "cuda:99"}, "--device cuda:99: "),
+    ],
+)
+def test_an_impossible_device_is_one_line(tiny_model, flags, line):
+    with pytest.raises(StartupError, match=f"^{line}.*$"):
+        assemble(worker_config(tiny_model, **flags), must_not_load)
+
+
+@pytest.mark.parametrize(
+    ("flags", "line"),
+    [
+        ({"page_size": 7}, "--attention triton: .*page size.* not 7"),
+        ({"dtype": "float32"}, "--attention triton: .*not float32"),
+        ({"attention": "reference", "cache_memory": 9 * GIB}, "--cache-memory: .* 9,216 MiB"),
+    ],
+)
+def test_an_impossible_setting_is_one_line(tiny_model, flags, line):
+    with pytest.raises(StartupError, match=f"^{line}.*$"):
+        assemble_on(StandInGpu(), worker_config(tiny_model, **flags), must_not_load)
+
+
+@pytest.mark.parametrize(
+    ("stored", "expected"),
+    [("float32", "bfloat16"), ("bfloat16", "bfloat16"), ("float16", "float16")],
+)
+def test_auto_computes_in_16_bits(tiny_model, stored, expected):
+    config = worker_config(tiny_model, dtype="auto")
+    config = replace(config, model=replace(config.model, dtype=stored))
+    assert compute_type(config, StandInGpu()) == expected
+
+
+@pytest.fixture
+def llama_8b(tiny_model):
+    config = worker_config(tiny_model, max_context=8192)
+    shape = {"layers": 32, "heads": 32, "kv_heads": 8, "head_dim": 128, "vocab_size": 128256}
+    model = replace(config.model, hidden_size=4096, intermediate_size=14336, **shape)
+    return replace(config, model=model)
+
+
+def test_the_pool_takes_what_weights_and_steps_leave(llama_8b):
+    memory = GpuMemory(free=78 * GIB, weights=15 * GIB, step=3 * GIB)
+    pages = gpu_pool_pages(llama_8b, 16, 256, 2, memory)
+    assert pages == int(59 * 512 * 0.97)  # 2 MiB a page; steps take 3.75 GiB, and 0.25 is margin
+    assert gpu_pool_pages(llama_8b, 16, 2, 2, memory) == 2 * 8192 // 16
+
+    # A worker that replaces this one is told the number, and may find a little less free.
+    again = replace(llama_8b, cache_pages=pages)
+    assert gpu_pool_pages(again, 16, 256, 2, replace(memory, free=77 * GIB)) == pages
+
+
+def test_a_model_that_is_too_big_is_refused_before_loading(llama_8b):
+    with pytest.raises(StartupError) as refusal:
+        assemble_on(StandInGpu(free=12 * GIB), llama_8b, must_not_load)
+    assert str(refusal.value) == (
+        "--model: the weights take 15,317 MiB and steps need at least 256 MiB, "
+        "but the GPU has 12,288 MiB free."
+    )
+
+
+def test_the_measured_step_counts_against_the_pool(tiny_model):
+    config = worker_config(tiny_model, attention="reference", cache_memory=400 * MIB)
+    with pytest.raises(StartupError, match=r"^--cache-memory: .* 400 MiB, .* steps \(756 MiB\)"):
+        assemble_on(StandInGpu(free=GIB, taken_at_peak=400 * MIB), config)
+
+
+def test_running_out_of_memory_at_start_up_is_one_line(tiny_model, monkeypatch):
+    def exhaust(*arguments, **keywords):
+        raise torch.OutOfMemoryError("CUDA out of memory.\nAdvice.")
+
+    monkeypatch.setattr(gpu_assembly, "rehearse", exhaust)
+    with pytest.raises(StartupError, match=r"^--model: .*8,192 MiB free.*--step-tokens.*$"):
+        assemble_on(StandInGpu(), worker_config(tiny_model, attention="reference"))
+
+
+@pytest.mark.parametrize(("max_running", "step_tokens"), [(6, 2), (6, 40), (2, 1000)])
+def test_no_planned_step_is_larger_than_the_rehearsed_one(
+    tiny_model, monkeypatch, max_running, step_tokens
+):
+    sizes, run = [], Runner.run
+
+    def measured(self, plan):
+        sizes.append((len(plan.spans.tokens), len(plan.spans.starts), len(plan.draws.spans)))
+        return run(self, plan)
+
+    monkeypatch.setattr(Runner, "run", measured)
+    flags = {"attention": "reference", "max_running": max_running, "step_tokens": step_tokens}
+    runner, ready = assemble_on(StandInGpu(), worker_config(tiny_model, **flags))
+    rehearsed = sizes[0]
+    specs = [RequestSpec(([10 + index] * (1 + 9 * (index % 4)),), 4) for index in range(12)]
+    specs += [RequestSpec(([5] * 9, [6] * 7), 3), RequestSpec(([7] * 20,), 3, choices=2)]
+    generate(runner.run, scheduler_for(ready), specs)
+    assert tuple(map(max, zip(*sizes, strict=True))) == rehearsed
