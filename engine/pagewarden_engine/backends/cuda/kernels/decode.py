@@ -13,6 +13,7 @@ from torch import Tensor
 from pagewarden_engine.backends.cuda.batch import CudaBatch
 from pagewarden_engine.backends.cuda.kernels.softmax import (
     LOG2_E,
+    STAGES,
     attend_range,
     empty_state,
     pad_for_dot,
@@ -67,7 +68,7 @@ def attend_decodes(
         page_size=key_pool.shape[1],
         key_tile=64 if padded_dim <= 128 else 32,
         num_warps=4,
-        num_stages=3,
+        num_stages=STAGES,
         **shared,
     )
     _merge[(spec.heads, batch.decodes)](

@@ -7,6 +7,7 @@ from torch import Tensor
 from pagewarden_engine.backends.cuda.batch import CudaBatch
 from pagewarden_engine.backends.cuda.kernels.softmax import (
     LOG2_E,
+    STAGES,
     attend_range,
     empty_state,
     pad_for_dot,
@@ -26,7 +27,7 @@ def attend_prefills(
     group = spec.heads // spec.kv_heads
     padded_dim = pad_for_dot(spec.head_dim)
     # These fit the 99 KiB of shared memory on sm86 and sm89, the least of any supported GPU.
-    row_tile, key_tile, warps = (128, 64, 8) if padded_dim <= 128 else (64, 32, 4)
+    row_tile, key_tile, warps = (128, 64, 8) if padded_dim <= 128 else (64, 16, 4)
     spans = batch.key_lengths.shape[0] - batch.decodes
     _prefill[(triton.cdiv(batch.max_query_length * group, row_tile), spec.kv_heads, spans)](
         qkv,
@@ -48,7 +49,7 @@ def attend_prefills(
         row_tile=row_tile,
         key_tile=key_tile,
         num_warps=warps,
-        num_stages=3,
+        num_stages=STAGES,
     )
 
 

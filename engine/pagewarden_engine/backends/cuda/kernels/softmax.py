@@ -7,6 +7,9 @@ import triton.language as tl
 
 LOG2_E = math.log2(math.e)  # scores are scaled by this, since the hardware's exponential is base 2
 SMALLEST_DOT = 16  # each side of a tl.dot is at least this long
+# Triton divides its pipeline between the load of page ids and the loads that depend on it. With
+# fewer stages than this, the next tile of keys is not fetched while the present one is in use.
+STAGES = 5
 
 
 def pad_for_dot(length: int) -> int:
