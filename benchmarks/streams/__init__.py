@@ -1,0 +1,1 @@
+"""How many tokens a second the server process can deliver, whatever the model costs."""
