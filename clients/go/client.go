@@ -47,7 +47,7 @@ func NewClient(target string, options ...Option) (*Client, error) {
 func (c *Client) Close() error { return c.replicas.close() }
 
 // Cancel ends a request, whichever client sent it, and returns once its pages are settled. It asks
-// every replica. Found is false if none of those that answered had the request.
+// every replica. Found is false if none had the request, those that are unavailable aside.
 func (c *Client) Cancel(ctx context.Context, requestID string) (*pb.CancelResponse, error) {
 	ctx, end := c.begin(ctx)
 	defer end()
@@ -114,7 +114,7 @@ func (c *Client) begin(ctx context.Context) (context.Context, context.CancelFunc
 func unary[T any](ctx context.Context, c *Client, rpc call[T]) (T, error) {
 	ctx, end := c.begin(ctx)
 	defer end()
-	return onAny(ctx, c.replicas, rpc)
+	return onAny(ctx, c.replicas, rpc, rpc)
 }
 
 // inference binds a method of the generated client to its request.

@@ -184,8 +184,12 @@ func fromServer(err error) bool {
 	return ok
 }
 
+func busy(err error) bool {
+	_, ok := errors.AsType[*CacheBusyError](err)
+	return ok
+}
+
 // temporary reports whether another replica could accept what this one did not.
 func temporary(err error) bool {
-	_, busy := errors.AsType[*CacheBusyError](err)
-	return busy || status.Code(err) == codes.Unavailable
+	return busy(err) || status.Code(err) == codes.Unavailable
 }

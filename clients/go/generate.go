@@ -11,6 +11,7 @@ import (
 
 	"google.golang.org/grpc"
 	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/durationpb"
 
 	pb "pagewarden.invalid/pagewarden/pagewardenv1"
 )
@@ -29,7 +30,8 @@ func (c *Client) Generate(ctx context.Context, request *pb.GenerateRequest) iter
 	return func(yield func(*pb.GenerateResponse, error) bool) {
 		ctx, end := c.begin(ctx)
 		defer end()
-		stream, err := onAny(ctx, c.replicas, admit(withID(request)))
+		named := withID(request)
+		stream, err := onAny(ctx, c.replicas, admit(named), admitAtOnce(named))
 		if err != nil {
 			yield(nil, err)
 			return
@@ -68,6 +70,15 @@ func admit(request *pb.GenerateRequest) call[admittedStream] {
 		}
 		first, err := stream.Recv()
 		return admittedStream{first, stream}, err
+	}
+}
+
+// admitAtOnce is for a request that has had its wait, and must not queue again at every replica.
+func admitAtOnce(request *pb.GenerateRequest) call[admittedStream] {
+	return func(ctx context.Context, conn grpc.ClientConnInterface, options ...grpc.CallOption) (admittedStream, error) {
+		impatient := proto.CloneOf(request)
+		impatient.MaxQueueTime = durationpb.New(0)
+		return admit(impatient)(ctx, conn, options...)
 	}
 }
 

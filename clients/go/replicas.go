@@ -172,12 +172,16 @@ func direct[T any](ctx context.Context, r *replicas, address string, rpc call[T]
 //
 // gRPC's retries come first, but they are not enough. Concurrent calls share round_robin's turn, so
 // every attempt of one call can land on the same full replica. And when no replica is healthy,
-// gRPC reaches none, so none can say why. Hence, once it gives up, each replica is asked directly.
-func onAny[T any](ctx context.Context, r *replicas, rpc call[T]) (T, error) {
+// gRPC reaches none, so none can say why. Hence, once it gives up, each replica is asked directly:
+// with afterBusy in place of rpc, if the call was refused as busy.
+func onAny[T any](ctx context.Context, r *replicas, rpc, afterBusy call[T]) (T, error) {
 	var last peer.Peer
 	result, err := rpc(ctx, r.balanced, grpc.Peer(&last))
 	if err = typed(ctx, err); !temporary(err) {
 		return result, err
+	}
+	if busy(err) {
+		rpc = afterBusy
 	}
 	addresses, listErr := r.list(ctx)
 	if listErr != nil && !temporary(listErr) {
@@ -203,7 +207,7 @@ func onAny[T any](ctx context.Context, r *replicas, rpc call[T]) (T, error) {
 }
 
 // onEvery runs a call on all replicas at once. It returns an answer that is positive if there is
-// one, else any answer, and an error only if there is none or ctx cut the search short.
+// one. A negative answer counts only if every replica that gave none is unavailable.
 func onEvery[T any](ctx context.Context, r *replicas, rpc call[T], positive func(T) bool) (T, error) {
 	var none T
 	addresses, err := r.list(ctx)
@@ -220,7 +224,7 @@ func onEvery[T any](ctx context.Context, r *replicas, rpc call[T], positive func
 	if i := slices.IndexFunc(answers, positive); i >= 0 {
 		return answers[i], nil
 	}
-	if i := slices.IndexFunc(errs, cutShort); i >= 0 {
+	if i := slices.IndexFunc(errs, inconclusive); i >= 0 {
 		return none, errs[i]
 	}
 	if i := slices.Index(errs, nil); i >= 0 {
@@ -229,9 +233,7 @@ func onEvery[T any](ctx context.Context, r *replicas, rpc call[T], positive func
 	return none, errs[max(0, slices.IndexFunc(errs, fromServer))]
 }
 
-func cutShort(err error) bool {
-	return errors.Is(err, context.Canceled) || errors.Is(err, context.DeadlineExceeded)
-}
+func inconclusive(err error) bool { return err != nil && status.Code(err) != codes.Unavailable }
 
 // connectedPeers is a [stats.Handler] that knows where the open connections lead.
 type connectedPeers struct {

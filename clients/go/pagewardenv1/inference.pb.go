@@ -178,8 +178,8 @@ type GenerateRequest struct {
 	MaxQueueTime *durationpb.Duration `protobuf:"bytes,14,opt,name=max_queue_time,json=maxQueueTime,proto3" json:"max_queue_time,omitempty"`
 	// Requests with different salts share no cached pages. At most 256 bytes. Default: empty.
 	CacheSalt string `protobuf:"bytes,15,opt,name=cache_salt,json=cacheSalt,proto3" json:"cache_salt,omitempty"`
-	// Among waiting requests, higher starts first; any value. A second of waiting counts as one
-	// more, so a low priority is not starved. Running requests are never displaced. Default: 0.
+	// Among waiting requests, higher starts first; any value. Five seconds of waiting count as one
+	// more, so a low priority is not starved. It never displaces a running request. Default: 0.
 	Priority      int32 `protobuf:"varint,16,opt,name=priority,proto3" json:"priority,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

@@ -1,0 +1,146 @@
+"""The Go client against real servers. The assertions are in clients/go/*_test.go."""
+
+import os
+import subprocess
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
+
+import pytest
+
+from tests.support.certificates import write_certificates
+from tests.support.faults import Switches
+from tests.support.programs import require
+from tests.support.server import REPOSITORY, ServerProcess
+
+MODULE = REPOSITORY / "clients" / "go"
+
+
+class Replica(NamedTuple):
+    server: ServerProcess
+    switches: Switches
+
+
+def run(*command, **variables):
+    # Without the caller's collector, which the example would export to.
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("OTEL_")}
+    result = subprocess.run(
+        command, cwd=MODULE, env=inherited | variables, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.fixture(scope="module")
+def go_test(tmp_path_factory):
+    binary = tmp_path_factory.mktemp("go") / "tests"
+    run(require("go"), "test", "-c", "-tags=interop", "-o", binary)
+
+    def go_test(name, *servers, **variables):
+        for position, server in zip(("FIRST", "SECOND"), servers, strict=False):
+            variables[f"{position}_REPLICA"] = server.address
+            variables[f"{position}_PID"] = str(server.process.pid)
+        output = run(binary, f"-test.run=^Test{name}$", "-test.v", "-test.timeout=2m", **variables)
+        assert f"--- PASS: Test{name} " in output
+
+    return go_test
+
+
+@pytest.fixture(scope="module")
+def replica_on(go_test, tiny_model, tmp_path_factory):
+    @contextmanager
+    def replica_on(address):
+        switches = Switches(tmp_path_factory.mktemp("switches"))
+        options = {"listen": address, "cache_pages": 32, "max_running": 32, "drain_timeout": 600}
+        with ServerProcess(tiny_model, **options, **switches.server_options) as server:
+            yield Replica(server, switches)
+
+    return replica_on
+
+
+def beside(replica, host):
+    """Replicas behind one DNS name share a port."""
+    return f"{host}:{replica.server.address.rpartition(':')[2]}"
+
+
+@pytest.fixture(scope="module")
+def shared_pair(replica_on):
+    with replica_on("127.0.0.1:0") as first, replica_on(beside(first, "127.0.0.2")) as second:
+        first.server.ready()
+        second.server.ready()
+        yield first, second
+
+
+@pytest.fixture
+def pair(shared_pair):
+    yield shared_pair
+    for replica in shared_pair:
+        replica.server.assert_idle()
+
+
+@pytest.fixture
+def doomed(pair, replica_on):
+    """One more replica, for a test to end."""
+    with replica_on(beside(pair[0], "127.0.0.3")) as replica:
+        replica.server.ready()
+        yield replica
+
+
+@pytest.mark.parametrize("name", ["Attempts", "Headers", "LargestResponse", "BadSettings"])
+def test_with_no_real_server(go_test, name):
+    go_test(name)
+
+
+@pytest.mark.parametrize("name", ["Stream", "QuoteAndTokenize", "Refusals"])
+def test_one_replica(go_test, pair, name):
+    go_test(name, pair[0].server)
+
+
+@pytest.mark.parametrize("name", ["Busy", "LeavingCancels", "CancelFindsItsRequest"])
+def test_while_requests_run(go_test, pair, name):
+    with ExitStack() as stack:
+        for replica in pair:
+            stack.enter_context(replica.switches.on("slow"))
+        go_test(name, *(replica.server for replica in pair))
+
+
+def test_with_one_replica_full_every_request_succeeds_on_the_other(go_test, pair):
+    with pair[0].switches.on("hold_step"):
+        go_test("OneFull", *(replica.server for replica in pair))
+
+
+def test_with_one_replica_killed_new_requests_succeed(go_test, pair, doomed):
+    go_test("OneKilled", doomed.server, pair[1].server)
+
+
+def test_a_draining_replica_says_so_and_is_reached_by_cancel(go_test, pair, doomed):
+    with doomed.switches.on("slow"):
+        go_test("Draining", doomed.server, pair[1].server)
+    assert doomed.server.process.wait(60) == 0
+
+
+def test_a_loading_server_says_so(go_test, launch, tmp_path):
+    switches = Switches(tmp_path)
+    with switches.on("hold_start"):
+        go_test("Starting", launch(cache_pages=32, **switches.server_options))
+
+
+def test_mutual_tls_and_a_key(go_test, launch, tmp_path):
+    write_certificates(tmp_path)
+    key = "0123456789abcdef" * 2
+    (tmp_path / "keys").write_text(f"tenant {key}\n")
+    server = launch(
+        cache_pages=32,
+        tls_cert=tmp_path / "server.pem",
+        tls_key=tmp_path / "server.key",
+        tls_client_ca=tmp_path / "ca.pem",
+        api_keys_file=tmp_path / "keys",
+    )
+    go_test("Access", server.ready(), CERTIFICATES=str(tmp_path), API_KEY=key)
+
+
+def test_the_example_streams_a_chat(pair):
+    server = pair[0].server
+    before = server.client.cache_stats().completion_tokens
+    text = run(require("go"), "run", "./example", "-server", server.address, "-prompt", "Hi")
+    assert text.endswith("\n")
+    assert server.client.cache_stats().completion_tokens > before
