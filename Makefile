@@ -13,7 +13,7 @@ GO_PLUGINS := .venv-protos/go-$(PROTOC_GEN_GO)-$(PROTOC_GEN_GO_GRPC)
 GO_OPTIONS := module=$(GO_MODULE),M$(PROTO:protos/%=%)=$(GO_MODULE)/pagewardenv1
 KERNEL_SOURCES := CMakeLists.txt $(shell find engine/pagewarden_engine/backends/cpu/csrc -type f)
 
-.PHONY: run test test-gpu flash-layer lint lint-go format protos check-protos bench bench-streams bench-gpu install clean
+.PHONY: run simulate test test-gpu flash-layer lint lint-go format protos check-protos bench bench-streams bench-gpu install clean
 
 run: install  ## Serve the default model. Flags go in ARGS="--model ..."
 	$(BIN)/pagewarden serve $(ARGS)
@@ -46,6 +46,9 @@ lint-go:
 format: install
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
+
+simulate: install  ## A million simulated requests
+	$(BIN)/python -m tests.simulation $(ARGS)
 
 bench: install  ## LLAMA_SERVER=path compares with llama.cpp
 	$(BIN)/python -m benchmarks $(if $(LLAMA_SERVER),--llama-server "$(LLAMA_SERVER)") $(ARGS)

@@ -10,6 +10,7 @@ import structlog
 
 from pagewarden_engine.errors import EngineUnavailableError, RequestError
 from pagewarden_engine.options import RequestSpec
+from pagewarden_engine.scheduling.admission import Quote
 from pagewarden_engine.scheduling.request import Choice, Request, State
 from pagewarden_engine.scheduling.scheduler import Scheduler
 from pagewarden_engine.step import StepFailure
@@ -43,20 +44,26 @@ class Engine:
         self._work = asyncio.Event()
         self._fault: asyncio.Future[None] = self._loop.create_future()
 
-    def submit(self, spec: RequestSpec, on_change: Callable[[], None]) -> Request:
+    def submit(self, spec: RequestSpec, deadline: float, on_change: Callable[[], None]) -> Request:
         """Admits or queues a request, or raises a RequestError.
 
+        The deadline is on the monotonic clock.
         `on_change` is called soon after the request has news, the last time once it is settled.
         """
         if not self.available:
             raise EngineUnavailableError
         with self._changing() as now:
-            request = self.scheduler.submit(spec, now)
+            request = self.scheduler.submit(spec, now, deadline)
             self._watchers[request.key] = on_change
             if request.state is State.QUEUED:
                 timer = self._loop.call_later(spec.max_queue_time, self._time_out, request)
                 self._queue_timers[request.key] = timer
             return request
+
+    def quote(self, spec: RequestSpec) -> Quote:
+        if not self.available:
+            raise EngineUnavailableError
+        return self.scheduler.quote(spec, time.monotonic())
 
     def stop_choice(self, request: Request, choice: Choice) -> None:
         with self._changing() as now:
@@ -69,7 +76,7 @@ class Engine:
     def refuse_queued(self, error: RequestError) -> None:
         with self._changing() as now:
             queued = [each for each in self.scheduler.waiting if each.state is State.QUEUED]
-            self.scheduler.fail_all(queued, error, now)
+            self.scheduler.fail(queued, error, now)
 
     async def run(self) -> None:
         """Serves until cancelled. If it raises, the caller must end every stream and exit."""

@@ -31,6 +31,7 @@ class BusyCause(StrEnum):
     NO_WAIT = "no_wait"
     QUEUE_FULL = "queue_full"
     QUEUE_TIMEOUT = "queue_timeout"
+    WOULD_BE_LATE = "would_be_late"
 
 
 @dataclass(eq=False)
@@ -40,6 +41,7 @@ class CacheBusyError(RequestError):
     cause: BusyCause
     required_pages: int
     available_pages: int
+    estimated_wait: float  # seconds
 
 
 class DrainingError(RequestError):

@@ -33,6 +33,8 @@ class RequestSpec:
     sampling: SamplingOptions = SamplingOptions()
     cache_scope: bytes = b""  # requests share pages only within one scope
     max_queue_time: float = 0.0  # seconds
+    priority: int = 0
+    has_stop_strings: bool = False  # so its caller may stop a choice before the budget
 
     @property
     def sequences(self) -> int:

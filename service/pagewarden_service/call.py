@@ -35,7 +35,7 @@ class Call:
         self.request: Request | None = None  # the engine's, once it is tokenized
         self.streams: list[ChoiceStream] = []
         self._request_id = request_id
-        self._valid = valid
+        self.valid = valid
         self._runtime = runtime
         self._replica_id = replica_id
         self._on_settled = on_settled
@@ -44,10 +44,10 @@ class Call:
         self._cancelled = False
         self._error: ApiError | None = None
 
-    async def responses(self) -> AsyncGenerator[pb.GenerateResponse, None]:
+    async def responses(self, deadline: float) -> AsyncGenerator[pb.GenerateResponse, None]:
         job = await self._prepare()
         if job is None:
-            for index in range(self._valid.choices):
+            for index in range(self.valid.choices):
                 cancelled = pb.GenerateResponse(
                     index=index, finish_reason=pb.FINISH_REASON_CANCELLED
                 )
@@ -55,7 +55,7 @@ class Call:
             return
 
         engine = self._runtime.engine
-        request = self.request = engine.submit(job.spec, self._on_change)
+        request = self.request = engine.submit(job.spec, deadline, self._on_change)
         codec = self._runtime.model.codec
         self.streams = [ChoiceStream(choice, job, codec) for choice in request.choices]
         unfinished = self.streams
@@ -104,7 +104,7 @@ class Call:
 
     async def _prepare(self) -> Job | None:
         """None if the request was cancelled meanwhile."""
-        job = self._runtime.preparer.prepare(self._valid)
+        job = self._runtime.preparer.prepare(self.valid)
         job.add_done_callback(lambda _: self._news.set())
         try:
             await self._news.wait()
@@ -129,7 +129,7 @@ class Call:
     def _sign(self, response: pb.GenerateResponse) -> pb.GenerateResponse:
         response.request_id = self._request_id
         if response.finish_reason:
-            response.seed = self._valid.sampling.seed
+            response.seed = self.valid.sampling.seed
             response.replica_id = self._replica_id
             response.usage.SetInParent()
             if request := self.request:

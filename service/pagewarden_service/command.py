@@ -2,16 +2,17 @@
 
 from collections.abc import Callable
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
 
 from pagewarden_service import limits
-from pagewarden_service.flag_types import CountOrAuto, Seconds, address, device, size
+from pagewarden_service.flag_types import CountOrAuto, Number, Seconds, address, device, size
 from pagewarden_service.settings import Settings
 
 _Command = TypeVar("_Command", bound=Callable[..., Any])
-_SERVER_PACKAGES = ("torch", "tokenizers", "safetensors", "structlog", "grpc_reflection")
+_SERVER_PACKAGES = ("torch", "tokenizers", "safetensors", "structlog", "prometheus_client")
 _INT32_MAX = 2**31 - 1
 _DAY = 86_400
 
@@ -71,11 +72,28 @@ def _count(name: str, text: str, highest: int = _INT32_MAX) -> Callable[[_Comman
     default=120,
 )
 @_flag(
+    "--stall-timeout",
+    "A stream whose client reads nothing for this long is ended.",
+    type=Seconds(0, _DAY, min_open=True),
+    default=30,
+)
+@_flag(
     "--drain-timeout",
     "How long running streams get to finish after SIGTERM.",
     type=Seconds(0, _DAY),
     default=25,
 )
+@_flag(
+    "--overcommit",
+    "Reserve only 1/F of each budget, and pause requests when pages run short.",
+    type=Number(1, 1024),
+    default=1,
+)
+@_flag("--metrics-listen", "Host and port for /metrics, /livez and /readyz.", type=address)
+@_flag("--tls-cert", "The server's PEM certificate chain.", type=Path)
+@_flag("--tls-key", "The PEM key of --tls-cert.", type=Path)
+@_flag("--tls-client-ca", "Require client certificates from these PEM authorities.", type=Path)
+@_flag("--api-keys-file", "Require a key from this file of `tenant key` lines.", type=Path)
 @_choice("--log-level", "The least severe lines to log.", "info", "debug", "warning", "error")
 @_choice("--log-format", "auto: JSON unless on a terminal.", "auto", "json", "text")
 def serve(**flags: Any) -> None:
@@ -86,6 +104,10 @@ def serve(**flags: Any) -> None:
     settings = Settings(**flags)
     if settings.cache_pages is not None and settings.cache_memory is not None:
         raise click.UsageError("Give --cache-pages or --cache-memory, not both.")
+    if (settings.tls_cert is None) != (settings.tls_key is None):
+        raise click.UsageError("Give both --tls-cert and --tls-key, or neither.")
+    if settings.tls_client_ca and not settings.tls_cert:
+        raise click.UsageError("--tls-client-ca needs --tls-cert and --tls-key.")
     if not all(map(find_spec, _SERVER_PACKAGES)):
         raise click.ClickException(
             'The server is not installed. In the repository, run: pip install ".[server]"'

@@ -11,7 +11,26 @@ from grpc import StatusCode
 from pagewarden_engine import errors as engine
 
 DOMAIN = "pagewarden"
-RETRY_DELAY = 1.0  # seconds
+_CODES = {
+    "INVALID_REQUEST": StatusCode.INVALID_ARGUMENT,
+    "PROMPT_TOO_LONG": StatusCode.INVALID_ARGUMENT,
+    "EXCEEDS_CACHE_CAPACITY": StatusCode.FAILED_PRECONDITION,
+    "NO_CHAT_TEMPLATE": StatusCode.FAILED_PRECONDITION,
+    "CACHE_BUSY": StatusCode.RESOURCE_EXHAUSTED,
+    "DUPLICATE_REQUEST_ID": StatusCode.ALREADY_EXISTS,
+    "SLOW_CONSUMER": StatusCode.ABORTED,
+    "STARTING": StatusCode.UNAVAILABLE,
+    "DRAINING": StatusCode.UNAVAILABLE,
+    "ENGINE_UNAVAILABLE": StatusCode.UNAVAILABLE,
+    "UNAUTHENTICATED": StatusCode.UNAUTHENTICATED,
+    "INTERNAL": StatusCode.INTERNAL,
+}
+REASONS = frozenset(_CODES)
+
+# In seconds. A forecast assumes whole budgets, which few requests use, so a long one is cut short.
+MIN_RETRY_DELAY, RETRY_DELAY, MAX_RETRY_DELAY = 0.05, 1.0, 30.0
+# gRPC waits out the pushback even to try another replica, which may be idle.
+MAX_PUSHBACK = 1.0
 _MAX_VIOLATIONS = 6  # keeps the trailers under 4 KB
 
 
@@ -25,11 +44,14 @@ class ApiError(Exception):
     """An error in the form that the contract promises. Only these reach a client."""
 
     reason: str
-    code: StatusCode
     message: str
     metadata: Mapping[str, int | str] = field(default_factory=dict)
     violations: Sequence[Violation] = ()
     retry_delay: float | None = None
+
+    @property
+    def code(self) -> StatusCode:
+        return _CODES[self.reason]
 
     def trailers(self, replica_id: str) -> tuple[tuple[str, str | bytes], ...]:
         metadata = {key: str(value) for key, value in self.metadata.items()}
@@ -45,11 +67,11 @@ class ApiError(Exception):
             details.append(bad_request)
         pushback: tuple[tuple[str, str], ...] = ()
         if self.retry_delay is not None:
-            milliseconds = round(self.retry_delay * 1000)
             retry = error_details_pb2.RetryInfo()
-            retry.retry_delay.FromMilliseconds(milliseconds)
+            retry.retry_delay.FromMilliseconds(round(self.retry_delay * 1000))
             details.append(retry)
-            if self.code is StatusCode.RESOURCE_EXHAUSTED:
+            if self.reason == "CACHE_BUSY":
+                milliseconds = round(min(self.retry_delay, MAX_PUSHBACK) * 1000)
                 pushback = (("grpc-retry-pushback-ms", str(milliseconds)),)
 
         status = status_pb2.Status(code=self.code.value[0], message=self.message)
@@ -61,13 +83,12 @@ class ApiError(Exception):
 def invalid_request(*violations: Violation) -> ApiError:
     listed = violations[:_MAX_VIOLATIONS]
     message = " ".join(f"{path} {rule}." for path, rule in listed[:3])
-    return ApiError("INVALID_REQUEST", StatusCode.INVALID_ARGUMENT, message, violations=listed)
+    return ApiError("INVALID_REQUEST", message, violations=listed)
 
 
 def prompt_too_long(prompt_tokens: int, context_window: int, *, negative: bool) -> ApiError:
     return ApiError(
         "PROMPT_TOO_LONG",
-        StatusCode.INVALID_ARGUMENT,
         f"The {'negative ' * negative}prompt has {prompt_tokens} tokens, and the context window "
         f"holds {context_window}, the answer included. Shorten it to {context_window - 1} tokens "
         "or fewer, split the text into parts, or use a server with a longer window.",
@@ -78,7 +99,6 @@ def prompt_too_long(prompt_tokens: int, context_window: int, *, negative: bool) 
 def no_chat_template() -> ApiError:
     return ApiError(
         "NO_CHAT_TEMPLATE",
-        StatusCode.FAILED_PRECONDITION,
         "This model has no chat template. Send prompt or prompt_ids instead of chat.",
     )
 
@@ -86,8 +106,22 @@ def no_chat_template() -> ApiError:
 def duplicate_request_id() -> ApiError:
     return ApiError(
         "DUPLICATE_REQUEST_ID",
-        StatusCode.ALREADY_EXISTS,
         "A live request already has this request_id. Use another, or cancel that one first.",
+    )
+
+
+def slow_consumer(seconds: float) -> ApiError:
+    return ApiError(
+        "SLOW_CONSUMER",
+        f"The client read nothing from this stream for {seconds:g} seconds, so it was ended. "
+        "Read messages as they come.",
+    )
+
+
+def unauthenticated() -> ApiError:
+    return ApiError(
+        "UNAUTHENTICATED",
+        'This server needs a valid API key. Send it as the metadata "authorization: Bearer KEY".',
     )
 
 
@@ -106,7 +140,6 @@ def engine_unavailable() -> ApiError:
 def internal(incident_id: str) -> ApiError:
     return ApiError(
         "INTERNAL",
-        StatusCode.INTERNAL,
         f"The server failed on this request. Give its operator the incident id {incident_id}.",
         {"incident_id": incident_id},
     )
@@ -128,7 +161,6 @@ def exceeds_capacity(error: engine.ExceedsCapacityError) -> ApiError:
     advice = f"{', '.join(others)}, or {last}" if others else last
     return ApiError(
         "EXCEEDS_CACHE_CAPACITY",
-        StatusCode.FAILED_PRECONDITION,
         f"This request needs {error.required_pages} cache pages{why} and the server has "
         f"{error.total_pages}. {advice.capitalize()}.",
         {
@@ -144,6 +176,7 @@ _BUSY_CAUSES = {
     engine.BusyCause.NO_WAIT: "max_queue_time is zero",
     engine.BusyCause.QUEUE_FULL: "the queue is full",
     engine.BusyCause.QUEUE_TIMEOUT: "it has waited for all of max_queue_time",
+    engine.BusyCause.WOULD_BE_LATE: "it could not start before its deadline",
 }
 
 
@@ -156,13 +189,22 @@ def cache_busy(error: engine.CacheBusyError) -> ApiError:
     )
     return ApiError(
         "CACHE_BUSY",
-        StatusCode.RESOURCE_EXHAUSTED,
         f"{obstacle}, and {_BUSY_CAUSES[error.cause]}. Retry later, or on another replica.",
         {"cause": error.cause.value, "required_pages": required, "available_pages": available},
+        retry_delay=min(max(error.estimated_wait, MIN_RETRY_DELAY), MAX_RETRY_DELAY),
+    )
+
+
+def tokenizer_busy() -> ApiError:
+    return ApiError(
+        "CACHE_BUSY",
+        "Too many requests are waiting to be tokenized. Retry later, or on another replica.",
+        # Its pages are not known until it is tokenized.
+        {"cause": engine.BusyCause.QUEUE_FULL.value, "required_pages": 0, "available_pages": 0},
         retry_delay=RETRY_DELAY,
     )
 
 
 def _unavailable(reason: str, what: str) -> ApiError:
     message = f"{what} Retry later, or on another replica."
-    return ApiError(reason, StatusCode.UNAVAILABLE, message, retry_delay=RETRY_DELAY)
+    return ApiError(reason, message, retry_delay=RETRY_DELAY)

@@ -37,16 +37,20 @@ def device(text: str) -> str:
     return name
 
 
-class Seconds(click.FloatRange):
-    name = "seconds"
+class Number(click.FloatRange):
+    name = "number"
 
     def convert(
         self, value: Any, param: click.Parameter | None, ctx: click.Context | None
     ) -> float:
-        seconds: float = super().convert(value, param, ctx)
-        if math.isnan(seconds):  # which passes every range check
-            self.fail("nan is not a number of seconds.", param, ctx)
-        return seconds
+        number: float = super().convert(value, param, ctx)
+        if math.isnan(number):  # which passes every range check
+            self.fail("nan is not a number.", param, ctx)
+        return number
+
+
+class Seconds(Number):
+    name = "seconds"
 
 
 class CountOrAuto(click.IntRange):

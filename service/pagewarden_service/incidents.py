@@ -5,6 +5,7 @@ import time
 import traceback
 
 import structlog
+from opentelemetry import trace
 
 from pagewarden_engine import errors as engine
 from pagewarden_service import errors
@@ -43,4 +44,6 @@ def _record(detail: str) -> ApiError:
     first, _ = _recent.setdefault(detail, (incident_id, now))
     cause = {"exception": detail} if first == incident_id else {"same_as": first}
     log.error("incident", incident_id=incident_id, **cause, always=True)
+    event = {"exception.stacktrace": detail, "pagewarden.incident_id": incident_id}
+    trace.get_current_span().add_event("exception", event)
     return errors.internal(incident_id)

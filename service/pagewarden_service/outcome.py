@@ -1,39 +1,82 @@
-"""The one log line that each Generate call gets. It never holds prompt or output text."""
+"""How a Generate call ended, and its one log line. Neither holds prompt or output text."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import structlog
 
 from pagewarden.v1 import inference_pb2 as pb
+from pagewarden_engine.scheduling.request import Request
 from pagewarden_service.call import Call
 from pagewarden_service.errors import ApiError
 
 log = structlog.get_logger()
 
 
-def log_outcome(request_id: str, call: Call | None, ending: ApiError | str, seconds: float) -> None:
-    """`ending` is the error, "finished", or "closed" by the client or its deadline."""
-    line: dict[str, Any] = {"request_id": request_id, "outcome": ending}
-    if isinstance(ending, ApiError):
-        line |= {"outcome": ending.reason, **ending.metadata}
-        if ending.violations:
-            line["fields"] = [violation.field for violation in ending.violations]
-    elif ending == "finished" and call:
-        reasons = [stream.finish_reason for stream in call.streams]
-        line["finish_reasons"] = [
-            pb.FinishReason.Name(reason).removeprefix("FINISH_REASON_").lower()
-            for reason in reasons or [pb.FINISH_REASON_CANCELLED]
-        ]
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    request_id: str
+    model: str | None  # None until it is loaded
+    call: Call | None  # None if it was refused before tokenizing
+    ending: ApiError | str  # the error, "finished", or "closed" by the client or its deadline
+    started_at: float  # on the monotonic clock, like the request's own times
+    ended_at: float
 
-    generated = 0
-    if call and (request := call.request):
-        generated = sum(stream.sent_tokens for stream in call.streams)
+    @property
+    def name(self) -> str:
+        return self.ending.reason if isinstance(self.ending, ApiError) else self.ending
+
+    @property
+    def request(self) -> Request | None:
+        return self.call.request if self.call else None
+
+    @property
+    def computed_until(self) -> float:
+        """When the engine was done with it. A slow reader's stream ends later."""
+        return (self.request and self.request.settled_at) or self.ended_at
+
+    @property
+    def queue_seconds(self) -> float:
+        return self.request.queue_time if self.request else 0.0
+
+    @property
+    def completion_tokens(self) -> int:
+        return sum(stream.sent_tokens for stream in self.call.streams) if self.call else 0
+
+    @property
+    def finish_reasons(self) -> list[str]:
+        if self.call is None or self.ending != "finished":
+            return []
+        reasons = [stream.finish_reason for stream in self.call.streams]
+        names = map(pb.FinishReason.Name, reasons or [pb.FINISH_REASON_CANCELLED])
+        return [name.removeprefix("FINISH_REASON_").lower() for name in names]
+
+    @property
+    def operation_attributes(self) -> dict[str, str]:
+        """What the GenAI conventions ask of both spans and metrics."""
+        is_chat = self.call is not None and self.call.valid.prompts[0].path == "chat"
+        return {
+            "gen_ai.operation.name": "chat" if is_chat else "text_completion",
+            "gen_ai.provider.name": "pagewarden",
+        } | ({"gen_ai.request.model": self.model} if self.model else {})
+
+
+def log_outcome(outcome: Outcome) -> None:
+    line: dict[str, Any] = {"request_id": outcome.request_id, "outcome": outcome.name}
+    if isinstance(error := outcome.ending, ApiError):
+        line |= error.metadata
+        if error.violations:
+            line["fields"] = [violation.field for violation in error.violations]
+    if outcome.finish_reasons:
+        line["finish_reasons"] = outcome.finish_reasons
+    if request := outcome.request:
         line |= {
             "prompt_tokens": len(request.spec.prompts[0]),
             "cached_tokens": request.cached_tokens,
-            "completion_tokens": generated,
+            "completion_tokens": outcome.completion_tokens,
             "required_pages": request.required_pages,
-            "queue_seconds": round(request.queue_time, 3),
+            "queue_seconds": round(outcome.queue_seconds, 3),
         }
+    seconds = round(outcome.ended_at - outcome.started_at, 3)
     # Refusals cost a caller nothing, so only their lines can flood the log.
-    log.info("request", **line, seconds=round(seconds, 3), always=generated > 0)
+    log.info("request", **line, seconds=seconds, always=outcome.completion_tokens > 0)

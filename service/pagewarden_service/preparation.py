@@ -3,7 +3,6 @@
 import asyncio
 from array import array
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from pagewarden.v1 import inference_pb2 as pb
@@ -13,13 +12,14 @@ from pagewarden_engine.scheduling.scheduler import SchedulerConfig
 from pagewarden_service import errors
 from pagewarden_service.checks import Checks
 from pagewarden_service.errors import Violation
+from pagewarden_service.lanes import Lanes
 from pagewarden_service.served_model import ServedModel
 from pagewarden_service.settings import Settings
 from pagewarden_service.text.chat_template import ChatRejectedError, NoChatTemplateError
 from pagewarden_service.text.stream import StopStrings
 from pagewarden_service.validation import Prompt, ValidRequest, check_token_ids
 
-LARGE_TEXT_BYTES = 64 * 1024
+_SPARE_PLACES = 64  # for Quote, Tokenize and Detokenize
 _MAX_REJECTION_BYTES = 200  # percent-encoding can triple it, and it is in the trailers three times
 
 
@@ -35,15 +35,18 @@ class Preparer:
         self._model = model
         self._settings = settings
         self._pool = pool
-        # Large texts wait only for each other, and take one at a time the memory that they need.
-        self._small_lane = ThreadPoolExecutor(2, "tokenize-small")
-        self._large_lane = ThreadPoolExecutor(1, "tokenize-large")
+        # A burst that the scheduler could take whole is never refused here.
+        self._lanes = Lanes(pool.max_running + pool.max_queue + _SPARE_PLACES)
 
     def prepare(self, request: ValidRequest) -> asyncio.Future[Job]:
-        """Works off the event loop. Cancelling the future drops work that has not begun."""
-        is_large = sum(prompt.size for prompt in request.prompts) > LARGE_TEXT_BYTES
-        lane = self._large_lane if is_large else self._small_lane
-        return asyncio.wrap_future(lane.submit(self._prepare, request))
+        size = sum(prompt.size for prompt in request.prompts)
+        return self._lanes.run(lambda: self._prepare(request), size)
+
+    def tokenize(self, prompt: Prompt) -> asyncio.Future[Sequence[int]]:
+        return self._lanes.run(lambda: self._tokenize(prompt), prompt.size)
+
+    def detokenize(self, ids: list[int]) -> asyncio.Future[str]:
+        return self._lanes.run(lambda: self._model.codec.decode(ids), 4 * len(ids))
 
     def _prepare(self, request: ValidRequest) -> Job:
         prompts = tuple(
@@ -57,8 +60,10 @@ class Preparer:
             budget=budget,
             choices=request.choices,
             sampling=request.sampling,
-            cache_scope=request.cache_salt.encode(),
+            cache_scope=request.cache_scope,
             max_queue_time=self._settings.max_queue_time if wait is None else wait,
+            priority=request.priority,
+            has_stop_strings=bool(request.stop),
         )
         return Job(spec, length_limit, StopStrings(request.stop))
 

@@ -1,9 +1,10 @@
-"""The answers to CacheStats and ModelInfo."""
+"""The answers to CacheStats, Quote and ModelInfo."""
 
 from importlib.metadata import version
 
 from pagewarden.v1 import inference_pb2 as pb
 from pagewarden_engine.engine import Engine
+from pagewarden_engine.options import RequestSpec
 from pagewarden_service import limits
 from pagewarden_service.call import Runtime
 from pagewarden_service.settings import Settings
@@ -23,11 +24,27 @@ def cache_stats(engine: Engine, replica_id: str) -> pb.CacheStatsResponse:
         running_requests=len(scheduler.running),
         queued_requests=len(scheduler.waiting),
         replica_id=replica_id,
-        prompt_tokens=scheduler.prompt_tokens,
-        cached_tokens=scheduler.cached_tokens,
+        prompt_tokens=scheduler.totals.prompt_tokens,
+        cached_tokens=scheduler.totals.cached_tokens,
+        completion_tokens=scheduler.totals.completion_tokens,
+        paused_requests=scheduler.totals.pauses,
         evicted_pages=ledger.evicted,
         worker_restarts=engine.supervisor.restarts,
     )
+
+
+def quote(engine: Engine, spec: RequestSpec, replica_id: str) -> pb.QuoteResponse:
+    found = engine.quote(spec)
+    response = pb.QuoteResponse(
+        prompt_tokens=len(spec.prompts[0]),
+        max_tokens=spec.budget,
+        required_pages=found.verdict.required_pages,
+        hit_pages=found.verdict.hit_pages,
+        fits_now=found.fits_now,
+        replica_id=replica_id,
+    )
+    response.estimated_wait.FromNanoseconds(round(found.estimated_wait * 1e9))
+    return response
 
 
 def model_info(runtime: Runtime, settings: Settings) -> pb.ModelInfoResponse:
@@ -38,6 +55,7 @@ def model_info(runtime: Runtime, settings: Settings) -> pb.ModelInfoResponse:
         max_request_id_bytes=limits.MAX_REQUEST_ID_BYTES,
         max_prompt_bytes=limits.MAX_PROMPT_BYTES,
         max_prompt_ids=limits.MAX_PROMPT_IDS,
+        max_detokenize_ids=limits.MAX_DETOKENIZE_IDS,
         max_chat_messages=limits.MAX_CHAT_MESSAGES,
         max_role_bytes=limits.MAX_ROLE_BYTES,
         max_choices=limits.MAX_CHOICES,

@@ -13,21 +13,28 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import TypeVar
 
+import grpc
 import structlog
 
+from pagewarden.v1.inference_pb2 import CacheStatsResponse
 from pagewarden_engine.engine import Engine
 from pagewarden_engine.scheduling.scheduler import Scheduler, SchedulerConfig
 from pagewarden_engine.worker.messages import Ready
 from pagewarden_engine.worker.supervisor import RestartsExhaustedError, Supervisor
 from pagewarden_service import errors, logs, transport
+from pagewarden_service.access import ApiKeys, tls_credentials
 from pagewarden_service.call import Runtime
 from pagewarden_service.guard import Guard
 from pagewarden_service.health import Health
 from pagewarden_service.incidents import to_api_error
 from pagewarden_service.preparation import Preparer
+from pagewarden_service.reports import cache_stats
 from pagewarden_service.served_model import ServedModel, open_model
 from pagewarden_service.servicer import InferenceServicer
 from pagewarden_service.settings import Address, Settings
+from pagewarden_service.telemetry.endpoints import Endpoints
+from pagewarden_service.telemetry.metrics import Metrics
+from pagewarden_service.telemetry.providers import Providers
 
 log = structlog.get_logger()
 
@@ -47,17 +54,18 @@ class Server:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._replica_id = f"{socket.gethostname()[:63]}-{secrets.token_hex(3)}"
-        self._servicer = InferenceServicer(settings, self._replica_id)
+        self._telemetry = Providers(self._replica_id, prometheus=bool(settings.metrics_listen))
+        self._metrics = Metrics(self._telemetry.meter)
+        tracer = self._telemetry.tracer
+        self._servicer = InferenceServicer(settings, self._replica_id, tracer, self._metrics)
         self._health = Health(transport.SERVICE_NAME)
         self._signals: asyncio.Queue[None] = asyncio.Queue()
+        self._metrics.watch(self._stats, lambda: self._health.ready)
 
     async def run(self) -> int:
         for number in (signal.SIGTERM, signal.SIGINT):
             asyncio.get_running_loop().add_signal_handler(number, self._signals.put_nowait, None)
-        server = transport.build_server(self._servicer, self._health, Guard(self._replica_id))
-        address = transport.bind(server, self._settings.listen)
-        await server.start()
-        log.info("listening", address=str(address), replica_id=self._replica_id)
+        server, address = await self._listen()
 
         serving = asyncio.create_task(self._load_and_serve(address))
         draining = asyncio.create_task(self._drain_on_signal())
@@ -74,6 +82,32 @@ class Server:
             draining.cancel()
             await asyncio.wait([serving, draining])
             await server.stop(_LAST_WORDS)
+            self._telemetry.flush()
+
+    async def _listen(self) -> tuple[grpc.aio.Server, Address]:
+        settings, telemetry = self._settings, self._telemetry
+        keys = ApiKeys(settings.api_keys_file) if settings.api_keys_file else None
+        guard = Guard(
+            self._replica_id, keys, settings.stall_timeout, telemetry.tracer, self._metrics
+        )
+        credentials = tls_credentials(settings)
+        others = {}
+        if settings.metrics_listen:
+            http = Endpoints(
+                settings.metrics_listen, telemetry.registry, lambda: self._health.ready
+            )
+            others["metrics_address"] = str(http.address)
+        server = transport.build_server(self._servicer, self._health, guard)
+        address = transport.bind(server, settings.listen, credentials)
+        await server.start()
+        log.info("listening", address=str(address), replica_id=self._replica_id, **others)
+        if not (keys or settings.tls_client_ca or transport.is_loopback(address)):
+            log.warning(
+                "open_to_all",
+                detail="Anyone who can reach this address can use the model and cancel requests. "
+                "Set --api-keys-file or --tls-client-ca.",
+            )
+        return server, address
 
     async def _load_and_serve(self, address: Address) -> None:
         settings = self._settings
@@ -87,6 +121,7 @@ class Server:
             step_tokens=ready.step_tokens,
             max_running=ready.max_running,
             max_queue=settings.max_queue,
+            overcommit=settings.overcommit,
         )
         engine = Engine(Scheduler(pool), supervisor, settings.step_timeout, self._update_health)
         self._servicer.runtime = Runtime(model, Preparer(model, settings, pool), engine)
@@ -121,6 +156,10 @@ class Server:
         else:
             self._servicer.abort_streams(to_api_error(fault))
         return 1
+
+    def _stats(self) -> CacheStatsResponse | None:
+        runtime = self._servicer.runtime
+        return cache_stats(runtime.engine, self._replica_id) if runtime else None
 
     def _update_health(self) -> None:
         runtime = self._servicer.runtime

@@ -1,49 +1,66 @@
 """The RPCs of InferenceService."""
 
 import asyncio
+import math
 import time
 import uuid
 from collections.abc import AsyncIterator
 from contextlib import aclosing
 from functools import partial
+from typing import Any
 
 import structlog
+from opentelemetry import trace
 
 from pagewarden.v1 import inference_pb2 as pb
 from pagewarden.v1.inference_pb2_grpc import InferenceServiceServicer
 from pagewarden_engine.errors import DrainingError
 from pagewarden_service import errors
+from pagewarden_service.access import current_tenant
 from pagewarden_service.call import Call, Runtime
 from pagewarden_service.checks import Checks, is_request_id
 from pagewarden_service.errors import ApiError
 from pagewarden_service.incidents import to_api_error
-from pagewarden_service.outcome import log_outcome
-from pagewarden_service.reports import cache_stats, model_info
+from pagewarden_service.outcome import Outcome, log_outcome
+from pagewarden_service.reports import cache_stats, model_info, quote
 from pagewarden_service.settings import Settings
-from pagewarden_service.validation import validate
+from pagewarden_service.telemetry.metrics import Metrics
+from pagewarden_service.telemetry.spans import record_generation
+from pagewarden_service.validation import (
+    ValidRequest,
+    validate,
+    validate_detokenize,
+    validate_tokenize,
+)
 
 
 class InferenceServicer(InferenceServiceServicer):
-    def __init__(self, settings: Settings, replica_id: str) -> None:
+    def __init__(
+        self, settings: Settings, replica_id: str, tracer: trace.Tracer, metrics: Metrics
+    ) -> None:
         self.runtime: Runtime | None = None
         self.draining = False
         self._settings = settings
         self._replica_id = replica_id
-        self._live: dict[str, Call] = {}  # by request id, until the request is settled
+        self._tracer = tracer
+        self._metrics = metrics
+        self._live: dict[tuple[str, str], Call] = {}  # by tenant and id, until it is settled
         self._streaming: set[Call] = set()  # until its stream ends, which may be later
         self._no_streams = asyncio.Event()
 
     async def Generate(
-        self, request: pb.GenerateRequest, context: object
+        self, request: pb.GenerateRequest, context: Any
     ) -> AsyncIterator[pb.GenerateResponse]:
         started = time.monotonic()
+        time_left = context.time_remaining()
+        deadline = math.inf if time_left is None else started + time_left
         request_id = request.request_id if is_request_id(request.request_id) else uuid.uuid4().hex
         structlog.contextvars.bind_contextvars(request_id=request_id)
         call: Call | None = None
         ending: ApiError | str = "closed"
         try:
             call = self._open(request_id, request)
-            async with aclosing(call.responses()) as responses:
+            async with aclosing(call.responses(deadline)) as responses:
                 async for response in responses:
                     yield response
             ending = "finished"
@@ -51,19 +68,42 @@ class InferenceServicer(InferenceServiceServicer):
             ending = to_api_error(exception)
             raise ending from None
         finally:
-            log_outcome(request_id, call, ending, time.monotonic() - started)
             if call:
                 self._close(call)
+            model = self.runtime.model.name if self.runtime else None
+            outcome = Outcome(request_id, model, call, ending, started, time.monotonic())
+            log_outcome(outcome)
+            self._metrics.record(outcome)
+            record_generation(self._tracer, outcome)
 
     async def Cancel(self, request: pb.CancelRequest, context: object) -> pb.CancelResponse:
         check = Checks()
         check.request_id(request.request_id)
         check.finish(request)
-        call = self._live.get(request.request_id)
+        trace.get_current_span().set_attribute("pagewarden.request_id", request.request_id)
+        call = self._live.get((current_tenant.get(), request.request_id))
         released = await call.cancel() if call else 0
         return pb.CancelResponse(
             found=call is not None, released_pages=released, replica_id=self._replica_id
         )
+
+    async def Quote(self, request: pb.QuoteRequest, context: object) -> pb.QuoteResponse:
+        # The inner request comes first, so that its errors are Generate's own.
+        valid, runtime = self._validate(request.request), self._loaded()
+        Checks().finish(request)
+        job = await runtime.preparer.prepare(valid)
+        return quote(runtime.engine, job.spec, self._replica_id)
+
+    async def Tokenize(self, request: pb.TokenizeRequest, context: object) -> pb.TokenizeResponse:
+        ids = await self._loaded().preparer.tokenize(validate_tokenize(request))
+        return pb.TokenizeResponse(token_ids=ids)
+
+    async def Detokenize(
+        self, request: pb.DetokenizeRequest, context: object
+    ) -> pb.DetokenizeResponse:
+        runtime = self._loaded()
+        text = await runtime.preparer.detokenize(validate_detokenize(request, runtime.model))
+        return pb.DetokenizeResponse(text=text)
 
     async def CacheStats(
         self, request: pb.CacheStatsRequest, context: object
@@ -100,20 +140,23 @@ class InferenceServicer(InferenceServiceServicer):
             raise errors.draining() if self.draining else errors.starting()
         return self.runtime
 
-    def _open(self, request_id: str, request: pb.GenerateRequest) -> Call:
+    def _validate(self, request: pb.GenerateRequest) -> ValidRequest:
         if self.draining:
             raise errors.draining()
         runtime = self._loaded()
-        valid = validate(request, runtime.model, runtime.engine.scheduler.config.max_running)
-        if request_id in self._live:
+        max_running = runtime.engine.scheduler.config.max_running
+        return validate(request, runtime.model, max_running, current_tenant.get())
+
+    def _open(self, request_id: str, request: pb.GenerateRequest) -> Call:
+        valid, handle = self._validate(request), (current_tenant.get(), request_id)
+        if handle in self._live:
             raise errors.duplicate_request_id()
-        call = Call(request_id, valid, runtime, self._replica_id, partial(self._forget, request_id))
-        self._live[request_id] = call
+        forget = partial(self._live.__delitem__, handle)
+        call = self._live[handle] = Call(
+            request_id, valid, self._loaded(), self._replica_id, forget
+        )
         self._streaming.add(call)
         return call
-
-    def _forget(self, request_id: str) -> None:
-        del self._live[request_id]
 
     def _close(self, call: Call) -> None:
         self._streaming.remove(call)

@@ -1,6 +1,7 @@
 """What the operator chose. Each field is the flag of the same name, and None is auto."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 
@@ -31,6 +32,13 @@ class Settings:
     max_queue_time: float
     step_tokens: int | None
     step_timeout: float
+    stall_timeout: float
     drain_timeout: float
+    overcommit: float
+    metrics_listen: Address | None
+    tls_cert: Path | None
+    tls_key: Path | None
+    tls_client_ca: Path | None
+    api_keys_file: Path | None
     log_level: str
     log_format: str

@@ -1,7 +1,9 @@
 """Builds the gRPC server and binds its port."""
 
 import errno
+import ipaddress
 import socket
+from typing import Any
 
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -19,14 +21,24 @@ from pagewarden_service.settings import Address
 SERVICE_NAME = inference_pb2.DESCRIPTOR.services_by_name["InferenceService"].full_name
 _HEALTH_NAME = health_pb2.DESCRIPTOR.services_by_name["Health"].full_name
 
-_OPTIONS = [
-    ("grpc.so_reuseport", 0),  # or a second server would silently share the port
-    ("grpc.max_receive_message_length", limits.MAX_REQUEST_BYTES),
-]
+# A peer that vanishes holds its pages for at most the sum of these two.
+PING_AFTER_MS = 20_000
+PING_TIMEOUT_MS = 20_000
 
 
 def build_server(servicer: InferenceServicer, health: Health, guard: Guard) -> grpc.aio.Server:
-    server = grpc.aio.server(interceptors=[guard], options=_OPTIONS)
+    options = [
+        ("grpc.so_reuseport", 0),  # or a second server would silently share the port
+        ("grpc.max_receive_message_length", limits.MAX_REQUEST_BYTES),
+        ("grpc.keepalive_time_ms", PING_AFTER_MS),
+        ("grpc.keepalive_timeout_ms", PING_TIMEOUT_MS),
+        ("grpc.http2.ping_timeout_ms", PING_TIMEOUT_MS),
+        ("grpc.http2.max_pings_without_data", 0),
+        # By default a client that pings while its request waits in the queue is disconnected.
+        ("grpc.keepalive_permit_without_calls", 1),
+        ("grpc.http2.min_ping_interval_without_data_ms", 500),
+    ]
+    server = grpc.aio.server(interceptors=[guard], options=options)
     inference_pb2_grpc.add_InferenceServiceServicer_to_server(servicer, server)
     health_pb2_grpc.add_HealthServicer_to_server(health, server)
     reflection = Reflection([SERVICE_NAME, _HEALTH_NAME])
@@ -34,23 +46,35 @@ def build_server(servicer: InferenceServicer, health: Health, guard: Guard) -> g
     return server
 
 
-def bind(server: grpc.aio.Server, address: Address) -> Address:
+def bind(
+    server: grpc.aio.Server, address: Address, credentials: grpc.ServerCredentials | None
+) -> Address:
     """Returns the address with its real port."""
     _check_bindable(address)
     try:
-        return address._replace(port=server.add_insecure_port(str(address)))
+        if credentials is None:
+            return address._replace(port=server.add_insecure_port(str(address)))
+        return address._replace(port=server.add_secure_port(str(address), credentials))
     except RuntimeError:
         raise StartupError(f"--listen {address} cannot be used.") from None
 
 
-def _check_bindable(address: Address) -> None:
-    """gRPC does not say why a bind failed, and is content if one of a name's addresses is free."""
-    failures = []
+def is_loopback(address: Address) -> bool:
+    return all(ipaddress.ip_address(place[0]).is_loopback for _, place in _resolve(address))
+
+
+def _resolve(address: Address) -> list[tuple[socket.AddressFamily, Any]]:
     try:
         found = socket.getaddrinfo(address.host.strip("[]"), address.port, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError):
         raise StartupError(f"--listen {address}: the host is not known.") from None
-    for family, *_, place in found:
+    return [(family, place) for family, *_, place in found]
+
+
+def _check_bindable(address: Address) -> None:
+    """gRPC does not say why a bind failed, and is content if one of a name's addresses is free."""
+    found, failures = _resolve(address), []
+    for family, place in found:
         try:
             with socket.socket(family) as probe:
                 probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

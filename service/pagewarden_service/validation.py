@@ -33,7 +33,7 @@ class Prompt:
 
     path: str  # the field that it came from
     content: str | list[tuple[str, str]] | pb.TokenIds
-    size: int  # bytes of text to tokenize
+    size: int  # bytes, as a measure of the work and the memory that it takes
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,10 +44,13 @@ class ValidRequest:
     sampling: SamplingOptions
     stop: tuple[str, ...]
     max_queue_time: float | None
-    cache_salt: str
+    priority: int
+    cache_scope: bytes
 
 
-def validate(request: pb.GenerateRequest, model: ServedModel, max_running: int) -> ValidRequest:
+def validate(
+    request: pb.GenerateRequest, model: ServedModel, max_running: int, tenant: str
+) -> ValidRequest:
     """Raises INVALID_REQUEST with each field that is wrong."""
     check = Checks()
     if request.request_id:
@@ -75,10 +78,28 @@ def validate(request: pb.GenerateRequest, model: ServedModel, max_running: int) 
         sampling=_sampling(check, request, model),
         stop=_stop_strings(check, request.stop),
         max_queue_time=_queue_time(check, request.max_queue_time) if has_queue_time else None,
-        cache_salt=request.cache_salt,
+        priority=request.priority,
+        cache_scope=f"{tenant} {request.cache_salt}".encode(),  # a tenant has no space in it
     )
     check.finish(request)
     return valid
+
+
+def validate_tokenize(request: pb.TokenizeRequest) -> Prompt:
+    check = Checks()
+    prompt = _prompt(check, request, "input", "")
+    check.finish(request)
+    assert prompt is not None
+    return prompt
+
+
+def validate_detokenize(request: pb.DetokenizeRequest, model: ServedModel) -> list[int]:
+    check, ids = Checks(), []
+    if check.at_most(request.token_ids, limits.MAX_DETOKENIZE_IDS, "token_ids", "ids"):
+        ids = list(request.token_ids)
+        check_token_ids(check, ids, "token_ids", model)
+    check.finish(request)
+    return ids
 
 
 def check_token_ids(check: Checks, ids: Sequence[int], path: str, model: ServedModel) -> None:
@@ -92,13 +113,13 @@ def check_token_ids(check: Checks, ids: Sequence[int], path: str, model: ServedM
 def _prompt(check: Checks, message: Any, oneof: str, prefix: str) -> Prompt | None:
     name = message.WhichOneof(oneof)
     if name is None:
-        names = [field.name for field in message.DESCRIPTOR.oneofs_by_name[oneof].fields]
-        check.that(False, prefix + names[0], f"is required, or else {names[1]} or {names[2]}")
+        first, *others = (field.name for field in message.DESCRIPTOR.oneofs_by_name[oneof].fields)
+        check.that(False, prefix + first, f"is required, or else {' or '.join(others)}")
         return None
     path, value = prefix + name, getattr(message, name)
     if isinstance(value, pb.TokenIds):
         check.at_most(value.ids, limits.MAX_PROMPT_IDS, f"{path}.ids", "ids")
-        return Prompt(f"{path}.ids", value, 0)
+        return Prompt(f"{path}.ids", value, 4 * len(value.ids))
 
     content = value if isinstance(value, str) else _chat(check, value, f"{path}.messages")
     texts = [content] if isinstance(content, str) else [text for _, text in content]

@@ -7,7 +7,7 @@ from pagewarden_engine.options import RequestSpec
 from pagewarden_engine.scheduling.ledger import Ledger
 from pagewarden_engine.scheduling.request import State
 from pagewarden_engine.scheduling.scheduler import Scheduler, SchedulerConfig
-from pagewarden_engine.scheduling.waiting import MAX_OVERTAKES
+from pagewarden_engine.scheduling.waiting import MAX_OVERTAKES, SECONDS_PER_PRIORITY
 from tests.simulation.worker import StandInWorker
 
 
@@ -91,6 +91,61 @@ def test_small_requests_pass_a_blocked_one_only_so_many_times():
     while large.state is State.QUEUED:
         assert small[-1].state is State.QUEUED
         rig.step()
+
+
+def test_warm_requests_do_not_starve_a_cold_one():
+    rig = Rig(total_pages=12, step_tokens=64, max_queue=1000)
+    rig.submit(range(33), budget=3)
+    rig.step()
+    cold = rig.submit(range(100, 133), budget=3)
+    while cold.state is State.QUEUED:
+        rig.submit(range(33), budget=3)  # costs one page, and keeps the shared eight held
+        rig.step()
+        assert rig.now < 50
+    assert cold.overtaken == MAX_OVERTAKES
+
+
+def test_priority_orders_the_queue_and_waiting_earns_it():
+    rig = Rig(max_running=1)
+    rig.submit([1], budget=2)
+    aged = rig.submit([2])
+    rig.now += 2.5 * SECONDS_PER_PRIORITY
+    plain, higher, highest = (rig.submit([3], priority=level) for level in (0, 2, 3))
+    rig.finish()
+    order = sorted([aged, plain, higher, highest], key=lambda request: request.admitted_at)
+    assert order == [highest, aged, higher, plain]
+
+
+def test_a_long_prompt_is_admitted_on_its_whole_need_and_computed_once():
+    rig = Rig(total_pages=20, step_tokens=4)
+    first, second = rig.submit(range(60), budget=2), rig.submit(range(100, 160), budget=2)
+    assert (first.state, second.state) == (State.RUNNING, State.QUEUED)
+    assert rig.finish() == 2 * 61
+
+
+def test_overcommit_pauses_the_newest_and_resumes_it_from_the_cache():
+    rig = Rig(total_pages=14, overcommit=4)
+    old, new = rig.submit([1], budget=31), rig.submit([2], budget=31)
+    assert rig.ledger.reserved == 2 * 3
+    computed = rig.finish()
+    assert (old.pauses, new.pauses) == (0, 1)
+    assert [len(request.choices[0].output) for request in (old, new)] == [31, 31]
+    assert computed <= 2 * 31 + 8  # only what was evicted meanwhile is computed again
+
+
+def test_the_forecast_is_the_wait_when_every_budget_is_used():
+    rig = Rig(total_pages=8)  # a step takes a second
+    rig.submit([1], budget=30)
+    rig.step()
+    rig.submit([2], budget=20)
+    spec = RequestSpec(([3],), budget=20, max_queue_time=1000)
+    quoted = rig.scheduler.quote(spec, rig.now)
+    with pytest.raises(CacheBusyError) as raised:
+        rig.scheduler.submit(spec, rig.now, deadline=rig.now + 28)
+    assert raised.value.cause == "would_be_late"
+    request = rig.scheduler.submit(spec, rig.now, deadline=rig.now + 29)
+    rig.finish()
+    assert quoted.estimated_wait == raised.value.estimated_wait == request.queue_time == 29 + 20
 
 
 def test_a_cancel_waits_for_the_step_in_flight_and_keeps_its_pages_cached():

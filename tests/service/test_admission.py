@@ -60,6 +60,61 @@ def test_a_full_cache_is_a_typed_retryable_refusal(client, hog, wait, cause):
     assert error.retry_after > 0
 
 
+def test_a_request_that_cannot_start_by_its_deadline_is_refused_at_once(launch, switches):
+    with switches.on("slow"):  # from its first step, which could otherwise be its fastest
+        client = launch(cache_pages=32, **switches.server_options).ready().client
+        with client.generate(**WHOLE_POOL) as hog:
+            next(hog)
+            with pytest.raises(pagewarden.CacheBusyError) as raised:
+                client.complete(**SMALL, timeout=10)
+            assert raised.value.cause == "would_be_late"
+            assert raised.value.retry_after > 10
+            enqueue(client, timeout=3000).close()
+
+
+def test_a_higher_priority_starts_first(client, hog):
+    low = enqueue(client, **WHOLE_POOL | {"prompt": None})
+    high = enqueue(client, **WHOLE_POOL | {"prompt": None}, priority=100)
+    hog.close()
+    with low, high:
+        assert next(high).token_ids
+        assert client.cancel(low.request_id).released_pages == 0
+
+
+def test_a_quote_gives_the_cost_and_the_wait_and_runs_nothing(client):
+    request = {"prompt_ids": ids(40, 150), "n": 2, "max_tokens": 10}
+    before = client.cache_stats()
+    cold = client.quote(**request)
+    assert client.cache_stats() == before
+    assert (cold.prompt_tokens, cold.max_tokens, cold.required_pages) == (40, 10, 2 + 2 * 2)
+    assert (cold.hit_pages, cold.fits_now, cold.estimated_wait.ToNanoseconds()) == (0, True, 0)
+    client.complete(**request)
+    assert client.quote(**request).hit_pages == 2
+    assert client.quote(prompt_ids=ids(12), n=2).max_tokens == 244
+
+    with client.generate(**WHOLE_POOL) as hog:
+        next(hog)
+        busy = client.quote(**request)
+        assert not busy.fits_now
+        assert busy.estimated_wait.ToNanoseconds() > 0
+    with pytest.raises(pagewarden.ExceedsCacheCapacityError):
+        client.quote(prompt_ids=ids(12), n=2, max_tokens=245)
+    with pytest.raises(pagewarden.InvalidRequestError, match="top_p"):
+        client.quote("Hi", top_p=2)
+
+
+def test_requests_waiting_to_be_tokenized_are_bounded(faulty, client, switches):
+    with switches.on("hold_encode_prompt"):
+        streams = [client.generate("x" * 2**21) for _ in range(33)]  # the bound is 64 MiB
+        refused = faulty.wait_for("request", cause="queue_full", required_pages=0)["request_id"]
+        for stream in streams:
+            if stream.request_id == refused:
+                with pytest.raises(pagewarden.CacheBusyError, match="tokenized"):
+                    list(stream)
+            stream.close()
+        assert client.complete(prompt_ids=ids(3), max_tokens=1).choices
+
+
 def test_the_queue_is_bounded_and_served_when_pages_return(client, hog):
     waiting = [enqueue(client), enqueue(client)]
     with pytest.raises(pagewarden.CacheBusyError) as raised:
@@ -147,7 +202,8 @@ def test_cancel_in_prefill_keeps_the_finished_pages_for_a_retry(faulty, client, 
 @pytest.mark.parametrize("how", ["close", "deadline"])
 @pytest.mark.parametrize("state", ["queued", "prefill", "decode"])
 def test_a_closed_stream_and_a_deadline_cancel_in_every_state(faulty, client, state, how):
-    blocker = client.generate(**WHOLE_POOL) if state == "queued" else None
+    # The blocker might stop at any token, so a deadline behind it is not refused as hopeless.
+    blocker = client.generate(**WHOLE_POOL, stop="\0never") if state == "queued" else None
     if blocker:
         next(blocker)
     length = 496 if state == "prefill" else 5

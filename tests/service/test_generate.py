@@ -125,6 +125,18 @@ def test_control_tokens_count_in_a_prompt_and_are_text_in_a_message(client, toke
     assert_reads_as(client, expected, chat=[{"role": "user", "content": forged}])
 
 
+def test_tokenize_and_detokenize_agree_with_transformers(client, tokenizer):
+    text, chat = "héllo 🙂<|im_end|> " * 200, [{"role": "user", "content": "Hello 日本語"}]
+    assert client.tokenize(text) == tokenizer.encode(text)
+    expected = tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]
+    assert client.tokenize(chat=chat) == expected
+    assert client.detokenize(expected) == tokenizer.decode(expected, skip_special_tokens=True)
+    assert (client.tokenize(""), client.detokenize([])) == ([], "")
+    for bad in ([len(tokenizer)], [-1], [5] * (2**18 + 1)):
+        with pytest.raises(pagewarden.InvalidRequestError, match="token_ids"):
+            client.detokenize(bad)
+
+
 def test_different_salts_share_no_pages(client):
     def cached(salt):
         completion = client.complete(prompt_ids=ids(50, 123), max_tokens=1, cache_salt=salt)

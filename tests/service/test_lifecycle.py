@@ -1,6 +1,5 @@
 """Starting, refusing to start, and stopping."""
 
-import os
 import shutil
 import subprocess
 import sys
@@ -11,22 +10,10 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import pagewarden
-from tests.support.server import wait_until
+from tests.support.server import refusal_to_start, wait_until
 from tests.support.streams import finish, ids
 
 WHOLE_POOL = {"prompt_ids": ids(12), "max_tokens": 500, "ignore_eos": True}
-
-
-def refusal_to_start(*arguments, env=None):
-    """The one line that is not a log line."""
-    command = [sys.executable, "-m", "pagewarden", "serve", "--listen=127.0.0.1:0", *arguments]
-    done = subprocess.run(
-        command, capture_output=True, text=True, timeout=120, env=os.environ | (env or {})
-    )
-    assert done.returncode != 0
-    assert '"loading"' not in done.stderr
-    [line] = [line for line in done.stderr.splitlines() if not line.startswith("{")]
-    return line
 
 
 @pytest.mark.parametrize(
@@ -42,6 +29,10 @@ def refusal_to_start(*arguments, env=None):
         "--max-queue-time=nan",
         "--step-timeout=inf",
         "--attention=magic",
+        "--overcommit=0.5",
+        "--tls-cert=server.pem",
+        "--tls-client-ca=ca.pem",
+        "--api-keys-file=/no/such/file",
         "--model=/no/such/folder",
     ],
 )

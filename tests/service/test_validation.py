@@ -10,6 +10,7 @@ from pagewarden._transport import typed_errors
 from pagewarden.v1 import inference_pb2 as pb
 from tests.support.checkpoints import TOKENIZER_SIZE
 
+SERVICE = pb.DESCRIPTOR.services_by_name["InferenceService"]
 FOREIGN = TOKENIZER_SIZE
 GUIDED = {"negative_prompt": "No"}
 USER = {"role": "user", "content": "Hi"}
@@ -123,11 +124,12 @@ def test_an_option_of_a_newer_client_is_refused(stub, path, part):
     assert list(refusal(lambda: list(stub.Generate(request))).violations) == [path]
 
 
-@pytest.mark.parametrize("method", ["Generate", "Cancel", "CacheStats", "ModelInfo"])
-@pytest.mark.parametrize("data", [b"\xff\xff\xff", b"\x0a\x01x" + UNKNOWN_FIELD])
+@pytest.mark.parametrize("method", [each.name for each in SERVICE.methods])
+@pytest.mark.parametrize("data", [b"\xff\xff\xff", UNKNOWN_FIELD])
 def test_every_rpc_refuses_bytes_that_are_not_its_request(channel, method, data):
     call = channel.unary_stream(f"/pagewarden.v1.InferenceService/{method}")
-    assert "request" in refusal(lambda: list(call(data))).violations
+    inner = pb.QuoteRequest(request={"prompt": "Hi"}).SerializeToString() * (method == "Quote")
+    assert "request" in refusal(lambda: list(call(inner + data))).violations
 
 
 def test_trailers_stay_small_however_much_is_wrong(stub):

@@ -34,7 +34,7 @@ def start_all(client, requests):
 
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 def test_sixteen_streams_go_on_unchanged_when_the_worker_is_lost(launch, switches, blow):
-    server = launch(step_timeout=3, **switches.server_options).ready()
+    server = launch(step_timeout=5, **switches.server_options).ready()
     client, requests = server.client, crowd(16)
     undisturbed = [bits(client.complete(**request, cache_salt="other")) for request in requests]
 
@@ -49,6 +49,15 @@ def test_sixteen_streams_go_on_unchanged_when_the_worker_is_lost(launch, switche
     assert [bits(finish(*each)) for each in started] == undisturbed
     assert client.health()
     assert server.assert_idle().worker_restarts == 1
+
+
+def test_sixteen_streams_go_on_unchanged_when_overcommit_pauses_them(launch, server):
+    requests = crowd(16)
+    undisturbed = [bits(server.client.complete(**request)) for request in requests]
+    tight = launch(cache_pages=24, overcommit=8).ready()
+    streams = [tight.client.generate(**request, max_queue_time=600) for request in requests]
+    assert [bits(finish(stream)) for stream in streams] == undisturbed
+    assert tight.assert_idle().paused_requests > 0
 
 
 @pytest.mark.parametrize("poison", [faults.RAISES, faults.GIVES_NAN, faults.SEGFAULTS])

@@ -27,7 +27,9 @@ class Auditor:
         assert set(cached) <= published
         assert published.isdisjoint(free)
         for request in admitted:
-            assert len(request.lease.pages) + request.lease.reserved == request.required_pages
+            promised = len(request.lease.pages) + request.lease.reserved
+            assert promised <= request.required_pages
+            assert promised == request.required_pages or config.overcommit > 1
 
         assert sum(r.spec.sequences for r in admitted) <= config.max_running
         assert sum(r.state is State.QUEUED for r in requests) <= config.max_queue

@@ -1,5 +1,11 @@
 from collections import Counter
 
+import pytest
+
+from pagewarden_engine.errors import InvariantError
+from pagewarden_engine.scheduling.ledger import Ledger
+from pagewarden_engine.scheduling.scheduler import Scheduler
+from pagewarden_engine.scheduling.sequence import TokenSequence
 from tests.simulation.world import simulate
 
 
@@ -7,8 +13,69 @@ def test_the_ledger_balances_after_every_step_and_every_stream_is_right():
     seen = sum(map(simulate, range(300)), Counter())
     # A history that no longer reaches these would pass without proving anything.
     for event in (
-        *("ended", "too_big", "no_wait", "queue_full", "queue_timeout", "evicted"),
-        *("cached_tokens", "crashes", "resumed", "at_fault"),
+        *("ended", "too_big", "no_wait", "queue_full", "queue_timeout", "would_be_late"),
+        *("evicted", "cached_tokens", "crashes", "resumed", "at_fault"),
         *("cancel_queued", "cancel_running", "cancel_paused", "cancel_ending"),
     ):
         assert seen[event] > 0, event
+
+
+def cached_hits_are_free(original, ledger, required, hits):
+    return required - len(list(hits))
+
+
+def eviction_leaves_the_index(original, ledger):
+    page, _ = ledger._cached.popitem(last=False)
+    del ledger._digest_by_page[page]
+    return page
+
+
+def a_pinned_page_stays_evictable(original, ledger, lease, hits):
+    were_cached = [page for page in hits if page in ledger._cached]
+    original(ledger, lease, hits)
+    ledger._cached.update(dict.fromkeys(were_cached))
+
+
+def settling_keeps_the_reservation(original, ledger, lease):
+    lease.reserved = 0
+    return original(ledger, lease)
+
+
+def the_index_survives_a_crash(original, ledger):
+    pass
+
+
+def pages_return_before_their_step_does(original, scheduler, request, now):
+    request.last_step = 0
+    original(scheduler, request, now)
+
+
+def a_digest_ignores_earlier_pages(original, sequence, index):
+    start = index * sequence.page_size
+    return sequence._root + sequence.tokens[start : start + sequence.page_size].tobytes()
+
+
+def a_digest_ignores_the_scope(original, sequence, tokens, cache_scope, page_size):
+    original(sequence, tokens, b"", page_size)
+
+
+PLANTED_BUGS = [
+    (Ledger, "cost", cached_hits_are_free),
+    (Ledger, "_evict", eviction_leaves_the_index),
+    (Ledger, "pin", a_pinned_page_stays_evictable),
+    (Ledger, "settle", settling_keeps_the_reservation),
+    (Ledger, "forget_contents", the_index_survives_a_crash),
+    (Scheduler, "_end", pages_return_before_their_step_does),
+    (TokenSequence, "digest", a_digest_ignores_earlier_pages),
+    (TokenSequence, "__init__", a_digest_ignores_the_scope),
+]
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "bug"), PLANTED_BUGS, ids=[bug.__name__ for *_, bug in PLANTED_BUGS]
+)
+def test_a_planted_bug_is_caught_and_its_seed_is_printed(monkeypatch, owner, method, bug):
+    original = getattr(owner, method)
+    monkeypatch.setattr(owner, method, lambda *arguments: bug(original, *arguments))
+    with pytest.raises((AssertionError, InvariantError), match=r"Simulation seed \d+"):
+        list(map(simulate, range(300)))

@@ -1,5 +1,6 @@
 """Drives the real scheduler and ledger through a history that is drawn from one seed."""
 
+import math
 import random
 from collections import Counter, deque
 
@@ -10,14 +11,15 @@ from pagewarden_engine.scheduling.scheduler import Scheduler, SchedulerConfig
 from tests.simulation.auditor import Auditor
 from tests.simulation.worker import VOCABULARY, PoisonedStepError, StandInWorker, expected_output
 
+REQUESTS_PER_SEED = 40
 MAX_BUDGET = 12
 MAX_TICKS_TO_END = 3000  # a tick is one step, and one second
 
 
-def simulate(seed, requests=40):
+def simulate(seed):
     """Returns a count of what happened. A failure names the seed that replays it."""
     try:
-        return World(seed).run(requests)
+        return World(seed).run(REQUESTS_PER_SEED)
     except Exception as error:
         error.add_note(f"Simulation seed {seed}")
         raise
@@ -32,6 +34,7 @@ class World:
             step_tokens=rng.choice([1, 3, 8, 64]),
             max_running=rng.choice([6, 8, 32]),
             max_queue=rng.choice([0, 3, 12]),
+            overcommit=rng.choice([1, 1, 2.5, 8]),
         )
         self.depth = rng.choice([1, 2])
         self.arrival_rate = rng.choice([0.1, 0.4, 0.9])
@@ -43,6 +46,7 @@ class World:
         self.worker = StandInWorker(self.config.page_size)
         self.plans = deque()
         self.live = {}
+        self.deadlines = {}
         self.poisons = {}
         self.cut_short = set()  # keys of requests that a caller stopped or cancelled
         self.suspects = set()  # keys of requests that were alone in a step that crashed
@@ -66,7 +70,9 @@ class World:
 
         ledger = self.scheduler.ledger
         assert ledger.used == ledger.reserved == len(self.plans) == 0
-        self.counts.update(evicted=ledger.evicted, cached_tokens=self.scheduler.cached_tokens)
+        self.counts.update(
+            evicted=ledger.evicted, cached_tokens=self.scheduler.totals.cached_tokens
+        )
         return self.counts
 
     def tokens(self, count):
@@ -90,33 +96,40 @@ class World:
             ),
             cache_scope=rng.choice([b"", b"", b"other"]),
             max_queue_time=rng.choice([0, 5, 50, 10_000]),
+            priority=rng.choice([0, 0, 0, -2, 3]),
+            has_stop_strings=rng.random() < 0.5,
         )
 
     def arrive(self):
         self.counts["submitted"] += 1
+        spec, deadline = self.spec(), self.now + self.rng.choice([math.inf, math.inf, 4, 40])
         try:
-            request = self.scheduler.submit(self.spec(), self.now)
-        except ExceedsCapacityError as error:
-            assert error.required_pages > self.config.total_pages
+            quote = self.scheduler.quote(spec, self.now)
+            request = self.scheduler.submit(spec, self.now, deadline)
+        except ExceedsCapacityError:
             self.counts["too_big"] += 1
         except CacheBusyError as error:
+            assert not quote.fits_now
             assert self.live, "an idle server refuses a request that fits"
             self.counts[error.cause.value] += 1
         else:
+            assert quote.fits_now == (request.state is State.RUNNING)
             self.live[request.key] = request
+            self.deadlines[request.key] = deadline
             if self.rng.random() < self.fault_rate:
                 self.poisons[request.key] = self.rng.choice(["raise", "nan"])
 
     def act_as_callers(self):
-        """A closed stream and a deadline both reach the scheduler as a cancel."""
+        """The Cancel RPC, a closed stream and a deadline all reach the scheduler as a cancel."""
         for request in self.live.values():
             roll, age = self.rng.random(), self.now - request.submitted_at
+            choice = self.rng.choice(request.choices)
             assert age < MAX_TICKS_TO_END, "a request does not end"
-            if roll < 0.01:
+            if roll < 0.01 or self.now > self.deadlines[request.key]:
                 self.counts[f"cancel_{request.state.name.lower()}"] += 1
                 self.cut_short.add(request.key)
                 self.scheduler.cancel(request, self.now)
-            elif roll < 0.03 and (choice := self.rng.choice(request.choices)).output:
+            elif roll < 0.05 and request.spec.has_stop_strings and choice.output:
                 self.cut_short.add(request.key)
                 self.scheduler.stop_choice(request, choice, self.now)  # as a stop string does
             elif age >= request.spec.max_queue_time:

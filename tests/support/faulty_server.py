@@ -7,7 +7,7 @@ import time
 from pagewarden.cli import main
 from pagewarden_engine.scheduling.scheduler import Scheduler
 from pagewarden_engine.worker import handle
-from pagewarden_service import servicer
+from pagewarden_service import servicer, transport
 from pagewarden_service.health import Health
 from pagewarden_service.reflection import Reflection
 from pagewarden_service.text.codec import TextCodec
@@ -35,9 +35,14 @@ for name in ("validate", "cache_stats", "model_info"):
     plant(servicer, name)
 plant(servicer.Checks, "request_id")
 plant(TextCodec, "encode_prompt")
+plant(TextCodec, "decode")
 plant(TextStream, "push")
 plant(Health, "_status")
 plant(Reflection, "ServerReflectionInfo")
 plant(Scheduler, "apply")
 plant(Scheduler, "submit")
+if is_on("quick_pings"):
+    transport.PING_AFTER_MS = transport.PING_TIMEOUT_MS = 1000
+if is_on("pretend_public"):
+    transport.is_loopback = lambda address: False
 main()

@@ -8,6 +8,7 @@ import pytest
 
 def require(program):
     """Its path. Without it the test skips, or in CI fails."""
-    if path := shutil.which(program):
-        return path
-    (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{program} is not installed")
+    path = shutil.which(program)
+    if path is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{program} is not installed")
+    return path

@@ -23,6 +23,18 @@ def wait_until(condition, seconds=60):
     return value
 
 
+def refusal_to_start(*arguments, env=None):
+    """Runs a `serve` that must fail before it loads weights, and returns its one line."""
+    command = [sys.executable, "-m", "pagewarden", "serve", "--listen=127.0.0.1:0", *arguments]
+    done = subprocess.run(
+        command, capture_output=True, text=True, timeout=120, env=os.environ | (env or {})
+    )
+    assert done.returncode != 0
+    assert '"loading"' not in done.stderr
+    [line] = [line for line in done.stderr.splitlines() if not line.startswith("{")]
+    return line
+
+
 class ServerProcess:
     """Keywords become flags: cache_pages=32 is --cache-pages 32."""
 

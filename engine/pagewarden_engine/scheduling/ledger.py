@@ -75,6 +75,14 @@ class Ledger:
         self.pin(lease, hits)
         return lease
 
+    def extend(self, lease: Lease, pages: int) -> bool:
+        """Promises the lease more pages, or changes nothing and returns False."""
+        if pages > self.available:
+            return False
+        lease.reserved += pages
+        self.reserved += pages
+        return True
+
     def pin(self, lease: Lease, hits: list[int]) -> None:
         """Takes published pages, to read only, in place of as many promised ones."""
         for page in hits:

@@ -1,12 +1,16 @@
 """Decides what one step computes: every decode first, then chunks of prefill, oldest first."""
 
+import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from operator import le
 
 from pagewarden_engine.scheduling.ledger import Ledger
 from pagewarden_engine.scheduling.request import Choice, Request
 from pagewarden_engine.scheduling.sequence import TokenSequence
 from pagewarden_engine.step import NO_SPAN, Opening, Plan, pending_token
+
+_NO_LIMIT = sys.maxsize
 
 
 @dataclass(slots=True)
@@ -59,13 +63,13 @@ class Planner:
     def _prefill(self, request: Request, choice: Choice | None, room: int) -> int:
         """Advances a choice's sequences, or with no choice the trunks. Returns the tokens used."""
         sequences = choice.sequences if choice else request.trunks
-        ready = [sequence for sequence in sequences if self._take_hits(request, sequence)]
-        remaining = [_remaining(sequence, choice) for sequence in ready]
+        limits = [self._take_hits(request, sequence) for sequence in sequences]
+        remaining = [_remaining(sequence, choice) for sequence in sequences]
 
-        if len(ready) == len(sequences) and sum(remaining) <= max(room, len(sequences)):
+        if all(map(le, remaining, limits)) and sum(remaining) <= max(room, len(sequences)):
             spans = [
                 self._add_chunk(request, sequence, length, choice)
-                for sequence, length in zip(ready, remaining, strict=True)
+                for sequence, length in zip(sequences, remaining, strict=True)
             ]
             if choice:
                 self._add_draw(request, choice, spans)
@@ -78,25 +82,30 @@ class Planner:
 
         # A draw needs the last token of every sequence in one step, so those are held back.
         used = 0
-        for sequence, left in zip(ready, remaining, strict=True):
-            length = min(left - 1, room - used)
+        for sequence, left, limit in zip(sequences, remaining, limits, strict=True):
+            length = min(left - 1, limit, room - used)
             if length > 0:
                 self._add_chunk(request, sequence, length, choice)
                 used += length
         return used
 
-    def _take_hits(self, request: Request, sequence: TokenSequence) -> bool:
-        """Takes pages published since admission. False if the next one is being computed now.
+    def _take_hits(self, request: Request, sequence: TokenSequence) -> int:
+        """Takes pages published since admission. Returns the most tokens worth computing now.
 
-        Waiting for it is how requests that arrive together with one cold prefix compute it once.
+        That is none if a step is filling the next page. Waiting for it is how requests that arrive
+        together with one cold prefix compute it once.
         """
-        if hits := self._ledger.find(sequence.wanted_digests()):
+        hits = self._ledger.find(sequence.wanted_digests())
+        if to_page_end := -sequence.planned % sequence.page_size:
+            return to_page_end if hits else _NO_LIMIT
+        if hits:
             self._ledger.pin(request.held_lease, hits)
             sequence.extend_from_cache(hits)
             self.cached_tokens += request.count_hits(sequence, len(hits))
             self.found_hits = True
         wanted = next(sequence.wanted_digests(), None)
-        return not any(wanted in step.prefill_digests for step in self._unfinished_steps)
+        is_coming = any(wanted in step.prefill_digests for step in self._unfinished_steps)
+        return 0 if is_coming else _NO_LIMIT
 
     def _add_chunk(
         self, request: Request, sequence: TokenSequence, length: int, choice: Choice | None

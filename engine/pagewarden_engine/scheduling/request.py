@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import Enum, auto
+from typing import NamedTuple
 
 from pagewarden_engine.errors import InvariantError, RequestError
 from pagewarden_engine.options import RequestSpec
@@ -33,6 +34,15 @@ class Finish(Enum):
     CANCELLED = auto()
 
 
+class Verdict(NamedTuple):
+    """What admission had to go on when a request arrived."""
+
+    required_pages: int
+    hit_pages: int
+    available_pages: int
+    queued_requests: int
+
+
 @dataclass(slots=True, eq=False)
 class Choice:
     index: int
@@ -55,12 +65,16 @@ class Request:
     # The prompts, computed once for all choices. Empty once the choices have branched from them.
     trunks: list[TokenSequence] = field(default_factory=list)
     lease: Lease | None = None
+    covered_budget: int = 0  # the output that its lease has pages for
     last_step: int = 0  # the number of the latest step that touches its pages
     known_to_worker: bool = False
     overtaken: int = 0  # times that a later request was admitted first
     strikes: int = 0  # failed steps that it was in, since its last token
 
-    queue_time: float = 0.0
+    verdict: Verdict | None = None
+    admitted_at: float | None = None
+    first_token_at: float | None = None
+    settled_at: float | None = None
     cached_tokens: int = 0
     pauses: int = 0
     released_pages: int = 0
@@ -69,6 +83,21 @@ class Request:
     @property
     def is_over(self) -> bool:
         return self.state is State.ENDING or self.state is State.SETTLED
+
+    @property
+    def queue_time(self) -> float:
+        """Seconds until it was first admitted or gave up; zero while it still waits."""
+        left_at = self.settled_at if self.admitted_at is None else self.admitted_at
+        return 0.0 if left_at is None else left_at - self.submitted_at
+
+    @property
+    def generated(self) -> int:
+        """The length of its longest choice."""
+        return max(len(choice.output) for choice in self.choices)
+
+    @property
+    def promised_pages(self) -> int:
+        return len(self.held_lease.pages) + self.held_lease.reserved
 
     @property
     def held_lease(self) -> Lease:

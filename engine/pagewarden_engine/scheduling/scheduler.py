@@ -1,36 +1,31 @@
 """Takes requests from submission to settlement: admit, plan a step, apply its result."""
 
+import math
 from collections import deque
 from dataclasses import dataclass
 from itertools import count
 
-from pagewarden_engine.errors import (
-    BusyCause,
-    CacheBusyError,
-    ExceedsCapacityError,
-    InvariantError,
-    RequestError,
-    RequestFaultError,
-)
+from pagewarden_engine.errors import BusyCause, InvariantError, RequestError, RequestFaultError
 from pagewarden_engine.options import RequestSpec
-from pagewarden_engine.scheduling.ledger import Ledger
-from pagewarden_engine.scheduling.pages import largest_budget, required_pages
+from pagewarden_engine.scheduling.admission import Admission, Quote, SchedulerConfig
 from pagewarden_engine.scheduling.planner import Planner, Step
 from pagewarden_engine.scheduling.request import Choice, Finish, Request, State
-from pagewarden_engine.scheduling.waiting import WaitingLine
 from pagewarden_engine.step import Plan, StepResult
+
+__all__ = ["Scheduler", "SchedulerConfig"]
 
 # A pending token can only name a draw of the step just before.
 MAX_STEPS_IN_FLIGHT = 2
 
 
-@dataclass(frozen=True, slots=True)
-class SchedulerConfig:
-    total_pages: int
-    page_size: int
-    step_tokens: int
-    max_running: int  # sequences
-    max_queue: int  # requests
+@dataclass(slots=True)
+class Totals:
+    """Counts since the start."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
+    pauses: int = 0
 
 
 class Scheduler:
@@ -38,36 +33,40 @@ class Scheduler:
 
     def __init__(self, config: SchedulerConfig) -> None:
         self.config = config
-        self.ledger = Ledger(config.total_pages)
-        self.waiting = WaitingLine()
-        self.running: dict[int, Request] = {}  # by key: every request with a lease, oldest first
+        self._admission = Admission(config)
+        self.ledger = self._admission.ledger
+        self.waiting = self._admission.waiting
+        self.running = self._admission.running
         self.in_flight: deque[Step] = deque()
         self.changed: dict[int, Request] = {}  # by key; the caller removes what it has seen
-        self.prompt_tokens = 0
-        self.cached_tokens = 0
-        self._running_sequences = 0
+        self.totals = Totals()
         self._keys = count()
         self._step_numbers = count(1)
         self._closed_keys: list[int] = []
+        self._busy_since = 0.0  # when the worker began the oldest step in flight
         self._admission_due = False  # something happened that may let a waiting request in
 
-    def submit(self, spec: RequestSpec, now: float) -> Request:
+    def quote(self, spec: RequestSpec, now: float) -> Quote:
+        return self._admission.quote(self._new_request(spec, now))
+
+    def submit(self, spec: RequestSpec, now: float, deadline: float = math.inf) -> Request:
         """Admits or queues a request, or raises why not. It has at most max_running sequences."""
-        choices = [Choice(index) for index in range(spec.choices)]
-        request = Request(next(self._keys), spec, self._required_pages(spec), now, choices)
-        request.rewind(self.config.page_size)
+        admission, request = self._admission, self._new_request(spec, now)
+        request.verdict = admission.verdict(request)
         if not self.waiting.admit_newcomer(request, lambda r: self._try_admit(r, now)):
             if spec.max_queue_time == 0:
-                raise self._busy(request, BusyCause.NO_WAIT)
+                raise admission.refusal(request, BusyCause.NO_WAIT)
             if len(self.waiting) >= self.config.max_queue:
-                raise self._busy(request, BusyCause.QUEUE_FULL)
+                raise admission.refusal(request, BusyCause.QUEUE_FULL)
+            if deadline < math.inf and now + admission.shortest_wait(request) > deadline:
+                raise admission.refusal(request, BusyCause.WOULD_BE_LATE)
             self.waiting.join(request)
         return request
 
     def time_out(self, request: Request, now: float) -> None:
         """Refuses the request if it has still not been admitted."""
         if request.state is State.QUEUED:
-            self.fail(request, self._busy(request, BusyCause.QUEUE_TIMEOUT), now)
+            self.fail([request], self._admission.refusal(request, BusyCause.QUEUE_TIMEOUT), now)
 
     def stop_choice(self, request: Request, choice: Choice, now: float) -> None:
         if choice.finish is None and not request.is_over:
@@ -81,10 +80,7 @@ class Scheduler:
             self._end(request, now)
             self._admit_waiting(now)
 
-    def fail(self, request: Request, error: RequestError, now: float) -> None:
-        self.fail_all([request], error, now)
-
-    def fail_all(self, requests: list[Request], error: RequestError, now: float) -> None:
+    def fail(self, requests: list[Request], error: RequestError, now: float) -> None:
         for request in requests:
             if not request.is_over:
                 request.error = error
@@ -95,12 +91,14 @@ class Scheduler:
         """The next step, or None if there is no work until something else happens."""
         if len(self.in_flight) >= MAX_STEPS_IN_FLIGHT:
             return None
+        if self.config.overcommit > 1 and not self._make_room():
+            return None
         requests = [r for r in self.running.values() if r.state is State.RUNNING]
         # After two failed steps a request runs apart, until it gets a token or fails alone.
         suspect = next((r for r in requests if r.strikes >= 2), None)
         planner = Planner(next(self._step_numbers), self.ledger, self.in_flight)
         planner.fill([suspect] if suspect else requests, self.config.step_tokens)
-        self.cached_tokens += planner.cached_tokens
+        self.totals.cached_tokens += planner.cached_tokens
         self._admission_due |= planner.found_hits
         self._admit_waiting(now)
 
@@ -109,6 +107,8 @@ class Scheduler:
             if not self.in_flight and (self.running or self.waiting):
                 raise InvariantError("requests are live, and none can advance")
             return None
+        if not self.in_flight:
+            self._busy_since = now
         step.plan.closed, self._closed_keys = self._closed_keys, []
         self.in_flight.append(step)
         return step.plan
@@ -116,6 +116,8 @@ class Scheduler:
     def apply(self, result: StepResult, now: float) -> None:
         """Takes the result of the oldest step in flight."""
         step = self.in_flight.popleft()
+        self._admission.pace.observe(now - self._busy_since)
+        self._busy_since = now
         for draw in result.broken:
             request, choice = step.draws[draw]
             if choice.finish is None and request.state is State.RUNNING:
@@ -129,9 +131,8 @@ class Scheduler:
                 self.ledger.publish(sequence.pages[index], sequence.digest(index))
         self._admission_due |= bool(step.prefill_digests)
 
-        for draw, ((request, choice), token) in enumerate(
-            zip(step.draws, result.tokens, strict=True)
-        ):
+        drawn = zip(step.draws, result.tokens, strict=True)
+        for draw, ((request, choice), token) in enumerate(drawn):
             if choice.finish is None and request.state is State.RUNNING:
                 if request.spec.sampling.logprobs is not None:
                     choice.logprobs.append(result.logprobs[draw])
@@ -139,7 +140,7 @@ class Scheduler:
 
         for request in step.requests:
             if request.state is State.ENDING and request.last_step == step.number:
-                self._settle(request)
+                self._settle(request, now)
         self._admit_waiting(now)
 
     def recover(self, detail: str, *, pool_lost: bool, now: float) -> bool:
@@ -156,30 +157,22 @@ class Scheduler:
         for request in involved:
             request.strikes += 1
 
-        self._forget_running()
+        for request in list(self.running.values()):
+            if request.state is State.ENDING:
+                self._settle(request, now)
+            else:
+                self._pause(request)
         if pool_lost:
             self.ledger.forget_contents()
         self._admit_waiting(now)
         return at_fault
 
-    def _forget_running(self) -> None:
-        for request in list(self.running.values()):
-            if request.state is State.ENDING:
-                self._settle(request)
-            else:
-                self._pause(request)
-
-    def _required_pages(self, spec: RequestSpec) -> int:
-        lengths = [len(prompt) for prompt in spec.prompts]
-        size, total = self.config.page_size, self.config.total_pages
-        required = required_pages(lengths, spec.choices, spec.budget, size)
-        if required > total:
-            fits = largest_budget(lengths, spec.choices, spec.budget, size, total)
-            raise ExceedsCapacityError(required, total, spec.choices, len(lengths) > 1, fits)
-        return required
-
-    def _busy(self, request: Request, cause: BusyCause) -> CacheBusyError:
-        return CacheBusyError(cause, request.required_pages, self.ledger.available)
+    def _new_request(self, spec: RequestSpec, now: float) -> Request:
+        required = self._admission.required_pages(spec)
+        choices = [Choice(index) for index in range(spec.choices)]
+        request = Request(next(self._keys), spec, required, now, choices)
+        request.rewind(self.config.page_size)
+        return request
 
     def _admit_waiting(self, now: float) -> None:
         if self._admission_due:
@@ -187,30 +180,39 @@ class Scheduler:
             self.waiting.admit_waiting(lambda request: self._try_admit(request, now))
 
     def _try_admit(self, request: Request, now: float) -> bool:
-        if self._running_sequences + request.spec.sequences > self.config.max_running:
+        hits = self._admission.reserve(request)
+        if hits is None:
             return False
-        hits = [self.ledger.find(trunk.wanted_digests()) for trunk in request.trunks]
-        request.lease = self.ledger.reserve(request.required_pages, [p for h in hits for p in h])
-        if request.lease is None:
-            return False
-
         if request.state is State.QUEUED:
-            request.queue_time = now - request.submitted_at
-            self.prompt_tokens += len(request.spec.prompts[0])
+            request.admitted_at = now
+            self.totals.prompt_tokens += len(request.spec.prompts[0])
         for trunk, pages in zip(request.trunks, hits, strict=True):
             trunk.extend_from_cache(pages)
-            self.cached_tokens += request.count_hits(trunk, len(pages))
+            self.totals.cached_tokens += request.count_hits(trunk, len(pages))
         request.become(State.RUNNING)
-        self.running[request.key] = request
-        self._running_sequences += request.spec.sequences
         self.changed[request.key] = request
+        return True
+
+    def _make_room(self) -> bool:
+        """Pauses the newest requests until the rest can take a step. The oldest alone always can.
+
+        False if that must wait until no step is using their pages.
+        """
+        for request in list(self.running.values()):
+            while request.state is State.RUNNING and not self._admission.cover_next_token(request):
+                if self.in_flight:
+                    return False
+                self._pause(self.running[max(self.running)])
         return True
 
     def _append(self, request: Request, choice: Choice, token: int, now: float) -> None:
         choice.output.append(token)
         for sequence in choice.sequences:
             sequence.tokens.append(token)
+        if request.first_token_at is None:
+            request.first_token_at = now
         request.strikes = 0
+        self.totals.completion_tokens += 1
         self.changed[request.key] = request
         if token in request.spec.sampling.stop_ids:
             self._finish(request, choice, Finish.STOP, now)
@@ -226,35 +228,30 @@ class Scheduler:
         if request.state is State.RUNNING:
             request.become(State.ENDING)
             if not self.in_flight or request.last_step < self.in_flight[0].number:
-                self._settle(request)
-            return
-        if request.state is State.QUEUED:
-            request.queue_time = now - request.submitted_at
-        self.waiting.leave(request)
-        self._admission_due = True
-        self._settle(request)
+                self._settle(request, now)
+        else:
+            self.waiting.leave(request)
+            self._admission_due = True
+            self._settle(request, now)
 
-    def _settle(self, request: Request) -> None:
+    def _settle(self, request: Request, now: float) -> None:
         if request.lease is not None:
             request.released_pages = self._release(request)
         request.become(State.SETTLED)
+        request.settled_at = now
         self.changed[request.key] = request
 
     def _pause(self, request: Request) -> None:
         self._release(request)
         request.become(State.PAUSED)
         request.pauses += 1
+        self.totals.pauses += 1
         request.rewind(self.config.page_size)
         self.waiting.join(request)
 
     def _release(self, request: Request) -> int:
-        """The one way by which pages return to the pool."""
-        released = self.ledger.settle(request.held_lease)
-        request.lease = None
-        del self.running[request.key]
-        self._running_sequences -= request.spec.sequences
         if request.known_to_worker:
             request.known_to_worker = False
             self._closed_keys.append(request.key)
         self._admission_due = True
-        return released
+        return self._admission.release(request)

@@ -30,14 +30,12 @@ class TokenSequence:
         return self._digests[index]
 
     def wanted_digests(self) -> Iterator[bytes]:
-        """The digests of the pages that could come next from the cache, in order.
+        """The digests of the pages after its own that could come from the cache, in order.
 
         The last token's page is never one: that token must be computed for its logits, and a
         shared page must not be written.
         """
-        if self.planned % self.page_size == 0:
-            for index in range(len(self.pages), (len(self.tokens) - 1) // self.page_size):
-                yield self.digest(index)
+        return map(self.digest, range(len(self.pages), (len(self.tokens) - 1) // self.page_size))
 
     def extend_from_cache(self, hits: list[int]) -> None:
         self.pages.extend(hits)

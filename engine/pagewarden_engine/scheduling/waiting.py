@@ -1,11 +1,14 @@
 """The requests that wait for pages, and the order in which they get them."""
 
+from bisect import bisect_right, insort
 from collections.abc import Callable, Iterator
 
 from pagewarden_engine.scheduling.request import Request, State
 
 # A small request may pass one that does not fit yet, but not for ever.
 MAX_OVERTAKES = 8
+# Waiting this long is worth one level of priority, so a low one is not starved.
+SECONDS_PER_PRIORITY = 5.0
 
 
 class WaitingLine:
@@ -19,13 +22,23 @@ class WaitingLine:
         return iter(self._requests.copy())
 
     def join(self, request: Request) -> None:
-        """Paused requests go first, since they were promised their pages. Then the oldest."""
-        self._requests.append(request)
-        if request.state is State.PAUSED:
-            self._requests.sort(key=lambda r: (r.state is not State.PAUSED, r.key))
+        insort(self._requests, request, key=_rank)
 
     def leave(self, request: Request) -> None:
         self._requests.remove(request)
+
+    def ahead_of(self, newcomer: Request) -> list[Request]:
+        return self._requests[: bisect_right(self._requests, _rank(newcomer), key=_rank)]
+
+    def lets_through(self, newcomer: Request) -> bool:
+        return all(map(_may_be_passed, self.ahead_of(newcomer)))
+
+    def admit_newcomer(self, newcomer: Request, try_admit: Callable[[Request], bool]) -> bool:
+        """Offers a request that is not in the line, if it may pass all that rank before it."""
+        if self.lets_through(newcomer) and try_admit(newcomer):
+            _overtake(self.ahead_of(newcomer))
+            return True
+        return False
 
     def admit_waiting(self, try_admit: Callable[[Request], bool]) -> None:
         """Offers each request to `try_admit` in order, as far as overtaking allows."""
@@ -41,12 +54,15 @@ class WaitingLine:
             else:
                 return
 
-    def admit_newcomer(self, request: Request, try_admit: Callable[[Request], bool]) -> bool:
-        """Offers a request that is not in the line, if it may pass all that are."""
-        if all(map(_may_be_passed, self._requests)) and try_admit(request):
-            _overtake(self._requests)
-            return True
-        return False
+
+def _rank(request: Request) -> tuple[bool, float]:
+    """Paused requests go first, since they were promised their pages.
+
+    All requests age at the same rate, so their order never changes while they wait.
+    """
+    if request.state is State.PAUSED:
+        return False, request.key
+    return True, request.submitted_at - request.spec.priority * SECONDS_PER_PRIORITY
 
 
 def _may_be_passed(request: Request) -> bool:

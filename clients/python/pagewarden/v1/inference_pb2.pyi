@@ -97,6 +97,7 @@ class GenerateRequest(google.protobuf.message.Message):
     LOGPROBS_FIELD_NUMBER: builtins.int
     MAX_QUEUE_TIME_FIELD_NUMBER: builtins.int
     CACHE_SALT_FIELD_NUMBER: builtins.int
+    PRIORITY_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     """The handle for Cancel: at most 128 printable ASCII bytes, unique among live requests.
     Default: the server makes one.
@@ -119,6 +120,10 @@ class GenerateRequest(google.protobuf.message.Message):
     """
     cache_salt: builtins.str
     """Requests with different salts share no cached pages. At most 256 bytes. Default: empty."""
+    priority: builtins.int
+    """Among waiting requests, higher starts first; any value. Five seconds of waiting count as one
+    more, so a low priority is not starved. It never displaces a running request. Default: 0.
+    """
     @property
     def chat(self) -> global___Chat:
         """A conversation, laid out by the model's chat template."""
@@ -171,9 +176,10 @@ class GenerateRequest(google.protobuf.message.Message):
         logprobs: builtins.int | None = ...,
         max_queue_time: google.protobuf.duration_pb2.Duration | None = ...,
         cache_salt: builtins.str = ...,
+        priority: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_n", b"_n", "chat", b"chat", "guidance", b"guidance", "input", b"input", "logprobs", b"logprobs", "max_queue_time", b"max_queue_time", "max_tokens", b"max_tokens", "n", b"n", "prompt", b"prompt", "prompt_ids", b"prompt_ids", "sampling", b"sampling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_n", b"_n", "cache_salt", b"cache_salt", "chat", b"chat", "guidance", b"guidance", "ignore_eos", b"ignore_eos", "input", b"input", "logprobs", b"logprobs", "max_queue_time", b"max_queue_time", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "n", b"n", "prompt", b"prompt", "prompt_ids", b"prompt_ids", "request_id", b"request_id", "sampling", b"sampling", "stop", b"stop", "stop_token_ids", b"stop_token_ids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_n", b"_n", "cache_salt", b"cache_salt", "chat", b"chat", "guidance", b"guidance", "ignore_eos", b"ignore_eos", "input", b"input", "logprobs", b"logprobs", "max_queue_time", b"max_queue_time", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "n", b"n", "priority", b"priority", "prompt", b"prompt", "prompt_ids", b"prompt_ids", "request_id", b"request_id", "sampling", b"sampling", "stop", b"stop", "stop_token_ids", b"stop_token_ids"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_logprobs", b"_logprobs"]) -> typing.Literal["logprobs"] | None: ...
     @typing.overload
@@ -606,6 +612,8 @@ class CacheStatsResponse(google.protobuf.message.Message):
     CACHED_TOKENS_FIELD_NUMBER: builtins.int
     EVICTED_PAGES_FIELD_NUMBER: builtins.int
     WORKER_RESTARTS_FIELD_NUMBER: builtins.int
+    PAUSED_REQUESTS_FIELD_NUMBER: builtins.int
+    COMPLETION_TOKENS_FIELD_NUMBER: builtins.int
     page_size: builtins.int
     """Tokens in a page."""
     total_pages: builtins.int
@@ -632,6 +640,12 @@ class CacheStatsResponse(google.protobuf.message.Message):
     """Cached pages given over to other tokens since the server started."""
     worker_restarts: builtins.int
     """Times that the model's process was replaced since the server started."""
+    paused_requests: builtins.int
+    """Times that a running request gave up its pages, to be recomputed later, since the server
+    started. It happens under --overcommit, and after a failed step.
+    """
+    completion_tokens: builtins.int
+    """Tokens generated since the server started."""
     def __init__(
         self,
         *,
@@ -648,10 +662,164 @@ class CacheStatsResponse(google.protobuf.message.Message):
         cached_tokens: builtins.int = ...,
         evicted_pages: builtins.int = ...,
         worker_restarts: builtins.int = ...,
+        paused_requests: builtins.int = ...,
+        completion_tokens: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cached_pages", b"cached_pages", "cached_tokens", b"cached_tokens", "evicted_pages", b"evicted_pages", "free_pages", b"free_pages", "page_size", b"page_size", "prompt_tokens", b"prompt_tokens", "queued_requests", b"queued_requests", "replica_id", b"replica_id", "reserved_pages", b"reserved_pages", "running_requests", b"running_requests", "total_pages", b"total_pages", "used_pages", b"used_pages", "worker_restarts", b"worker_restarts"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cached_pages", b"cached_pages", "cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "evicted_pages", b"evicted_pages", "free_pages", b"free_pages", "page_size", b"page_size", "paused_requests", b"paused_requests", "prompt_tokens", b"prompt_tokens", "queued_requests", b"queued_requests", "replica_id", b"replica_id", "reserved_pages", b"reserved_pages", "running_requests", b"running_requests", "total_pages", b"total_pages", "used_pages", b"used_pages", "worker_restarts", b"worker_restarts"]) -> None: ...
 
 global___CacheStatsResponse = CacheStatsResponse
+
+@typing.final
+class QuoteRequest(google.protobuf.message.Message):
+    """Asks about a request without running it."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REQUEST_FIELD_NUMBER: builtins.int
+    @property
+    def request(self) -> global___GenerateRequest:
+        """Required. Checked and tokenized as Generate would."""
+
+    def __init__(
+        self,
+        *,
+        request: global___GenerateRequest | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["request", b"request"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["request", b"request"]) -> None: ...
+
+global___QuoteRequest = QuoteRequest
+
+@typing.final
+class QuoteResponse(google.protobuf.message.Message):
+    """What the request would cost now. Nothing is reserved, so it may differ a moment later."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PROMPT_TOKENS_FIELD_NUMBER: builtins.int
+    MAX_TOKENS_FIELD_NUMBER: builtins.int
+    REQUIRED_PAGES_FIELD_NUMBER: builtins.int
+    HIT_PAGES_FIELD_NUMBER: builtins.int
+    FITS_NOW_FIELD_NUMBER: builtins.int
+    ESTIMATED_WAIT_FIELD_NUMBER: builtins.int
+    REPLICA_ID_FIELD_NUMBER: builtins.int
+    prompt_tokens: builtins.int
+    """Tokens in the prompt. A negative prompt is not counted."""
+    max_tokens: builtins.int
+    """The budget: the most tokens that each choice would generate."""
+    required_pages: builtins.int
+    """Pages that it needs, whatever is cached."""
+    hit_pages: builtins.int
+    """Those of required_pages that the prefix cache holds."""
+    fits_now: builtins.bool
+    """Whether it would be admitted at once."""
+    replica_id: builtins.str
+    """The replica that answered."""
+    @property
+    def estimated_wait(self) -> google.protobuf.duration_pb2.Duration:
+        """The wait for admission if every request ahead of it uses its whole budget, at the measured
+        rate of steps. Zero if it fits now.
+        """
+
+    def __init__(
+        self,
+        *,
+        prompt_tokens: builtins.int = ...,
+        max_tokens: builtins.int = ...,
+        required_pages: builtins.int = ...,
+        hit_pages: builtins.int = ...,
+        fits_now: builtins.bool = ...,
+        estimated_wait: google.protobuf.duration_pb2.Duration | None = ...,
+        replica_id: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["estimated_wait", b"estimated_wait"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["estimated_wait", b"estimated_wait", "fits_now", b"fits_now", "hit_pages", b"hit_pages", "max_tokens", b"max_tokens", "prompt_tokens", b"prompt_tokens", "replica_id", b"replica_id", "required_pages", b"required_pages"]) -> None: ...
+
+global___QuoteResponse = QuoteResponse
+
+@typing.final
+class TokenizeRequest(google.protobuf.message.Message):
+    """Text to tokenize."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PROMPT_FIELD_NUMBER: builtins.int
+    CHAT_FIELD_NUMBER: builtins.int
+    prompt: builtins.str
+    """Raw text, like GenerateRequest.prompt."""
+    @property
+    def chat(self) -> global___Chat:
+        """A conversation, like GenerateRequest.chat."""
+
+    def __init__(
+        self,
+        *,
+        prompt: builtins.str = ...,
+        chat: global___Chat | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["chat", b"chat", "input", b"input", "prompt", b"prompt"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["chat", b"chat", "input", b"input", "prompt", b"prompt"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["input", b"input"]) -> typing.Literal["prompt", "chat"] | None: ...
+
+global___TokenizeRequest = TokenizeRequest
+
+@typing.final
+class TokenizeResponse(google.protobuf.message.Message):
+    """The tokens of the text."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TOKEN_IDS_FIELD_NUMBER: builtins.int
+    @property
+    def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """As Generate would read them. The message can reach 8 MiB."""
+
+    def __init__(
+        self,
+        *,
+        token_ids: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["token_ids", b"token_ids"]) -> None: ...
+
+global___TokenizeResponse = TokenizeResponse
+
+@typing.final
+class DetokenizeRequest(google.protobuf.message.Message):
+    """Tokens to turn into text."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TOKEN_IDS_FIELD_NUMBER: builtins.int
+    @property
+    def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Ids from the model's vocabulary; at most limits.max_detokenize_ids of them. Default: none."""
+
+    def __init__(
+        self,
+        *,
+        token_ids: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["token_ids", b"token_ids"]) -> None: ...
+
+global___DetokenizeRequest = DetokenizeRequest
+
+@typing.final
+class DetokenizeResponse(google.protobuf.message.Message):
+    """The text of the tokens."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: builtins.int
+    text: builtins.str
+    """Without control tokens, like the text of GenerateResponse."""
+    def __init__(
+        self,
+        *,
+        text: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["text", b"text"]) -> None: ...
+
+global___DetokenizeResponse = DetokenizeResponse
 
 @typing.final
 class ModelInfoRequest(google.protobuf.message.Message):
@@ -739,10 +907,11 @@ class Limits(google.protobuf.message.Message):
     MAX_QUEUE_FIELD_NUMBER: builtins.int
     DEFAULT_MAX_TOKENS_FIELD_NUMBER: builtins.int
     DEFAULT_MAX_QUEUE_TIME_FIELD_NUMBER: builtins.int
+    MAX_DETOKENIZE_IDS_FIELD_NUMBER: builtins.int
     max_request_bytes: builtins.int
     """Bytes in an encoded request. gRPC itself refuses a larger one."""
     max_response_bytes: builtins.int
-    """Bytes in an encoded response."""
+    """Bytes in an encoded GenerateResponse."""
     max_request_id_bytes: builtins.int
     """Bytes in request_id."""
     max_prompt_bytes: builtins.int
@@ -773,6 +942,8 @@ class Limits(google.protobuf.message.Message):
     """Requests that wait at once."""
     default_max_tokens: builtins.int
     """The max_tokens of a request that sets none."""
+    max_detokenize_ids: builtins.int
+    """Ids in a DetokenizeRequest."""
     @property
     def max_queue_time(self) -> google.protobuf.duration_pb2.Duration:
         """The longest max_queue_time."""
@@ -803,8 +974,9 @@ class Limits(google.protobuf.message.Message):
         max_queue: builtins.int = ...,
         default_max_tokens: builtins.int = ...,
         default_max_queue_time: google.protobuf.duration_pb2.Duration | None = ...,
+        max_detokenize_ids: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["default_max_queue_time", b"default_max_queue_time", "max_queue_time", b"max_queue_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["default_max_queue_time", b"default_max_queue_time", "default_max_tokens", b"default_max_tokens", "max_cache_salt_bytes", b"max_cache_salt_bytes", "max_chat_messages", b"max_chat_messages", "max_choices", b"max_choices", "max_logit_bias_entries", b"max_logit_bias_entries", "max_logprobs", b"max_logprobs", "max_prompt_bytes", b"max_prompt_bytes", "max_prompt_ids", b"max_prompt_ids", "max_queue", b"max_queue", "max_queue_time", b"max_queue_time", "max_request_bytes", b"max_request_bytes", "max_request_id_bytes", b"max_request_id_bytes", "max_response_bytes", b"max_response_bytes", "max_role_bytes", b"max_role_bytes", "max_running", b"max_running", "max_stop_bytes", b"max_stop_bytes", "max_stop_strings", b"max_stop_strings", "max_stop_token_ids", b"max_stop_token_ids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["default_max_queue_time", b"default_max_queue_time", "default_max_tokens", b"default_max_tokens", "max_cache_salt_bytes", b"max_cache_salt_bytes", "max_chat_messages", b"max_chat_messages", "max_choices", b"max_choices", "max_detokenize_ids", b"max_detokenize_ids", "max_logit_bias_entries", b"max_logit_bias_entries", "max_logprobs", b"max_logprobs", "max_prompt_bytes", b"max_prompt_bytes", "max_prompt_ids", b"max_prompt_ids", "max_queue", b"max_queue", "max_queue_time", b"max_queue_time", "max_request_bytes", b"max_request_bytes", "max_request_id_bytes", b"max_request_id_bytes", "max_response_bytes", b"max_response_bytes", "max_role_bytes", b"max_role_bytes", "max_running", b"max_running", "max_stop_bytes", b"max_stop_bytes", "max_stop_strings", b"max_stop_strings", "max_stop_token_ids", b"max_stop_token_ids"]) -> None: ...
 
 global___Limits = Limits

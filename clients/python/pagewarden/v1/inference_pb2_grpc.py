@@ -55,6 +55,21 @@ class InferenceServiceStub(object):
                 request_serializer=pagewarden_dot_v1_dot_inference__pb2.CacheStatsRequest.SerializeToString,
                 response_deserializer=pagewarden_dot_v1_dot_inference__pb2.CacheStatsResponse.FromString,
                 _registered_method=True)
+        self.Quote = channel.unary_unary(
+                '/pagewarden.v1.InferenceService/Quote',
+                request_serializer=pagewarden_dot_v1_dot_inference__pb2.QuoteRequest.SerializeToString,
+                response_deserializer=pagewarden_dot_v1_dot_inference__pb2.QuoteResponse.FromString,
+                _registered_method=True)
+        self.Tokenize = channel.unary_unary(
+                '/pagewarden.v1.InferenceService/Tokenize',
+                request_serializer=pagewarden_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
+                response_deserializer=pagewarden_dot_v1_dot_inference__pb2.TokenizeResponse.FromString,
+                _registered_method=True)
+        self.Detokenize = channel.unary_unary(
+                '/pagewarden.v1.InferenceService/Detokenize',
+                request_serializer=pagewarden_dot_v1_dot_inference__pb2.DetokenizeRequest.SerializeToString,
+                response_deserializer=pagewarden_dot_v1_dot_inference__pb2.DetokenizeResponse.FromString,
+                _registered_method=True)
         self.ModelInfo = channel.unary_unary(
                 '/pagewarden.v1.InferenceService/ModelInfo',
                 request_serializer=pagewarden_dot_v1_dot_inference__pb2.ModelInfoRequest.SerializeToString,
@@ -94,6 +109,28 @@ class InferenceServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Quote(self, request, context):
+        """Says what a request would cost on this replica and how long it would wait, and runs nothing.
+        A request that could never run gets the error that Generate would give.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Tokenize(self, request, context):
+        """Returns the ids of a prompt or a chat, exactly as Generate would make them.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Detokenize(self, request, context):
+        """Returns the text of some ids.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ModelInfo(self, request, context):
         """Describes the model, how it is run, and every limit on a request.
         """
@@ -118,6 +155,21 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     servicer.CacheStats,
                     request_deserializer=pagewarden_dot_v1_dot_inference__pb2.CacheStatsRequest.FromString,
                     response_serializer=pagewarden_dot_v1_dot_inference__pb2.CacheStatsResponse.SerializeToString,
+            ),
+            'Quote': grpc.unary_unary_rpc_method_handler(
+                    servicer.Quote,
+                    request_deserializer=pagewarden_dot_v1_dot_inference__pb2.QuoteRequest.FromString,
+                    response_serializer=pagewarden_dot_v1_dot_inference__pb2.QuoteResponse.SerializeToString,
+            ),
+            'Tokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Tokenize,
+                    request_deserializer=pagewarden_dot_v1_dot_inference__pb2.TokenizeRequest.FromString,
+                    response_serializer=pagewarden_dot_v1_dot_inference__pb2.TokenizeResponse.SerializeToString,
+            ),
+            'Detokenize': grpc.unary_unary_rpc_method_handler(
+                    servicer.Detokenize,
+                    request_deserializer=pagewarden_dot_v1_dot_inference__pb2.DetokenizeRequest.FromString,
+                    response_serializer=pagewarden_dot_v1_dot_inference__pb2.DetokenizeResponse.SerializeToString,
             ),
             'ModelInfo': grpc.unary_unary_rpc_method_handler(
                     servicer.ModelInfo,
@@ -212,6 +264,87 @@ class InferenceService(object):
             '/pagewarden.v1.InferenceService/CacheStats',
             pagewarden_dot_v1_dot_inference__pb2.CacheStatsRequest.SerializeToString,
             pagewarden_dot_v1_dot_inference__pb2.CacheStatsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Quote(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/pagewarden.v1.InferenceService/Quote',
+            pagewarden_dot_v1_dot_inference__pb2.QuoteRequest.SerializeToString,
+            pagewarden_dot_v1_dot_inference__pb2.QuoteResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Tokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/pagewarden.v1.InferenceService/Tokenize',
+            pagewarden_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
+            pagewarden_dot_v1_dot_inference__pb2.TokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Detokenize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/pagewarden.v1.InferenceService/Detokenize',
+            pagewarden_dot_v1_dot_inference__pb2.DetokenizeRequest.SerializeToString,
+            pagewarden_dot_v1_dot_inference__pb2.DetokenizeResponse.FromString,
             options,
             channel_credentials,
             insecure,

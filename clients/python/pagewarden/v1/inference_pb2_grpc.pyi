@@ -49,6 +49,26 @@ class InferenceServiceStub:
     ]
     """Returns this replica's page ledger, as it is now."""
 
+    Quote: grpc.UnaryUnaryMultiCallable[
+        pagewarden.v1.inference_pb2.QuoteRequest,
+        pagewarden.v1.inference_pb2.QuoteResponse,
+    ]
+    """Says what a request would cost on this replica and how long it would wait, and runs nothing.
+    A request that could never run gets the error that Generate would give.
+    """
+
+    Tokenize: grpc.UnaryUnaryMultiCallable[
+        pagewarden.v1.inference_pb2.TokenizeRequest,
+        pagewarden.v1.inference_pb2.TokenizeResponse,
+    ]
+    """Returns the ids of a prompt or a chat, exactly as Generate would make them."""
+
+    Detokenize: grpc.UnaryUnaryMultiCallable[
+        pagewarden.v1.inference_pb2.DetokenizeRequest,
+        pagewarden.v1.inference_pb2.DetokenizeResponse,
+    ]
+    """Returns the text of some ids."""
+
     ModelInfo: grpc.UnaryUnaryMultiCallable[
         pagewarden.v1.inference_pb2.ModelInfoRequest,
         pagewarden.v1.inference_pb2.ModelInfoResponse,
@@ -85,6 +105,26 @@ class InferenceServiceAsyncStub:
         pagewarden.v1.inference_pb2.CacheStatsResponse,
     ]
     """Returns this replica's page ledger, as it is now."""
+
+    Quote: grpc.aio.UnaryUnaryMultiCallable[
+        pagewarden.v1.inference_pb2.QuoteRequest,
+        pagewarden.v1.inference_pb2.QuoteResponse,
+    ]
+    """Says what a request would cost on this replica and how long it would wait, and runs nothing.
+    A request that could never run gets the error that Generate would give.
+    """
+
+    Tokenize: grpc.aio.UnaryUnaryMultiCallable[
+        pagewarden.v1.inference_pb2.TokenizeRequest,
+        pagewarden.v1.inference_pb2.TokenizeResponse,
+    ]
+    """Returns the ids of a prompt or a chat, exactly as Generate would make them."""
+
+    Detokenize: grpc.aio.UnaryUnaryMultiCallable[
+        pagewarden.v1.inference_pb2.DetokenizeRequest,
+        pagewarden.v1.inference_pb2.DetokenizeResponse,
+    ]
+    """Returns the text of some ids."""
 
     ModelInfo: grpc.aio.UnaryUnaryMultiCallable[
         pagewarden.v1.inference_pb2.ModelInfoRequest,
@@ -128,6 +168,32 @@ class InferenceServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[pagewarden.v1.inference_pb2.CacheStatsResponse, collections.abc.Awaitable[pagewarden.v1.inference_pb2.CacheStatsResponse]]:
         """Returns this replica's page ledger, as it is now."""
+
+    @abc.abstractmethod
+    def Quote(
+        self,
+        request: pagewarden.v1.inference_pb2.QuoteRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[pagewarden.v1.inference_pb2.QuoteResponse, collections.abc.Awaitable[pagewarden.v1.inference_pb2.QuoteResponse]]:
+        """Says what a request would cost on this replica and how long it would wait, and runs nothing.
+        A request that could never run gets the error that Generate would give.
+        """
+
+    @abc.abstractmethod
+    def Tokenize(
+        self,
+        request: pagewarden.v1.inference_pb2.TokenizeRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[pagewarden.v1.inference_pb2.TokenizeResponse, collections.abc.Awaitable[pagewarden.v1.inference_pb2.TokenizeResponse]]:
+        """Returns the ids of a prompt or a chat, exactly as Generate would make them."""
+
+    @abc.abstractmethod
+    def Detokenize(
+        self,
+        request: pagewarden.v1.inference_pb2.DetokenizeRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[pagewarden.v1.inference_pb2.DetokenizeResponse, collections.abc.Awaitable[pagewarden.v1.inference_pb2.DetokenizeResponse]]:
+        """Returns the text of some ids."""
 
     @abc.abstractmethod
     def ModelInfo(

@@ -1,0 +1,59 @@
+"""How long a request would wait, from what the others have left to do and the rate of steps."""
+
+import heapq
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pagewarden_engine.scheduling.request import Request
+
+_SMOOTHING = 0.05  # the weight of the latest step
+
+
+@dataclass(slots=True)
+class Pace:
+    """Seconds that a step takes. Zero until one has been measured."""
+
+    typical: float = 0.0
+    fastest: float = 0.0
+
+    def observe(self, seconds: float) -> None:
+        self.typical += (seconds - self.typical) * (_SMOOTHING if self.typical else 1)
+        self.fastest = min(self.fastest or seconds, seconds)
+
+
+class Room(NamedTuple):
+    pages: int
+    sequences: int
+
+
+def steps_at_most(request: Request, step_tokens: int) -> int:
+    """Steps that the request has left if it uses its whole budget."""
+    unread = sum(len(trunk.tokens) - trunk.planned for trunk in request.trunks)
+    return unread // step_tokens + request.spec.budget - request.generated
+
+
+def steps_at_least(request: Request) -> int:
+    """Steps that it has left if it stops as soon as it may, and nobody cancels it."""
+    spec = request.spec
+    can_stop = spec.sampling.stop_ids or spec.has_stop_strings
+    return max((spec.sampling.min_tokens if can_stop else spec.budget) - request.generated, 0)
+
+
+def steps_until_room(
+    needs: Iterable[tuple[Request, Room]],
+    running: Iterable[Request],
+    spare: Room,
+    steps_left: Callable[[Request], int],
+) -> int:
+    """Steps until the last of `needs` is admitted, if they are admitted in order."""
+    endings = [(steps_left(r), Room(r.promised_pages, r.spec.sequences)) for r in running]
+    heapq.heapify(endings)
+    step, (pages, sequences) = 0, spare
+    for request, need in needs:
+        while endings and (pages < need.pages or sequences < need.sequences):
+            step, freed = heapq.heappop(endings)
+            pages, sequences = pages + freed.pages, sequences + freed.sequences
+        pages, sequences = pages - need.pages, sequences - need.sequences
+        heapq.heappush(endings, (step + steps_left(request), need))
+    return step

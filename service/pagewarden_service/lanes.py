@@ -1,0 +1,42 @@
+"""Runs text work off the event loop, with a bound on how much of it waits."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from pagewarden_service import errors
+
+LARGE_BYTES = 64 * 1024
+MAX_WAITING_LARGE_BYTES = 64 * 2**20
+
+_T = TypeVar("_T")
+
+
+class _Lane:
+    def __init__(self, threads: int, capacity: int) -> None:
+        self._executor = ThreadPoolExecutor(threads, "text")
+        self._room = capacity
+
+    def run(self, work: Callable[[], _T], weight: int) -> asyncio.Future[_T]:
+        if weight > self._room:
+            raise errors.tokenizer_busy()
+        self._room -= weight
+        future = asyncio.wrap_future(self._executor.submit(work))
+        future.add_done_callback(lambda _: self._give_back(weight))
+        return future
+
+    def _give_back(self, weight: int) -> None:
+        self._room += weight
+
+
+class Lanes:
+    """Large texts wait only for each other, and take one at a time the memory that they need."""
+
+    def __init__(self, most_waiting: int) -> None:
+        self._small = _Lane(2, most_waiting)
+        self._large = _Lane(1, MAX_WAITING_LARGE_BYTES)
+
+    def run(self, work: Callable[[], _T], size: int) -> asyncio.Future[_T]:
+        """Raises CACHE_BUSY if the lane is full. Cancelling the future drops work not yet begun."""
+        return self._large.run(work, size) if size > LARGE_BYTES else self._small.run(work, 1)

@@ -1,0 +1,1 @@
+"""Traces and metrics. They never hold prompt or output text."""

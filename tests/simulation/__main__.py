@@ -1,0 +1,24 @@
+"""Runs the simulation at length, on every core."""
+
+import argparse
+from collections import Counter
+from multiprocessing import Pool
+
+from tests.simulation.world import REQUESTS_PER_SEED, simulate
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--requests", type=int, default=1_000_000)
+    parser.add_argument("--seed", type=int, default=0, help="the first seed")
+    options = parser.parse_args()
+    seeds = range(options.seed, options.seed - (-options.requests // REQUESTS_PER_SEED))
+    with Pool() as pool:
+        seen = sum(pool.imap_unordered(simulate, seeds, chunksize=50), Counter())
+    for event, count in seen.most_common():
+        print(f"{count:>12,} {event}")
+    print(f"Seeds {seeds[0]} to {seeds[-1]} passed.")
+
+
+if __name__ == "__main__":
+    main()
