@@ -1,4 +1,5 @@
 import asyncio
+import contextvars
 import inspect
 import socket
 
@@ -10,6 +11,14 @@ from tests.client.scripted import ScriptedServer
 
 @pytest.fixture
 def scripted():
+    server = ScriptedServer()
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def other():
+    """A second scripted server."""
     server = ScriptedServer()
     yield server
     server.stop()
@@ -42,7 +51,9 @@ class Blocking:
             is_stream = isinstance(result, pagewarden.AsyncStream)
             return Blocking(result, self._runner) if is_stream else result
 
-        return lambda *args, **kwargs: self._runner.run(call(*args, **kwargs))
+        return lambda *args, **kwargs: self._runner.run(
+            call(*args, **kwargs), context=contextvars.copy_context()
+        )
 
     def __iter__(self):
         return self
@@ -66,11 +77,11 @@ def connect(request):
     clients = []
     with asyncio.Runner() as runner:
 
-        def open_client(address):
+        def open_client(address, **keywords):
             if request.param == "sync":
-                clients.append(pagewarden.Client(address))
+                clients.append(pagewarden.Client(address, **keywords))
             else:
-                clients.append(Blocking(pagewarden.AsyncClient(address), runner))
+                clients.append(Blocking(pagewarden.AsyncClient(address, **keywords), runner))
             return clients[-1]
 
         yield open_client

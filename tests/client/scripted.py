@@ -26,6 +26,13 @@ def status(reason, code=grpc.StatusCode.UNAVAILABLE, *details, message="No.", **
     return rpc_status.to_status(rich)
 
 
+def busy(pushback_ms):
+    """With a pushback of 0, grpcio 1.86 stalls until the deadline."""
+    refusal = status("CACHE_BUSY", grpc.StatusCode.RESOURCE_EXHAUSTED, cause="no_wait")
+    pushback = ("grpc-retry-pushback-ms", str(pushback_ms))
+    return refusal._replace(trailing_metadata=(*refusal.trailing_metadata, pushback))
+
+
 def piece(text, index=0, *, last=False, **fields):
     reason = pb.FINISH_REASON_STOP if last else pb.FINISH_REASON_UNSPECIFIED
     return pb.GenerateResponse(text=text, index=index, finish_reason=reason, **fields)
@@ -40,24 +47,41 @@ class ScriptedServer(inference_pb2_grpc.InferenceServiceServicer):
         self.hold = False
         self.ledger = pb.CacheStatsResponse()
         self.requests = []
+        self.headers = []  # of each Generate and Cancel
+        self.live_ids = set()
         self.hung_up = threading.Event()
         self.health = health.HealthServicer()
-        self._server = grpc.server(ThreadPoolExecutor(4))
+        self.set_ready(True)
+        self._server = grpc.server(
+            ThreadPoolExecutor(8), options=[("grpc.max_receive_message_length", -1)]
+        )
         inference_pb2_grpc.add_InferenceServiceServicer_to_server(self, self._server)
         health_pb2_grpc.add_HealthServicer_to_server(self.health, self._server)
         self.address = f"127.0.0.1:{self._server.add_insecure_port('127.0.0.1:0')}"
         self._server.start()
 
+    def set_ready(self, ready):
+        for service in ("", "pagewarden.v1.InferenceService"):
+            self.health.set(service, "SERVING" if ready else "NOT_SERVING")
+
     def stop(self):
         self._server.stop(None).wait()
 
-    def Generate(self, request, context):  # noqa: N802
+    def Generate(self, request, context):
         self.requests.append(request)
+        self.headers.append(dict(context.invocation_metadata()))
         self._watch(context)
         yield from self.messages
         self._finish(context)
 
-    def CacheStats(self, request, context):  # noqa: N802
+    def Cancel(self, request, context):
+        self.headers.append(dict(context.invocation_metadata()))
+        return pb.CancelResponse(found=request.request_id in self.live_ids)
+
+    def Tokenize(self, request, context):
+        return pb.TokenizeResponse(token_ids=[2**30] * len(request.prompt))
+
+    def CacheStats(self, request, context):
         self._watch(context)
         self._finish(context)
         return self.ledger

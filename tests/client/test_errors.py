@@ -34,6 +34,8 @@ def raised(scripted, connect):
         ("NO_CHAT_TEMPLATE", "NoChatTemplateError", {}),
         ("CACHE_BUSY", "CacheBusyError", BUSY),
         ("DUPLICATE_REQUEST_ID", "DuplicateRequestIdError", {}),
+        ("SLOW_CONSUMER", "SlowConsumerError", {}),
+        ("UNAUTHENTICATED", "UnauthenticatedError", {}),
         ("STARTING", "StartingError", {}),
         ("DRAINING", "DrainingError", {}),
         ("ENGINE_UNAVAILABLE", "EngineUnavailableError", {}),

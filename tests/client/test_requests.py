@@ -2,9 +2,11 @@
 
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 from google.protobuf import text_format
+from opentelemetry import trace
 
 import pagewarden
 from pagewarden.v1 import inference_pb2 as pb
@@ -134,3 +136,19 @@ def test_the_client_and_its_commands_load_nothing_heavy():
     modules = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert "pagewarden.cli" in modules
     assert not {"torch", "numpy", "pagewarden_engine", "pagewarden_service"} & set(modules)
+
+
+def test_the_largest_tokenize_response(scripted, connect):
+    count = 8 * 2**20 // 5  # each of these ids takes five bytes
+    assert len(connect(scripted.address).tokenize("a" * count)) == count
+
+
+def test_the_trace_context_is_passed_on(scripted, other, connect):
+    span = trace.NonRecordingSpan(trace.SpanContext(0xAB, 0xCD, False, trace.TraceFlags(1)))
+    client = connect([scripted.address, other.address])
+    with trace.use_span(span):
+        list(client.generate("Hi"))
+        client.cancel("x")
+    list(client.generate("Hi"))
+    parents = [headers.get("traceparent") for headers in scripted.headers + other.headers]
+    assert Counter(parents) == {f"00-{0xAB:032x}-{0xCD:016x}-01": 3, None: 1}

@@ -64,6 +64,37 @@ def test_cancel(client):
     assert not client.cancel(stream.request_id).found
 
 
+def test_a_quote_matches_the_run(client):
+    chat = [{"role": "user", "content": "Hello"}]
+    quote = client.quote(chat=chat, priority=3, **OPTIONS)
+    (choice,) = client.complete(chat=chat, priority=3, **OPTIONS).choices
+    assert quote.prompt_tokens == choice.usage.prompt_tokens == len(client.tokenize(chat=chat))
+    assert (quote.max_tokens, quote.fits_now) == (8, True)
+
+
+def test_tokens_and_back(client):
+    assert client.detokenize(client.tokenize("Hello there")) == "Hello there"
+    with pytest.raises(pagewarden.InvalidRequestError, match="token_ids"):
+        client.detokenize([2**40])
+
+
+def test_the_quote_command(server):
+    result = run(server.address, "quote", "--prompt-ids=5,6,7", "--max-tokens=30")
+    lines = [line.split() for line in result.stdout.splitlines()]
+    assert ["Required", "pages", "3"] in lines
+    assert result.stdout.endswith("It would start now.\n")
+
+
+def test_chat_survives_a_full_window(server):
+    turns = f"Hello\n{'a b ' * 5000}\nAgain\n".encode()
+    result = run(server.address, "chat", "--json", *FLAGS, stdin=turns)
+    messages = [json.loads(line) for line in result.stdout.splitlines()]
+    first, second = (each["usage"]["prompt_tokens"] for each in messages if "usage" in each)
+    assert first < second
+    assert json.loads(result.stderr)["error"]["reason"] == "PROMPT_TOO_LONG"
+    assert result.returncode == 1
+
+
 def test_health(client):
     assert client.health()
     assert client.health("liveness")

@@ -13,20 +13,24 @@ _MAX_KEY_BYTES = 4096  # gRPC allows 8 KiB for all the headers together
 
 @dataclass(frozen=True, slots=True)
 class Tls:
-    """Turns TLS on. The fields are paths of PEM files.
+    """Turns TLS on. `ca`, `cert` and `key` are paths of PEM files.
 
     `ca` holds the authorities to trust, in place of the public ones. `cert` and `key` identify the
-    client to a server that asks for mutual TLS.
+    client to a server that asks for mutual TLS. `server_name` is the name that the server's
+    certificate must hold, in place of the host in its address.
     """
 
     ca: str | os.PathLike[str] | None = None
     cert: str | os.PathLike[str] | None = None
     key: str | os.PathLike[str] | None = None
+    server_name: str | None = None
 
 
 def channel_credentials(tls: Tls) -> grpc.ChannelCredentials:
     if (tls.cert is None) != (tls.key is None):
         raise ValueError("A TLS client certificate and its key go together: give both or neither.")
+    if tls.server_name is not None and not re.fullmatch(r"[\w.:\[\]-]+", tls.server_name, re.ASCII):
+        raise ValueError(f"The TLS server name {tls.server_name!r} is not a host name.")
     credentials = grpc.ssl_channel_credentials(
         root_certificates=_read("CA", tls.ca),
         private_key=_read("key", tls.key),

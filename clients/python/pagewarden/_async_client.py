@@ -4,14 +4,16 @@
 # ruff: noqa: ASYNC109
 
 import asyncio
-from collections.abc import Awaitable, Mapping, Sequence
+import random
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack, cast
+from typing import TYPE_CHECKING, Self, TypeVar, Unpack, cast
 
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from pagewarden._access import Tls, authorization, channel_credentials
+from pagewarden import _fleet
+from pagewarden._base import BaseClient
 from pagewarden._completion import Completion, gather
 from pagewarden._request import (
     GenerateOptions,
@@ -20,8 +22,8 @@ from pagewarden._request import (
     generate_request,
     tokenize_request,
 )
-from pagewarden._transport import CHANNEL_OPTIONS, DEFAULT_ADDRESS, rpc_timeout, typed_errors
-from pagewarden.errors import TransportError
+from pagewarden._transport import CallOptions, typed_errors
+from pagewarden.errors import PagewardenError, TransportError
 from pagewarden.v1 import inference_pb2 as pb
 from pagewarden.v1.inference_pb2_grpc import InferenceServiceStub
 
@@ -48,11 +50,15 @@ class AsyncStream:
     """The messages of one request. Closing it, or dropping it, cancels the request."""
 
     def __init__(
-        self, request_id: str, call: "grpc.aio.UnaryStreamCall[Any, pb.GenerateResponse]"
+        self, client: "AsyncClient", request: pb.GenerateRequest, options: CallOptions
     ) -> None:
-        self.request_id = request_id
-        self._call = call
+        self.request_id = request.request_id
+        self._client = client
+        self._request = request
+        self._options = options
+        self._may_move = True  # to another replica, until its first message
         self._closed = False
+        self._call = client._inference.Generate(request, **options.now())
 
     def __aiter__(self) -> Self:
         return self
@@ -60,13 +66,44 @@ class AsyncStream:
     async def __anext__(self) -> pb.GenerateResponse:
         try:
             if not self._closed:
-                message = await _reply(self._call.read())
-                if isinstance(message, pb.GenerateResponse):  # else the end of the stream
+                message = await (self._read_first() if self._may_move else self._read())
+                if message is not None:
                     return message
         except TransportError:
             if not self._closed:  # else another task closed it during the wait
                 raise
         raise StopAsyncIteration
+
+    async def _read(self) -> pb.GenerateResponse | None:
+        message = await _reply(self._call.read())
+        return message if isinstance(message, pb.GenerateResponse) else None
+
+    async def _read_first(self) -> pb.GenerateResponse | None:
+        self._may_move = False
+        try:
+            return await self._read()
+        except PagewardenError as error:
+            if not (self._client._offers_to_each and _fleet.another_may_accept(error)):
+                raise
+            return await self._offer_to_each(error)
+
+    async def _offer_to_each(self, refusal: PagewardenError) -> pb.GenerateResponse | None:
+        offer = _fleet.last_offer(self._request, refusal)
+        refusals = [refusal]
+        replicas = list((await self._client.replicas()).values())
+        random.shuffle(replicas)
+        for replica in replicas:
+            try:
+                self._call = replica._inference.Generate(offer, **self._options.now())
+                if self._closed:  # close() saw only the call before this one
+                    self._call.cancel()
+                    return None
+                return await self._read()
+            except PagewardenError as error:
+                if not _fleet.another_may_accept(error):
+                    raise
+                refusals.append(error)
+        raise _fleet.most_telling(refusals)
 
     def close(self) -> None:
         """Cancels the request if it is still live, and ends the iteration. It does not wait."""
@@ -80,25 +117,19 @@ class AsyncStream:
         self.close()
 
     def __del__(self) -> None:
-        self.close()
+        if hasattr(self, "_call"):  # else the call could not be made
+            self.close()
 
 
-class AsyncClient:
+class AsyncClient(BaseClient):
     """Client, for asyncio. It belongs to the event loop of its first call."""
-
-    def __init__(
-        self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: Tls | None = None
-    ) -> None:
-        self._headers = () if api_key is None else (authorization(api_key),)
-        self._credentials = None if tls is None else channel_credentials(tls)
-        self._address = address
 
     @cached_property
     def _channel(self) -> grpc.aio.Channel:
         # A channel binds to the current loop, and there may be none when the client is made.
         if self._credentials is not None:
-            return grpc.aio.secure_channel(self._address, self._credentials, CHANNEL_OPTIONS)
-        return grpc.aio.insecure_channel(self._address, CHANNEL_OPTIONS)
+            return grpc.aio.secure_channel(self._uri, self._credentials, self._options)
+        return grpc.aio.insecure_channel(self._uri, self._options)
 
     @cached_property
     def _inference(self) -> "InferenceServiceAsyncStub":
@@ -115,11 +146,7 @@ class AsyncClient:
 
         The server's errors, refusals included, are raised while iterating.
         """
-        request = generate_request(prompt, options)
-        call = self._inference.Generate(
-            request, timeout=rpc_timeout(timeout), metadata=self._headers
-        )
-        return AsyncStream(request.request_id, call)
+        return AsyncStream(self, generate_request(prompt, options), self._call_options(timeout))
 
     async def complete(
         self,
@@ -141,10 +168,7 @@ class AsyncClient:
     ) -> pb.QuoteResponse:
         """Says what `generate` would cost and how long it would wait, and runs nothing."""
         request = pb.QuoteRequest(request=generate_request(prompt, options))
-        response = await _reply(
-            self._inference.Quote(request, timeout=rpc_timeout(timeout), metadata=self._headers)
-        )
-        return response
+        return await _reply(self._inference.Quote(request, **self._call_options(timeout).now()))
 
     async def tokenize(
         self,
@@ -156,7 +180,7 @@ class AsyncClient:
         """Returns the ids of a prompt or a chat, exactly as `generate` would make them."""
         request = tokenize_request(prompt, chat)
         response = await _reply(
-            self._inference.Tokenize(request, timeout=rpc_timeout(timeout), metadata=self._headers)
+            self._inference.Tokenize(request, **self._call_options(timeout).now())
         )
         return list(response.token_ids)
 
@@ -164,50 +188,68 @@ class AsyncClient:
         """Returns the text of some ids, without control tokens."""
         request = detokenize_request(token_ids)
         response = await _reply(
-            self._inference.Detokenize(
-                request, timeout=rpc_timeout(timeout), metadata=self._headers
-            )
+            self._inference.Detokenize(request, **self._call_options(timeout).now())
         )
         return response.text
 
     async def cancel(self, request_id: str, *, timeout: float | None = None) -> pb.CancelResponse:
-        """Ends any caller's request, and returns once its pages are settled."""
-        request = cancel_request(request_id)
-        return await _reply(
-            self._inference.Cancel(request, timeout=rpc_timeout(timeout), metadata=self._headers)
+        """Ends a request on whichever replica has it, and returns once its pages are settled."""
+        request, options = cancel_request(request_id), self._call_options(timeout)
+        outcomes = await self._ask_each(
+            lambda replica: _reply(replica._inference.Cancel(request, **options.now()))
         )
+        return _fleet.cancellation(outcomes)
 
     async def cache_stats(self, *, timeout: float | None = None) -> pb.CacheStatsResponse:
-        """Returns the page ledger, as it is now."""
+        """Returns one replica's page ledger, as it is now."""
         request = pb.CacheStatsRequest()
         return await _reply(
-            self._inference.CacheStats(
-                request, timeout=rpc_timeout(timeout), metadata=self._headers
-            )
+            self._inference.CacheStats(request, **self._call_options(timeout).now())
         )
 
     async def model_info(self, *, timeout: float | None = None) -> pb.ModelInfoResponse:
         """Describes the model, and every limit on a request."""
         request = pb.ModelInfoRequest()
-        return await _reply(
-            self._inference.ModelInfo(request, timeout=rpc_timeout(timeout), metadata=self._headers)
-        )
+        return await _reply(self._inference.ModelInfo(request, **self._call_options(timeout).now()))
 
     async def health(self, service: str = "", *, timeout: float | None = None) -> bool:
-        """Whether the server says that it is ready, or with "liveness", that it is alive.
+        """Whether any replica says that it is ready, or with "liveness", that it is alive.
 
-        A server that does not answer raises TransportError.
+        If none answers, it raises TransportError.
         """
-        stub = health_pb2_grpc.HealthStub(self._channel)
         request = health_pb2.HealthCheckRequest(service=service)
-        response = await _reply(
-            stub.Check(request, timeout=rpc_timeout(timeout), metadata=self._headers)
-        )
-        return bool(response.status == health_pb2.HealthCheckResponse.SERVING)
+        options = self._call_options(timeout)
+
+        async def serving(replica: Self) -> bool:
+            stub = health_pb2_grpc.HealthStub(replica._channel)
+            response = await _reply(stub.Check(request, **options.now()))
+            return bool(response.status == health_pb2.HealthCheckResponse.SERVING)
+
+        return _fleet.any_serving(await self._ask_each(serving))
+
+    async def replicas(self) -> dict[str, Self]:
+        """A client of each replica alone, healthy or not, by address. They close with this one."""
+        if not self._target.is_fleet:
+            return self._clients_at(self._target.replicas())
+        return self._clients_at(await asyncio.to_thread(self._target.replicas))
+
+    async def _ask_each(
+        self, ask: Callable[[Self], Awaitable[_Reply]]
+    ) -> list[_Reply | PagewardenError]:
+        async def outcome(replica: Self) -> _Reply | PagewardenError:
+            try:
+                return await ask(replica)
+            except PagewardenError as error:
+                return error
+
+        return await asyncio.gather(*map(outcome, (await self.replicas()).values()))
 
     async def close(self) -> None:
-        """Closes the connection. Calls in progress fail with TransportError."""
+        """Closes every connection. Calls in progress fail with TransportError."""
+        self._offers_to_each = False  # or an unread refusal could open new connections
         await self._channel.close()
+        for replica in self._replicas.values():
+            await replica.close()
 
     async def __aenter__(self) -> Self:
         return self

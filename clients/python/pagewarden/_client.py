@@ -1,12 +1,15 @@
 """The blocking client."""
 
-from collections.abc import Mapping, Sequence
-from typing import Self, Unpack
+import random
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Self, TypeVar, Unpack
 
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from pagewarden._access import Tls, authorization, channel_credentials
+from pagewarden import _fleet
+from pagewarden._base import BaseClient
 from pagewarden._completion import Completion, gather
 from pagewarden._request import (
     GenerateOptions,
@@ -15,19 +18,26 @@ from pagewarden._request import (
     generate_request,
     tokenize_request,
 )
-from pagewarden._transport import CHANNEL_OPTIONS, DEFAULT_ADDRESS, rpc_timeout, typed_errors
-from pagewarden.errors import TransportError
+from pagewarden._transport import CallOptions, typed_errors
+from pagewarden.errors import PagewardenError, TransportError
 from pagewarden.v1 import inference_pb2 as pb
 from pagewarden.v1.inference_pb2_grpc import InferenceServiceStub
+
+_Reply = TypeVar("_Reply")
 
 
 class Stream:
     """The messages of one request. Closing it, or dropping it, cancels the request."""
 
-    def __init__(self, request_id: str, call: "grpc._CallIterator[pb.GenerateResponse]") -> None:
-        self.request_id = request_id
-        self._call = call
+    def __init__(self, client: "Client", request: pb.GenerateRequest, options: CallOptions) -> None:
+        self.request_id = request.request_id
+        self._client = client
+        self._request = request
+        self._options = options
+        self._may_move = True  # to another replica, until its first message
         self._closed = False
+        with typed_errors():
+            self._call = client._inference.Generate(request, **options.now())
 
     def __iter__(self) -> Self:
         return self
@@ -35,12 +45,45 @@ class Stream:
     def __next__(self) -> pb.GenerateResponse:
         try:
             if not self._closed:
-                with typed_errors():
-                    return next(self._call)
+                message = self._read_first() if self._may_move else self._read()
+                if message is not None:
+                    return message
         except TransportError:
             if not self._closed:  # else another thread closed it during the wait
                 raise
         raise StopIteration
+
+    def _read(self) -> pb.GenerateResponse | None:
+        with typed_errors():
+            return next(self._call, None)
+
+    def _read_first(self) -> pb.GenerateResponse | None:
+        self._may_move = False
+        try:
+            return self._read()
+        except PagewardenError as error:
+            if not (self._client._offers_to_each and _fleet.another_may_accept(error)):
+                raise
+            return self._offer_to_each(error)
+
+    def _offer_to_each(self, refusal: PagewardenError) -> pb.GenerateResponse | None:
+        offer = _fleet.last_offer(self._request, refusal)
+        refusals = [refusal]
+        replicas = list((self._client.replicas()).values())
+        random.shuffle(replicas)
+        for replica in replicas:
+            try:
+                with typed_errors():
+                    self._call = replica._inference.Generate(offer, **self._options.now())
+                if self._closed:  # close() saw only the call before this one
+                    self._call.cancel()
+                    return None
+                return self._read()
+            except PagewardenError as error:
+                if not _fleet.another_may_accept(error):
+                    raise
+                refusals.append(error)
+        raise _fleet.most_telling(refusals)
 
     def close(self) -> None:
         """Cancels the request if it is still live, and ends the iteration."""
@@ -54,25 +97,21 @@ class Stream:
         self.close()
 
     def __del__(self) -> None:
-        self.close()
+        if hasattr(self, "_call"):  # else the call could not be made
+            self.close()
 
 
-class Client:
-    """A connection to a server, opened by the first call. Threads may share it.
+class Client(BaseClient):
+    """A connection to a server or its replicas, opened by the first call. Threads may share it.
 
     Every `timeout` is in seconds and covers the whole call. A failed call raises a PagewardenError.
     """
 
-    def __init__(
-        self, address: str = DEFAULT_ADDRESS, *, api_key: str | None = None, tls: Tls | None = None
-    ) -> None:
-        self._headers = () if api_key is None else (authorization(api_key),)
-        self._credentials = None if tls is None else channel_credentials(tls)
-        self._channel = (
-            grpc.insecure_channel(address, CHANNEL_OPTIONS)
-            if self._credentials is None
-            else grpc.secure_channel(address, self._credentials, CHANNEL_OPTIONS)
-        )
+    def _open(self) -> None:
+        if self._credentials is None:
+            self._channel = grpc.insecure_channel(self._uri, self._options)
+        else:
+            self._channel = grpc.secure_channel(self._uri, self._credentials, self._options)
         self._inference = InferenceServiceStub(self._channel)
         self._health = health_pb2_grpc.HealthStub(self._channel)
 
@@ -87,12 +126,7 @@ class Client:
 
         The server's errors, refusals included, are raised while iterating.
         """
-        request = generate_request(prompt, options)
-        with typed_errors():
-            call = self._inference.Generate(
-                request, timeout=rpc_timeout(timeout), metadata=self._headers
-            )
-        return Stream(request.request_id, call)
+        return Stream(self, generate_request(prompt, options), self._call_options(timeout))
 
     def complete(
         self,
@@ -115,10 +149,7 @@ class Client:
         """Says what `generate` would cost and how long it would wait, and runs nothing."""
         request = pb.QuoteRequest(request=generate_request(prompt, options))
         with typed_errors():
-            response = self._inference.Quote(
-                request, timeout=rpc_timeout(timeout), metadata=self._headers
-            )
-        return response
+            return self._inference.Quote(request, **self._call_options(timeout).now())
 
     def tokenize(
         self,
@@ -130,57 +161,79 @@ class Client:
         """Returns the ids of a prompt or a chat, exactly as `generate` would make them."""
         request = tokenize_request(prompt, chat)
         with typed_errors():
-            response = self._inference.Tokenize(
-                request, timeout=rpc_timeout(timeout), metadata=self._headers
-            )
+            response = self._inference.Tokenize(request, **self._call_options(timeout).now())
         return list(response.token_ids)
 
     def detokenize(self, token_ids: Sequence[int], *, timeout: float | None = None) -> str:
         """Returns the text of some ids, without control tokens."""
         request = detokenize_request(token_ids)
         with typed_errors():
-            response = self._inference.Detokenize(
-                request, timeout=rpc_timeout(timeout), metadata=self._headers
-            )
+            response = self._inference.Detokenize(request, **self._call_options(timeout).now())
         return response.text
 
     def cancel(self, request_id: str, *, timeout: float | None = None) -> pb.CancelResponse:
-        """Ends any caller's request, and returns once its pages are settled."""
-        request = cancel_request(request_id)
-        with typed_errors():
-            return self._inference.Cancel(
-                request, timeout=rpc_timeout(timeout), metadata=self._headers
-            )
+        """Ends a request on whichever replica has it, and returns once its pages are settled."""
+        request, options = cancel_request(request_id), self._call_options(timeout)
+        outcomes = self._ask_each(
+            lambda replica: replica._inference.Cancel(request, **options.now())
+        )
+        return _fleet.cancellation(outcomes)
 
     def cache_stats(self, *, timeout: float | None = None) -> pb.CacheStatsResponse:
-        """Returns the page ledger, as it is now."""
+        """Returns one replica's page ledger, as it is now."""
         with typed_errors():
             return self._inference.CacheStats(
-                pb.CacheStatsRequest(), timeout=rpc_timeout(timeout), metadata=self._headers
+                pb.CacheStatsRequest(), **self._call_options(timeout).now()
             )
 
     def model_info(self, *, timeout: float | None = None) -> pb.ModelInfoResponse:
         """Describes the model, and every limit on a request."""
         with typed_errors():
             return self._inference.ModelInfo(
-                pb.ModelInfoRequest(), timeout=rpc_timeout(timeout), metadata=self._headers
+                pb.ModelInfoRequest(), **self._call_options(timeout).now()
             )
 
     def health(self, service: str = "", *, timeout: float | None = None) -> bool:
-        """Whether the server says that it is ready, or with "liveness", that it is alive.
+        """Whether any replica says that it is ready, or with "liveness", that it is alive.
 
-        A server that does not answer raises TransportError.
+        If none answers, it raises TransportError.
         """
         request = health_pb2.HealthCheckRequest(service=service)
-        with typed_errors():
-            response = self._health.Check(
-                request, timeout=rpc_timeout(timeout), metadata=self._headers
-            )
-        return bool(response.status == health_pb2.HealthCheckResponse.SERVING)
+        options = self._call_options(timeout)
+
+        def serving(replica: Self) -> bool:
+            response = replica._health.Check(request, **options.now())
+            return bool(response.status == health_pb2.HealthCheckResponse.SERVING)
+
+        return _fleet.any_serving(self._ask_each(serving))
+
+    def replicas(self) -> dict[str, Self]:
+        """A client of each replica alone, healthy or not, by address. They close with this one."""
+        return self._clients_at(self._target.replicas())
+
+    def _ask_each(self, ask: Callable[[Self], _Reply]) -> list[_Reply | PagewardenError]:
+        def outcome(replica: Self) -> _Reply | PagewardenError:
+            try:
+                with typed_errors():
+                    return ask(replica)
+            except PagewardenError as error:
+                return error
+
+        replicas = self.replicas().values()
+        if len(replicas) == 1:
+            return [outcome(*replicas)]
+        threads = ThreadPoolExecutor(len(replicas))
+        try:
+            return list(threads.map(outcome, replicas))
+        finally:
+            threads.shutdown(wait=False)  # Ctrl-C must not wait for a silent replica
 
     def close(self) -> None:
-        """Closes the connection. Calls in progress fail with TransportError."""
+        """Closes every connection. Calls in progress fail with TransportError."""
+        self._offers_to_each = False  # or an unread refusal could open new connections
         self._channel.close()
+        for replica in self._replicas.values():
+            replica.close()
 
     def __enter__(self) -> Self:
         return self

@@ -1,8 +1,13 @@
 """What the sync and the async client share about talking gRPC."""
 
+import json
 import math
+import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
+from typing import TypedDict
 
 import grpc
 
@@ -10,7 +15,7 @@ from pagewarden.errors import _from_rpc_error
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 
-CHANNEL_OPTIONS = (
+_CHANNEL_OPTIONS = (
     # By default channels share connections, and a new client would inherit another's back-off.
     ("grpc.use_local_subchannel_pool", 1),
     # The defaults, 1 s rising to 120 s, keep calls failing long after a server is back.
@@ -22,17 +27,64 @@ CHANNEL_OPTIONS = (
     ("grpc.http2.ping_timeout_ms", 20_000),  # gRPC's core times a keepalive ping by this one
     ("grpc.http2.max_pings_without_data", 0),  # a queued request is silent for up to an hour
     ("grpc.max_receive_message_length", 16 << 20),  # a TokenizeResponse can reach 8 MiB
+    # gRPC retries no request above this size. It must stay under the server's limit, or gRPC's own
+    # RESOURCE_EXHAUSTED for an oversize request would be retried like a full cache.
+    ("grpc.per_rpc_retry_buffer_size", 4 << 20),
 )
 
 _LONGEST_TIMEOUT = 1e8  # seconds; gRPC's clock overflows on far more, and ends the call at once
 
+Headers = tuple[tuple[str, str], ...]
 
-def rpc_timeout(seconds: float | None) -> float | None:
-    if seconds is None:
-        return None
-    if math.isnan(seconds):
-        raise ValueError("timeout must be a number of seconds, not NaN")
-    return min(seconds, _LONGEST_TIMEOUT)
+
+def channel_options(
+    *, balance: bool, retries: bool, server_name: str | None
+) -> list[tuple[str, int | str]]:
+    options: list[tuple[str, int | str]] = [*_CHANNEL_OPTIONS]
+    if server_name is not None:
+        options.append(("grpc.default_authority", server_name))
+    if balance or retries:
+        config = json.loads(Path(__file__).with_name("service_config.json").read_bytes())
+        if not balance:
+            # Health checking would hide a lone server's own account of why it is not ready.
+            del config["loadBalancingConfig"], config["healthCheckConfig"]
+        if not retries:
+            del config["methodConfig"]
+        options.append(("grpc.service_config", json.dumps(config)))
+    return options
+
+
+def trace_headers() -> Headers:
+    """The W3C trace context of the current span, if there is one."""
+    if "opentelemetry.trace" not in sys.modules:  # then no span exists, and importing it is slow
+        return ()
+    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+    headers: dict[str, str] = {}
+    TraceContextTextMapPropagator().inject(headers)
+    return tuple(headers.items())
+
+
+class _Keywords(TypedDict):
+    timeout: float | None
+    metadata: Headers
+
+
+class CallOptions:
+    """The deadline and the headers of one call, which may take several RPCs."""
+
+    def __init__(self, timeout: float | None, headers: Headers) -> None:
+        if timeout is not None and math.isnan(timeout):
+            raise ValueError("timeout must be a number of seconds, not NaN")
+        self._deadline = (
+            None if timeout is None else time.monotonic() + min(timeout, _LONGEST_TIMEOUT)
+        )
+        self._headers = headers
+
+    def now(self) -> _Keywords:
+        """The keywords of an RPC that starts now."""
+        left = None if self._deadline is None else self._deadline - time.monotonic()
+        return {"timeout": left, "metadata": self._headers}
 
 
 @contextmanager

@@ -29,15 +29,20 @@ def write(text: str) -> None:
     sys.stdout.flush()
 
 
+def as_dict(message: Message) -> dict[str, Any]:
+    return MessageToDict(
+        message, preserving_proto_field_name=True, always_print_fields_with_no_presence=True
+    )
+
+
 def write_json(value: Message | dict[str, Any]) -> None:
-    if isinstance(value, Message):
-        value = MessageToDict(
-            value, preserving_proto_field_name=True, always_print_fields_with_no_presence=True
-        )
-    write(json.dumps(value) + "\n")
+    write(json.dumps(as_dict(value) if isinstance(value, Message) else value) + "\n")
 
 
-def report_error(error: PagewardenError | click.ClickException, *, as_json: bool) -> None:
+def report_error(
+    error: PagewardenError | click.ClickException, *, as_json: bool, address: str | None = None
+) -> None:
+    """`address` names the replica that failed, where there are several."""
     details: dict[str, Any]
     if isinstance(error, PagewardenError):
         line = error.message
@@ -55,4 +60,6 @@ def report_error(error: PagewardenError | click.ClickException, *, as_json: bool
     else:
         line = error.format_message()
         details = {"message": line}
+    if address is not None:
+        line, details["address"] = f"{address}: {line}", address
     click.echo(json.dumps({"error": details}) if as_json else f"Error: {one_line(line)}", err=True)

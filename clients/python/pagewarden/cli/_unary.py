@@ -1,26 +1,38 @@
-"""The commands that make one short call: `stats`, `cancel` and `health`."""
+"""The commands that make short calls: `stats`, `quote`, `cancel` and `health`."""
 
 import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import click
 
 from pagewarden._client import Client
 from pagewarden.cli._options import client_options
-from pagewarden.cli._output import one_line, write, write_json
-from pagewarden.v1.inference_pb2 import CacheStatsResponse
+from pagewarden.cli._output import one_line, report_error, write, write_json
+from pagewarden.cli._request_flags import request_flags, request_keywords
+from pagewarden.errors import PagewardenError
+from pagewarden.v1.inference_pb2 import CacheStatsResponse, QuoteResponse
 
 _TIMEOUT = 10.0  # seconds
+
+_Report = TypeVar("_Report", CacheStatsResponse, QuoteResponse)
+_Rows = list[tuple[str, int, str]]  # label, count, note
 
 
 @click.command()
 @client_options(default_timeout=_TIMEOUT)
 def stats(client: Client, as_json: bool, timeout: float) -> None:
-    """Show the server's page ledger."""
-    ledger = client.cache_stats(timeout=timeout)
-    if as_json:
-        write_json(ledger)
-    else:
-        write(_ledger_table(ledger))
+    """Show each replica's page ledger."""
+    _report_each(client, lambda replica: replica.cache_stats(timeout=timeout), _ledger, as_json)
+
+
+@click.command()
+@request_flags
+@client_options(default_timeout=_TIMEOUT)
+def quote(client: Client, as_json: bool, **flags: Any) -> None:
+    """Say what `generate` would cost on each replica, and run nothing."""
+    keywords = request_keywords(**flags)
+    _report_each(client, lambda replica: replica.quote(**keywords), _cost, as_json)
 
 
 @click.command()
@@ -41,7 +53,7 @@ def cancel(client: Client, request_id: str, as_json: bool, timeout: float) -> No
 @click.option("--liveness", is_flag=True, help="Ask whether it is alive, even if not ready.")
 @client_options(default_timeout=_TIMEOUT)
 def health(client: Client, liveness: bool, as_json: bool, timeout: float) -> None:
-    """Ask whether the server is ready. Fails unless it is."""
+    """Ask whether the server, or any replica, is ready. Fails unless it is."""
     serving = client.health("liveness" if liveness else "", timeout=timeout)
     status = "SERVING" if serving else "NOT_SERVING"
     if as_json:
@@ -51,15 +63,34 @@ def health(client: Client, liveness: bool, as_json: bool, timeout: float) -> Non
     sys.exit(0 if serving else 1)
 
 
-def _ledger_table(ledger: CacheStatsResponse) -> str:
-    # Imported here, so that a health probe does not pay for it.
-    from rich.console import Console
-    from rich.table import Column, Table
+def _report_each(
+    client: Client,
+    ask: Callable[[Client], _Report],
+    describe: Callable[[_Report], str],
+    as_json: bool,
+) -> None:
+    """Fails if any replica does, but only after the others have been shown."""
+    replicas = client.replicas()
+    shown = 0
+    for address, replica in replicas.items():
+        try:
+            report = ask(replica)
+        except PagewardenError as error:
+            report_error(error, as_json=as_json, address=address if len(replicas) > 1 else None)
+            continue
+        if as_json:
+            write_json(report)
+        else:
+            gap = "\n" if shown else ""
+            write(f"{gap}Replica {one_line(report.replica_id)}\n{describe(report)}")
+        shown += 1
+    sys.exit(0 if shown == len(replicas) else 1)
 
+
+def _ledger(ledger: CacheStatsResponse) -> str:
     available = ledger.free_pages + ledger.cached_pages - ledger.reserved_pages
     hit_rate = ledger.cached_tokens / ledger.prompt_tokens if ledger.prompt_tokens else 0
-    table = Table.grid("label", Column(justify="right"), "note", padding=(0, 2))
-    for label, count, note in [
+    rows = [
         ("Pages", ledger.total_pages, f"of {ledger.page_size} tokens"),
         ("  free", ledger.free_pages, ""),
         ("  cached", ledger.cached_pages, "reusable, held by no request"),
@@ -69,11 +100,27 @@ def _ledger_table(ledger: CacheStatsResponse) -> str:
         ("Running requests", ledger.running_requests, ""),
         ("Queued requests", ledger.queued_requests, ""),
         ("Prompt tokens", ledger.prompt_tokens, f"{hit_rate:.0%} from the prefix cache"),
+        ("Paused requests", ledger.paused_requests, "times that one gave up its pages"),
         ("Evicted pages", ledger.evicted_pages, ""),
         ("Worker restarts", ledger.worker_restarts, ""),
-    ]:
-        table.add_row(label, f"{count:,}", note)
-    lines = ["".join(part.text for part in line) for line in Console().render_lines(table)]
-    return "".join(
-        f"{line.rstrip()}\n" for line in [f"Replica {one_line(ledger.replica_id)}", *lines]
-    )
+    ]
+    return _table(rows)
+
+
+def _cost(cost: QuoteResponse) -> str:
+    rows = [
+        ("Prompt tokens", cost.prompt_tokens, ""),
+        ("Token budget", cost.max_tokens, "for each choice"),
+        ("Required pages", cost.required_pages, ""),
+        ("  already cached", cost.hit_pages, ""),
+    ]
+    wait = cost.estimated_wait.ToNanoseconds() / 1e9
+    verdict = "It would start now." if cost.fits_now else f"It would wait about {wait:,.1f} s."
+    return f"{_table(rows)}{verdict}\n"
+
+
+def _table(rows: _Rows) -> str:
+    labels = max(len(label) for label, _, _ in rows)
+    counts = max(len(f"{count:,}") for _, count, _ in rows)
+    lines = (f"{label:<{labels}}  {count:>{counts},}  {note}" for label, count, note in rows)
+    return "".join(f"{line.rstrip()}\n" for line in lines)

@@ -1,0 +1,130 @@
+"""The flags that describe a request, for `generate`, `quote` and `chat`."""
+
+import sys
+from typing import Any
+
+import click
+
+from pagewarden.cli._options import stacked
+
+MAX_STDIN_MIB = 64  # far above any server's limit; it only stops an endless input
+
+
+def _parse_ids(
+    context: click.Context, option: click.Parameter, text: str | None
+) -> list[int] | None:
+    if text is None:
+        return None
+    try:
+        return [int(token) for token in text.replace(",", " ").split()]
+    except ValueError:
+        raise click.BadParameter("expected token ids, such as 1,504,28.") from None
+
+
+def _parse_biases(
+    context: click.Context, option: click.Parameter, entries: tuple[str, ...]
+) -> dict[int, float] | None:
+    try:
+        pairs = (entry.split("=") for entry in entries)
+        return {int(token): float(bias) for token, bias in pairs} or None
+    except ValueError:
+        raise click.BadParameter("expected ID=BIAS, such as 504=-100.") from None
+
+
+# Those that also make sense for every turn of a conversation.
+turn_flags = stacked(
+    click.option("--system", help="A system message, sent first."),
+    click.option("--max-tokens", type=int, help="The most tokens for each choice."),
+    click.option("--temperature", type=float, help="Divides the logits; 0 is greedy."),
+    click.option("--top-p", type=float, help="Keep the likeliest tokens up to this probability."),
+    click.option("--top-k", type=int, help="Keep this many of the likeliest tokens; 0 is off."),
+    click.option("--min-p", type=float, help="Drop tokens below this fraction of the best."),
+    click.option(
+        "--repetition-penalty", type=float, help="Scale down tokens seen so far; 1 is off."
+    ),
+    click.option(
+        "--presence-penalty", type=float, help="Subtracted from tokens already generated."
+    ),
+    click.option("--frequency-penalty", type=float, help="The same, once for each time."),
+    click.option("--seed", type=int, help="Replay an answer."),
+    click.option(
+        "--logit-bias",
+        metavar="ID=BIAS",
+        multiple=True,
+        callback=_parse_biases,
+        help="Add to a token's logit. Repeatable.",
+    ),
+    click.option("--stop", multiple=True, help="End at this text. Repeatable."),
+    click.option(
+        "--stop-token-ids", metavar="IDS", callback=_parse_ids, help="End at these tokens."
+    ),
+    click.option("--ignore-eos", is_flag=True, help="Carry on past end-of-sequence tokens."),
+    click.option("--min-tokens", type=int, help="Tokens to generate before any stop applies."),
+    click.option(
+        "--max-queue-time",
+        metavar="SECONDS",
+        type=float,
+        help="The longest wait for pages; 0 is none.",
+    ),
+    click.option("--cache-salt", help="Share cached pages only with requests that have this salt."),
+    click.option("--priority", type=int, help="Among waiting requests, higher starts first."),
+)
+
+request_flags = stacked(
+    click.argument("prompt", required=False),
+    click.option("--raw", is_flag=True, help="Continue PROMPT as it is, with no chat template."),
+    click.option("--prompt-ids", metavar="IDS", callback=_parse_ids, help="Token ids, for PROMPT."),
+    turn_flags,
+    click.option("-n", "--n", type=int, help="The number of choices."),
+    click.option(
+        "--guidance-scale", type=float, help="How hard to steer from the negative prompt."
+    ),
+    click.option("--negative-prompt", help="What to steer away from; sent the way PROMPT is."),
+    click.option(
+        "--negative-ids", metavar="IDS", callback=_parse_ids, help="The same, as token ids."
+    ),
+    click.option(
+        "--logprobs", type=int, help="With --json: log-probabilities, and N alternatives."
+    ),
+    click.option("--request-id", help="The handle for `pagewarden cancel`."),
+)
+
+
+def request_keywords(
+    prompt: str | None, system: str | None, raw: bool, negative_prompt: str | None, **options: Any
+) -> dict[str, Any]:
+    """Turns the values of `request_flags` into the client's keywords."""
+    if (prompt is None) == (options["prompt_ids"] is None):
+        raise click.UsageError("Give either PROMPT or --prompt-ids.")
+    as_chat = prompt is not None and not raw
+    if system is not None and not as_chat:
+        raise click.UsageError("--system needs a chat, so it cannot go with --raw or --prompt-ids.")
+    if negative_prompt is not None and options["negative_ids"] is not None:
+        raise click.UsageError("Give --negative-prompt or --negative-ids, not both.")
+
+    if prompt == "-":
+        prompt = _read_stdin()
+    if as_chat:
+        options.update(chat=_chat(system, prompt), negative_chat=_chat(system, negative_prompt))
+    else:
+        options.update(prompt=prompt, negative_prompt=negative_prompt)
+
+    return options
+
+
+def _read_stdin() -> str:
+    limit = MAX_STDIN_MIB << 20
+    data = sys.stdin.buffer.read(limit + 1)
+    if len(data) > limit:
+        raise click.ClickException(f"The prompt on stdin is over {MAX_STDIN_MIB} MiB.")
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError:
+        raise click.ClickException("The prompt on stdin is not UTF-8 text.") from None
+
+
+def _chat(system: str | None, user: str | None) -> list[dict[str, str]] | None:
+    if user is None:
+        return None
+    turns = {"system": system, "user": user}
+    return [{"role": role, "content": text} for role, text in turns.items() if text is not None]

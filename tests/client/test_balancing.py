@@ -1,0 +1,143 @@
+"""Which replica gets which call, and how often, counted on scripted servers."""
+
+import json
+import socket
+from pathlib import Path
+
+import grpc
+import pytest
+
+import pagewarden
+from tests.client.scripted import busy, piece, status
+from tests.support.server import REPOSITORY, wait_until
+
+CONFIG = json.loads(Path(pagewarden.__file__).with_name("service_config.json").read_text())
+ATTEMPTS = CONFIG["methodConfig"][0]["retryPolicy"]["maxAttempts"]
+
+
+@pytest.fixture
+def pair(scripted, other):
+    scripted.messages = [piece("a", last=True)]
+    other.messages = [piece("b", last=True)]
+    return [scripted.address, other.address]
+
+
+def refuse(error, *servers):
+    for server in servers:
+        server.messages, server.error = [], error
+
+
+def by_name(address):
+    return address.replace("127.0.0.1", "localhost")
+
+
+def test_the_service_config_is_the_go_clients():
+    assert json.loads((REPOSITORY / "clients/go/service_config.json").read_text()) == CONFIG
+
+
+@pytest.mark.parametrize(
+    "spell", [str, by_name, lambda a: a.replace("127.0.0.1", "[::ffff:127.0.0.1]")]
+)
+def test_calls_are_spread(connect, pair, spell):
+    client = connect([spell(pair[0]), pair[1]])
+    wait_until(lambda: {client.complete("Hi").text for _ in range(2)} == {"a", "b"})
+
+
+def test_an_unhealthy_replica_gets_no_request_but_every_cancel(connect, pair, scripted):
+    scripted.set_ready(False)
+    scripted.live_ids = {"x"}
+    client = connect(pair)
+    assert {client.complete("Hi").text for _ in range(6)} == {"b"}
+    assert (client.cancel("x").found, client.cancel("y").found) == (True, False)
+    assert client.health()
+
+
+def test_when_none_is_healthy_the_reason_is_still_given(connect, scripted, dead_address):
+    scripted.set_ready(False)
+    refuse(status("DRAINING"), scripted)
+    client = connect([dead_address, scripted.address])
+    with pytest.raises(pagewarden.DrainingError):
+        client.complete("Hi")
+    assert not client.health()
+    assert not client.cancel("x").found
+
+
+def test_a_dns_name(connect, pair, scripted):
+    scripted.live_ids = {"x"}
+    client = connect(f"dns:///{by_name(scripted.address)}")
+    assert client.complete("Hi").text == "a"
+    assert client.cancel("x").found
+    assert scripted.address in client.replicas()
+
+
+def test_cancel_looks_a_name_up_anew_and_reaches_every_address(connect, scripted, monkeypatch):
+    client = connect(f"dns:///{by_name(scripted.address)}")
+    for ips in (["127.0.0.1"], ["127.0.0.1", "::ffff:127.0.0.1"]):  # two ways to one server
+        records = [(0, 0, 0, "", (ip, 0)) for ip in ips]
+        monkeypatch.setattr(socket, "getaddrinfo", lambda *_, records=records, **__: records)
+        scripted.headers.clear()
+        client.cancel("x")
+        assert len(scripted.headers) == len(ips)
+
+
+@pytest.mark.parametrize(("retries", "sent"), [(None, 1), (True, ATTEMPTS)])
+def test_one_server_is_retried_only_on_request(connect, scripted, retries, sent):
+    refuse(busy(20), scripted)
+    scripted.set_ready(False)
+    with pytest.raises(pagewarden.CacheBusyError):
+        connect(scripted.address, retries=retries).complete("Hi")
+    assert len(scripted.requests) == sent
+
+
+@pytest.mark.parametrize(
+    ("error", "retries", "sent"),
+    [
+        (busy(20), None, ATTEMPTS + 2),
+        (busy(20), False, 1),
+        (status("EXCEEDS_CACHE_CAPACITY", grpc.StatusCode.FAILED_PRECONDITION), None, 1),
+        (status("PROMPT_TOO_LONG", grpc.StatusCode.INVALID_ARGUMENT), None, 1),
+    ],
+)
+def test_what_replicas_are_sent_again(connect, pair, scripted, other, error, retries, sent):
+    refuse(error, scripted, other)
+    with pytest.raises(pagewarden.PagewardenError) as caught:
+        connect(pair, retries=retries).complete("Hi", max_queue_time=9)
+    assert caught.value.code == error.code
+    waits = [request.max_queue_time.seconds for request in scripted.requests + other.requests]
+    assert (len(waits), waits.count(9)) == (sent, min(sent, ATTEMPTS))
+
+
+def test_a_request_that_grpc_gives_up_on_reaches_the_free_replica(connect, pair, scripted):
+    refuse(busy(20), scripted)
+    client = connect(pair)
+    too_big_to_retry = "a" * 5 * 2**20
+    while len(scripted.requests) < 2:
+        assert client.complete(too_big_to_retry).text == "b"
+
+
+def test_pushback_is_obeyed(connect, pair, scripted, other):
+    refuse(busy(3_600_000), scripted, other)
+    with pytest.raises(pagewarden.DeadlineExceededError):
+        connect(pair).complete("Hi", timeout=0.5)
+    assert len(scripted.requests + other.requests) <= 1
+
+
+def test_a_stream_that_has_begun_is_never_repeated(connect, pair, scripted, other):
+    scripted.error = other.error = status("DRAINING")
+    with pytest.raises(pagewarden.DrainingError):
+        connect(pair).complete("Hi")
+    assert len(scripted.requests + other.requests) == 1
+
+
+def test_an_oversize_request_is_sent_once(connect, pair, scripted, other):
+    # These servers take the request and then refuse it as gRPC would, so that it can be counted.
+    refuse(status("", grpc.StatusCode.RESOURCE_EXHAUSTED, domain=""), scripted, other)
+    with pytest.raises(pagewarden.TransportError):
+        connect(pair).complete("a" * (8 * 2**20 + 1))
+    assert len(scripted.requests + other.requests) == 1
+
+
+@pytest.mark.parametrize("address", [[], ["a", "b"], ["a:1", "b:99999"], "a:1,b:2", "dns:///a"])
+def test_a_bad_address(address):
+    with pytest.raises(ValueError, match="address"):
+        pagewarden.Client(address)
