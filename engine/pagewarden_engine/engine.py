@@ -19,9 +19,12 @@ from pagewarden_engine.worker.supervisor import Supervisor
 
 log = structlog.get_logger()
 
-# Streams woken in one turn of the event loop. Waking hundreds at once would keep the next result
-# waiting behind all their messages; those that wait instead find several tokens to send as one.
-WAKE_BATCH = 16
+# A message costs the event loop about 50 microseconds, so one for each token of hundreds of streams
+# would starve the model of plans and new requests. Streams take turns instead, and find several
+# tokens to send as one. A first token and an ending never wait.
+WAKE_BATCH = 4
+WAKE_INTERVAL = 0.001  # seconds
+_MAX_LOGGED_NAMES = 16
 
 
 class Engine:
@@ -40,7 +43,7 @@ class Engine:
         self._loop = asyncio.get_running_loop()
         self._watchers: dict[int, Callable[[], None]] = {}
         self._queue_timers: dict[int, asyncio.TimerHandle] = {}
-        self._wake_scheduled = False
+        self._is_pacing = False
         self._work = asyncio.Event()
         self._fault: asyncio.Future[None] = self._loop.create_future()
 
@@ -48,7 +51,7 @@ class Engine:
         """Admits or queues a request, or raises a RequestError.
 
         The deadline is on the monotonic clock.
-        `on_change` is called soon after the request has news, the last time once it is settled.
+        `on_change` is called when the request has new tokens, and the last time once it is settled.
         """
         if not self.available:
             raise EngineUnavailableError
@@ -95,7 +98,8 @@ class Engine:
             try:
                 await self._drive_worker()
             except WorkerLostError as lost:
-                log.error("worker_lost", cause=str(lost), running=len(self.scheduler.running))
+                running, names = len(self.scheduler.running), self._names_in_flight()
+                log.error("worker_lost", cause=str(lost), running=running, request_ids=names)
                 self._set_available(False)
                 await self.supervisor.worker.stop()  # from here, nothing can write the pages
                 self._recover(str(lost), pool_lost=True)
@@ -111,7 +115,7 @@ class Engine:
                 plan := scheduler.plan(time.monotonic())
             ):
                 worker.send(plan)
-            self._schedule_wake()
+            self._announce_changes()
 
             if not scheduler.in_flight and not worker.exited.done():
                 self._work.clear()
@@ -119,7 +123,9 @@ class Engine:
                 continue
             reply = await worker.receive(self._step_timeout)
             if isinstance(reply, StepFailure):
-                log.error("step_failed", traceback=reply.traceback)
+                log.error(
+                    "step_failed", request_ids=self._names_in_flight(), exception=reply.traceback
+                )
                 for _ in range(len(scheduler.in_flight) - 1):
                     await worker.receive(self._step_timeout)
                 self._recover(reply.traceback, pool_lost=False)
@@ -154,20 +160,32 @@ class Engine:
                 self._fault.set_exception(fault)
             raise
         self._work.set()
-        self._schedule_wake()
+        self._announce_changes()
 
-    def _schedule_wake(self) -> None:
-        if self.scheduler.changed and not self._wake_scheduled:
-            self._wake_scheduled = True
-            self._loop.call_soon(self._wake_streams)
+    def _announce_changes(self) -> None:
+        urgent, self.scheduler.urgent = self.scheduler.urgent, []
+        for key in urgent:
+            self._wake(key)
+        if not self._is_pacing:
+            self._wake_batch()
 
-    def _wake_streams(self) -> None:
-        self._wake_scheduled = False
-        changed = self.scheduler.changed
-        for key in list(islice(changed, WAKE_BATCH)):
-            settled = changed.pop(key).state is State.SETTLED
+    def _wake_batch(self) -> None:
+        batch = list(islice(self.scheduler.changed, WAKE_BATCH))
+        self._is_pacing = len(batch) == WAKE_BATCH
+        if self._is_pacing:
+            self._loop.call_later(WAKE_INTERVAL, self._wake_batch)
+        for key in batch:
+            self._wake(key)
+
+    def _wake(self, key: int) -> None:
+        if request := self.scheduler.changed.pop(key, None):
             if timer := self._queue_timers.pop(key, None):
                 timer.cancel()
+            settled = request.state is State.SETTLED
             on_change = self._watchers.pop(key) if settled else self._watchers[key]
             on_change()
-        self._schedule_wake()
+
+    def _names_in_flight(self) -> list[str]:
+        """The requests in the oldest step, for the log."""
+        steps = self.scheduler.in_flight
+        return [each.spec.name for each in steps[0].requests[:_MAX_LOGGED_NAMES]] if steps else []

@@ -34,6 +34,7 @@ class RequestSpec:
     cache_scope: bytes = b""  # requests share pages only within one scope
     max_queue_time: float = 0.0  # seconds
     priority: int = 0
+    name: str = ""  # for the log
     has_stop_strings: bool = False  # so its caller may stop a choice before the budget
 
     @property

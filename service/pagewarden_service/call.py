@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pagewarden.v1 import inference_pb2 as pb
 from pagewarden_engine.engine import Engine
@@ -54,18 +54,16 @@ class Call:
                 yield self._sign(cancelled)
             return
 
-        engine = self._runtime.engine
-        request = self.request = engine.submit(job.spec, deadline, self._on_change)
+        engine, spec = self._runtime.engine, replace(job.spec, name=self._request_id)
+        request = self.request = engine.submit(spec, deadline, self._on_change)
         codec = self._runtime.model.codec
         self.streams = [ChoiceStream(choice, job, codec) for choice in request.choices]
         unfinished = self.streams
-        while unfinished:
+        while True:
             self._news.clear()
-            idle = True
             for stream in unfinished:
                 if (response := stream.take()) is None:
                     continue
-                idle = False
                 if stream.finish_reason:
                     engine.stop_choice(request, stream.choice)
                     unfinished = [each for each in unfinished if each is not stream]
@@ -73,12 +71,15 @@ class Call:
                         # Whoever has seen the last message can count on the pages being back.
                         await self._settled.wait()
                 yield self._sign(response)
-            if self._error and unfinished:
+            if not unfinished:
+                return
+            if self._error:
                 raise self._error
-            if idle:
-                if request.error:
-                    await self._settled.wait()
-                    raise request.error
+            if request.error and not any(stream.waiting_tokens for stream in unfinished):
+                await self._settled.wait()
+                raise request.error
+            # Tokens that came during a write wait for the engine's word, which paces all streams.
+            if not any(stream.was_cut_short for stream in unfinished):
                 await self._news.wait()
 
     async def cancel(self) -> int:

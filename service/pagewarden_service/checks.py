@@ -21,6 +21,7 @@ class Checks:
 
     def __init__(self) -> None:
         self._violations: list[Violation] = []
+        self._within_limits = True
 
     def that(self, holds: object, path: str, rule: str) -> bool:
         if not holds:
@@ -35,6 +36,7 @@ class Checks:
 
     def at_most(self, items: Sized, most: int, path: str, unit: str) -> bool:
         rule = f"has {len(items)} {unit}, and the limit is {most}"
+        self._within_limits &= len(items) <= most
         return self.that(len(items) <= most, path, rule)
 
     def request_id(self, text: str) -> bool:
@@ -43,9 +45,9 @@ class Checks:
 
     def finish(self, request: Message) -> None:
         """Checks for unknown fields, then raises all that was found."""
-        if _has_unknown_fields(request):
-            # The search walks every list, which is bounded only if the other checks passed.
-            path = "" if self._violations else _find_unknown_field(request)
+        # The search copies the request and walks its lists, so their limits come first.
+        if self._within_limits and _has_unknown_fields(request):
+            path = _find_unknown_field(request)
             rule = "has a field that this server does not know. Upgrade it, or drop that option"
             self._violations.insert(0, Violation(path.removeprefix(".") or "request", rule))
         self.raise_found()

@@ -23,9 +23,14 @@ class ChoiceStream:
     def __init__(self, choice: Choice, job: Job, codec: TextCodec) -> None:
         self.choice = choice
         self.sent_tokens = 0
+        self.was_cut_short = False  # the last message had no room for all that was waiting
         self.finish_reason = pb.FINISH_REASON_UNSPECIFIED
         self._job = job
         self._text = TextStream(codec, job.spec.prompts[0], job.stops)
+
+    @property
+    def waiting_tokens(self) -> int:
+        return len(self.choice.output) - self.sent_tokens
 
     def take(self) -> pb.GenerateResponse | None:
         """All that is waiting, as one message. Tokens past a stop string are never taken."""
@@ -34,6 +39,7 @@ class ChoiceStream:
             return None
         text = self._decode_waiting()
         end = self.sent_tokens
+        self.was_cut_short = end < len(choice.output)
         if self._text.stopped or (choice.finish and end == len(choice.output)):
             text += self._text.flush()
             finish = Finish.STOP if self._text.stopped or not choice.finish else choice.finish

@@ -8,7 +8,7 @@ from typing import TypeVar
 from pagewarden_service import errors
 
 LARGE_BYTES = 64 * 1024
-MAX_WAITING_LARGE_BYTES = 64 * 2**20
+MAX_WAITING_LARGE_BYTES = 16 * 2**20
 
 _T = TypeVar("_T")
 

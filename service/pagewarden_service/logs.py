@@ -9,6 +9,8 @@ from dataclasses import dataclass
 import structlog
 from structlog.typing import EventDict, Processor, WrappedLogger
 
+from pagewarden_service.log_sink import LogSink
+
 log = structlog.get_logger()
 
 BURST = 50
@@ -70,9 +72,15 @@ def configure(level: str, form: str) -> None:
         )
     else:
         renderer = structlog.processors.JSONRenderer()
+    sink = LogSink(sys.stderr.fileno())
+
+    def add_lost_lines(logger: WrappedLogger, method: str, line: EventDict) -> EventDict:
+        return {**line, "lost_lines": sink.lost_lines} if sink.lost_lines else line
+
     structlog.configure(
         processors=[
             RepeatLimiter(),
+            add_lost_lines,
             structlog.contextvars.merge_contextvars,
             structlog.processors.add_log_level,
             structlog.processors.TimeStamper(fmt="iso"),
@@ -80,7 +88,7 @@ def configure(level: str, form: str) -> None:
             renderer,
         ],
         wrapper_class=structlog.make_filtering_bound_logger(level),
-        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+        logger_factory=lambda: sink,
         cache_logger_on_first_use=True,
     )
     logging.basicConfig(handlers=[_LibraryHandler()], level=logging.WARNING, force=True)

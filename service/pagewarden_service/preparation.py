@@ -101,9 +101,10 @@ class Preparer:
         if request.max_tokens is None:
             size, total = self._pool.page_size, self._pool.total_pages
             fits = largest_budget(lengths, request.choices, budget, size, total)
-            if fits < budget:
-                # If nothing fits, the scheduler refuses the least that the request could need.
-                budget, limit = max(fits, 1), pb.LENGTH_LIMIT_CACHE_CAPACITY
+            # If too little fits, the scheduler refuses the least that the request could need.
+            lowered = max(fits, request.sampling.min_tokens, 1)
+            if lowered < budget:
+                budget, limit = lowered, pb.LENGTH_LIMIT_CACHE_CAPACITY
         if request.sampling.min_tokens > budget:
             rule = f"must be at most {budget}, which is all that this request may generate"
             raise errors.invalid_request(Violation("min_tokens", rule))

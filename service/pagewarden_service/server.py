@@ -1,6 +1,7 @@
 """The server process's life: listen, load, serve, drain."""
 
 import asyncio
+import contextlib
 import gc
 import os
 import secrets
@@ -112,7 +113,7 @@ class Server:
     async def _load_and_serve(self, address: Address) -> None:
         settings = self._settings
         model = await _in_daemon_thread(lambda: open_model(settings))
-        supervisor = Supervisor(model.worker_config(settings))
+        supervisor = Supervisor(model.worker_config(settings), settings.step_timeout)
         await supervisor.start(logs.progress_logger("loading"))
         ready = supervisor.worker.ready
         pool = SchedulerConfig(
@@ -186,7 +187,8 @@ def _announce(model: ServedModel, ready: Ready, address: Address, worker_pid: in
     )
     program = "pagewarden" if shutil.which("pagewarden") else f"{sys.executable} -m pagewarden"
     question = "'What is the capital of France?'"
-    print(f"Try it:  {program} generate --server {address} {question}", flush=True)
+    with contextlib.suppress(OSError):
+        print(f"Try it:  {program} generate --server {address} {question}", flush=True)
 
 
 async def _in_daemon_thread(work: Callable[[], _T]) -> _T:

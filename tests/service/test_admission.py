@@ -47,7 +47,7 @@ def test_a_request_too_big_for_the_pool_does_not_queue(client, hog):
         client.complete(prompt_ids=ids(33), n=2, max_tokens=240)
     assert (raised.value.required_pages, raised.value.max_tokens_that_fit) == (34, 239)
     with pytest.raises(pagewarden.ExceedsCacheCapacityError) as raised:
-        client.complete(prompt_ids=ids(300), negative_ids=ids(300), guidance_scale=2)
+        client.complete(prompt_ids=ids(300), negative_ids=ids(300), guidance_scale=2, min_tokens=5)
     assert raised.value.max_tokens_that_fit == 0
 
 
@@ -105,7 +105,7 @@ def test_a_quote_gives_the_cost_and_the_wait_and_runs_nothing(client):
 
 def test_requests_waiting_to_be_tokenized_are_bounded(faulty, client, switches):
     with switches.on("hold_encode_prompt"):
-        streams = [client.generate("x" * 2**21) for _ in range(33)]  # the bound is 64 MiB
+        streams = [client.generate("x" * 2**21) for _ in range(9)]  # the bound is 16 MiB
         refused = faulty.wait_for("request", cause="queue_full", required_pages=0)["request_id"]
         for stream in streams:
             if stream.request_id == refused:

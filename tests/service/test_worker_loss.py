@@ -83,6 +83,14 @@ def test_when_no_worker_will_start_streams_end_and_the_process_fails(launch, swi
     assert len(server.logged("worker_start_failed")) == 5
 
 
+def test_a_replacement_that_hangs_while_loading_is_replaced_too(launch, switches):
+    server = launch(step_timeout=1, **switches.server_options).ready()
+    with switches.on("hold_start"):
+        os.kill(server.worker_pid, signal.SIGKILL)
+        assert "too long" in server.wait_for("worker_start_failed")["cause"]
+    wait_until(server.client.health)
+
+
 def has_ended(pid):
     try:
         return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE

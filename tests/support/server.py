@@ -39,7 +39,7 @@ class ServerProcess:
     """Keywords become flags: cache_pages=32 is --cache-pages 32."""
 
     def __init__(self, model, *, program=("-m", "pagewarden"), env=None, **flags):
-        flags = {"model": model, "listen": "127.0.0.1:0", "threads": 1} | flags
+        flags = {"model": model, "listen": "127.0.0.1:0", "device": "cpu", "threads": 1} | flags
         arguments = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name) / "log"

@@ -39,6 +39,7 @@ class Scheduler:
         self.running = self._admission.running
         self.in_flight: deque[Step] = deque()
         self.changed: dict[int, Request] = {}  # by key; the caller removes what it has seen
+        self.urgent: list[int] = []  # those of `changed` that have just begun or ended; likewise
         self.totals = Totals()
         self._keys = count()
         self._step_numbers = count(1)
@@ -190,7 +191,6 @@ class Scheduler:
             trunk.extend_from_cache(pages)
             self.totals.cached_tokens += request.count_hits(trunk, len(pages))
         request.become(State.RUNNING)
-        self.changed[request.key] = request
         return True
 
     def _make_room(self) -> bool:
@@ -211,6 +211,7 @@ class Scheduler:
             sequence.tokens.append(token)
         if request.first_token_at is None:
             request.first_token_at = now
+            self.urgent.append(request.key)
         request.strikes = 0
         self.totals.completion_tokens += 1
         self.changed[request.key] = request
@@ -239,6 +240,7 @@ class Scheduler:
             request.released_pages = self._release(request)
         request.become(State.SETTLED)
         request.settled_at = now
+        self.urgent.append(request.key)
         self.changed[request.key] = request
 
     def _pause(self, request: Request) -> None:

@@ -25,15 +25,25 @@ class RestartsExhaustedError(Exception):
 class Supervisor:
     worker: WorkerHandle
 
-    def __init__(self, config: WorkerConfig) -> None:
+    def __init__(self, config: WorkerConfig, step_timeout: float) -> None:
         self.restarts = 0
         self._config = config
         self._fruitless_restarts = 0
         self._started_at = 0.0
+        self._step_timeout = step_timeout
+        self._load_timeout: float | None = None
 
     async def start(self, on_progress: Callable[[int, int], None]) -> None:
-        self.worker = await WorkerHandle.start(self._config, on_progress)
+        began = time.monotonic()
+        try:
+            async with asyncio.timeout(self._load_timeout):
+                self.worker = await WorkerHandle.start(self._config, on_progress)
+        except TimeoutError:
+            raise StartupError("the worker took too long to load the model") from None
         self._started_at = time.monotonic()
+        if self._load_timeout is None:
+            # Streams wait on every later load, and the first shows how long one should take.
+            self._load_timeout = 3 * (self._started_at - began) + self._step_timeout
         # The ledger outlives this worker, so the next must not choose differently.
         ready = self.worker.ready
         self._config = dataclasses.replace(

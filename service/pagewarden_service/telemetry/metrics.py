@@ -32,6 +32,9 @@ _FIRST_TOKEN = [
 ]
 _PER_TOKEN = [0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5]
 
+# Not "1", to which the Collector adds "_ratio" for Prometheus and the Python exporter nothing.
+_RATIO = "ratio"
+
 _Reading: TypeAlias = Callable[[CacheStatsResponse], float | dict[str, int]]
 
 
@@ -113,8 +116,8 @@ class Metrics:
 
         gauge("cache.pages", "{page}", "Pages in each state", _pages)
         gauge("cache.reserved_pages", "{page}", "Promised, not drawn", lambda s: s.reserved_pages)
-        gauge("cache.utilization", "1", "Used and reserved pages, of all", _utilization)
-        gauge("cache.hit_rate", "1", "Prompt tokens from the cache, since the start", _hit_rate)
+        gauge("cache.utilization", _RATIO, "Used and reserved pages, of all", _utilization)
+        gauge("cache.hit_rate", _RATIO, "Prompt tokens from the cache, since the start", _hit_rate)
         gauge("requests.running", "{request}", "Holding pages", lambda s: s.running_requests)
         gauge("requests.queued", "{request}", "Waiting for pages", lambda s: s.queued_requests)
         counter("requests.paused", "{request}", "Pauses to recompute", lambda s: s.paused_requests)
