@@ -1,9 +1,7 @@
 """The benchmark's command line."""
 
-import asyncio
 import dataclasses
 import json
-import signal
 import sys
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
@@ -11,10 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import click
-import psutil
 
 from benchmarks.checkpoint import Checkpoint
-from benchmarks.errors import BenchmarkError
+from benchmarks.command import model_option, progress, run, threads_option
 from benchmarks.gguf_export import cached_gguf
 from benchmarks.llama_peer import LlamaPeer, cpu_features, start_llama
 from benchmarks.memory import measure_memory
@@ -22,7 +19,6 @@ from benchmarks.pagewarden_peer import start_pagewarden
 from benchmarks.report import Report, cpu_name
 from benchmarks.throughput import SENTENCE, check_agreement, measure_rates
 from benchmarks.workloads import WORKLOADS, Workload
-from pagewarden import PagewardenError
 
 
 def _parse_workloads(context: click.Context, option: click.Parameter, text: str) -> list[Workload]:
@@ -40,21 +36,14 @@ def _check_folder(
     return path
 
 
-def _usable_cores() -> int:
-    physical = psutil.cpu_count(logical=False) or 1
-    if sys.platform == "linux":
-        return min(physical, len(psutil.Process().cpu_affinity()))
-    return physical
-
-
 @click.command(context_settings={"show_default": True})
-@click.option("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="Hub name or folder.")
+@model_option
 @click.option(
     "--llama-server",
     type=click.Path(exists=True, dir_okay=False, resolve_path=True, path_type=Path),
     help="A natively built llama-server, to compare with.",
 )
-@click.option("--threads", type=click.IntRange(1), default=_usable_cores(), help="For each server.")
+@threads_option
 @click.option("--runs", type=click.IntRange(3, 100), default=3, help="The median is reported.")
 @click.option(
     "--workloads", default=",".join(WORKLOADS), callback=_parse_workloads, help="Comma-separated."
@@ -73,18 +62,11 @@ def _usable_cores() -> int:
 )
 def main(memory: bool, json_path: Path | None, **options: Any) -> None:
     """Measure pagewarden's tokens a second, alone or beside llama-server."""
-    # Like Ctrl-C, these must unwind the stack, because that is what stops the servers.
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, lambda *_: signal.raise_signal(signal.SIGINT))
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
-    try:
-        report = asyncio.run(_compare(**options))
-        if memory:
-            _progress("Measuring the worker's memory")
-            figures = asyncio.run(measure_memory(options["model"], options["threads"]))
-            report = dataclasses.replace(report, memory=figures)
-    except (BenchmarkError, PagewardenError) as error:
-        raise click.ClickException(str(error)) from None
+    report = run(_compare(**options))
+    if memory:
+        progress("Measuring the worker's memory")
+        figures = run(measure_memory(options["model"], options["threads"]))
+        report = dataclasses.replace(report, memory=figures)
     click.echo(report.to_markdown())
     if json_path:
         json_path.write_text(json.dumps(report.to_json(), indent=2) + "\n")
@@ -94,13 +76,13 @@ async def _compare(
     model: str, llama_server: Path | None, threads: int, runs: int, workloads: Sequence[Workload]
 ) -> Report:
     async with AsyncExitStack() as servers:
-        _progress("Starting pagewarden")
+        progress("Starting pagewarden")
         ours = await servers.enter_async_context(start_pagewarden(model, threads))
         info = await ours.client.model_info()
         others: list[LlamaPeer] = []
         features = None
         if llama_server:
-            _progress("Starting llama-server")
+            progress("Starting llama-server")
             checkpoint = Checkpoint.find(model)
             gguf = cached_gguf(checkpoint)
             features = await cpu_features(llama_server, gguf)
@@ -109,13 +91,9 @@ async def _compare(
                 others.append(await servers.enter_async_context(starting))
             await check_agreement(ours, others, checkpoint.encode(SENTENCE))
         rates = await measure_rates(
-            [ours, *others], workloads, runs=runs, vocab_size=info.vocab_size, progress=_progress
+            [ours, *others], workloads, runs=runs, vocab_size=info.vocab_size, progress=progress
         )
     return Report(info.model, cpu_name(), threads, info.attention, features, rates)
-
-
-def _progress(line: str) -> None:
-    click.echo(line, err=True)
 
 
 if __name__ == "__main__":

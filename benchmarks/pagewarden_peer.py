@@ -1,7 +1,7 @@
 """`pagewarden serve`, called through the Python client."""
 
 import sys
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 
@@ -39,11 +39,11 @@ class PagewardenPeer:
 
 @asynccontextmanager
 async def start_pagewarden(
-    model: str, threads: int, *flags: object
+    model: str, threads: int, *flags: object, env: Mapping[str, str] | None = None
 ) -> AsyncIterator[PagewardenPeer]:
     address = f"{LOOPBACK}:{free_port()}"
     command = [sys.executable, "-m", "pagewarden", "serve", "--model", model, "--listen", address]
-    with running(NAME, [*command, "--threads", threads, *flags]) as program:
+    with running(NAME, [*command, "--device", "cpu", "--threads", threads, *flags], env) as program:
         async with AsyncClient(address) as client:
             peer = PagewardenPeer(program, client)
             await program.wait_until(peer.is_ready)

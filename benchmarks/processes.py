@@ -8,7 +8,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -61,7 +61,9 @@ class Program:
 
 
 @contextlib.contextmanager
-def running(name: str, command: Sequence[object]) -> Iterator[Program]:
+def running(
+    name: str, command: Sequence[object], env: Mapping[str, str] | None = None
+) -> Iterator[Program]:
     """Runs a command in a process group of its own, none of which outlives the `with`."""
     with tempfile.NamedTemporaryFile(prefix="pagewarden-benchmark-", suffix=".log") as log:
         try:
@@ -70,6 +72,7 @@ def running(name: str, command: Sequence[object]) -> Iterator[Program]:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
+                env={**os.environ, **(env or {})},
                 process_group=0,
             )
         except OSError as error:

@@ -10,6 +10,7 @@ from typing import Any
 
 from benchmarks import pagewarden_peer
 from benchmarks.memory import WorkerMemory
+from benchmarks.table import table
 from benchmarks.throughput import Rates
 
 
@@ -60,7 +61,7 @@ class Report:
             ]
             ratio = self.ratio(workload)
             rows.append([workload, *cells, *([] if ratio is None else [f"{ratio:.2f}"])])
-        return _table(rows)
+        return table(rows)
 
 
 def cpu_name() -> str:
@@ -74,7 +75,7 @@ def _memory_table(memory: WorkerMemory) -> str:
     def row(label: str, size: int, multiple: float | None = None) -> list[str]:
         return [label, f"{size / 2**20:.0f}", "" if multiple is None else f"{multiple:.2f}"]
 
-    return _table(
+    return table(
         [
             ["", "MiB", "Beyond the pool and torch, in checkpoints"],
             row("Resident", memory.resident, memory.resident_multiple),
@@ -83,13 +84,4 @@ def _memory_table(memory: WorkerMemory) -> str:
             row("Bare `import torch`", memory.bare_torch),
             row("Checkpoint", memory.checkpoint),
         ]
-    )
-
-
-def _table(rows: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    header, *body = rows
-    return "\n".join(
-        f"| {' | '.join(map(str.ljust, row, widths))} |"
-        for row in [header, ["-" * width for width in widths], *body]
     )

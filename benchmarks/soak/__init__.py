@@ -1,0 +1,1 @@
+"""A long overload, with cancels and worker kills."""
