@@ -67,7 +67,7 @@ class Gpu:
             raise CaptureError(first_line(error)) from error
         for replay in replays:
             replay()  # the first launch uploads the graph, which takes time and memory
-        self.wait()
+        self.free_memory()  # no other stream can reuse what the warm-ups left in torch's cache
         return replays
 
     def _record(self, work: Work, pool: "torch.cuda._POOL_HANDLE") -> Work:
