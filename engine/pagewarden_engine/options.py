@@ -22,6 +22,10 @@ class SamplingOptions:
     min_tokens: int = 0  # none of a choice's first min_tokens is in stop_ids
     logprobs: int | None = None  # how many alternatives to report
 
+    @property
+    def has_penalties(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
+
 
 @dataclass(frozen=True, slots=True)
 class RequestSpec:

@@ -89,6 +89,12 @@ def _count(name: str, text: str, highest: int = _INT32_MAX) -> Callable[[_Comman
     type=Number(1, 1024),
     default=1,
 )
+@_flag(
+    "--speculate",
+    "Check up to this many tokens a step, drafted from earlier text. 0 is off.",
+    type=click.IntRange(0, 64),
+    default=0,
+)
 @_flag("--metrics-listen", "Host and port for /metrics, /livez and /readyz.", type=address)
 @_flag("--tls-cert", "The server's PEM certificate chain.", type=Path)
 @_flag("--tls-key", "The PEM key of --tls-cert.", type=Path)

@@ -123,6 +123,7 @@ class Server:
             max_running=ready.max_running,
             max_queue=settings.max_queue,
             overcommit=settings.overcommit,
+            speculate=settings.speculate,
         )
         engine = Engine(Scheduler(pool), supervisor, settings.step_timeout, self._update_health)
         self._servicer.runtime = Runtime(model, Preparer(model, settings, pool), engine)

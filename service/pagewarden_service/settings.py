@@ -35,6 +35,7 @@ class Settings:
     stall_timeout: float
     drain_timeout: float
     overcommit: float
+    speculate: int
     metrics_listen: Address | None
     tls_cert: Path | None
     tls_key: Path | None

@@ -1,9 +1,12 @@
 """Scheduling policy, step by step. The simulation covers the books."""
 
+from array import array
+
 import pytest
 
 from pagewarden_engine.errors import CacheBusyError, InvariantError
 from pagewarden_engine.options import RequestSpec
+from pagewarden_engine.scheduling.drafts import draft
 from pagewarden_engine.scheduling.ledger import Ledger
 from pagewarden_engine.scheduling.request import State
 from pagewarden_engine.scheduling.scheduler import Scheduler, SchedulerConfig
@@ -44,6 +47,29 @@ def test_decodes_come_first_and_prefill_takes_the_rest_of_the_budget():
     rig.step()
     rig.submit(range(100, 140))
     assert [rig.step() for _ in range(4)] == [[1, 15], [1, 15], [1, 10], [1, 1]]
+
+
+def test_a_long_prompt_takes_smaller_chunks_only_beside_running_streams():
+    rig = Rig(total_pages=2048, step_tokens=257)
+    rig.submit([1], budget=3)
+    rig.step()
+    rig.submit(range(100, 4196))
+    assert [rig.step() for _ in range(3)] == [[1, 64], [1, 64], [257]]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "expected"),
+    [
+        ([1, 2, 3, 4], []),
+        ([1, 2, 3, 4, 5, 6, 1, 2, 3], [4, 5]),
+        ([*range(20), *range(8)], [8, 9, 10, 11, 12, 13]),
+        ([1, 2] * 6, [1, 2, 1, 2, 1, 2]),
+        ([256, 256, 256, 0, 9, 1, 1, 1], []),  # the same bytes, one out of step
+        ([7], []),
+    ],
+)
+def test_a_draft_continues_an_earlier_match_as_far_as_it_deserves(tokens, expected):
+    assert list(draft(array("i", tokens), 6)) == expected
 
 
 def test_requests_that_arrive_together_compute_a_cold_prefix_once():

@@ -122,3 +122,19 @@ def test_same_bits_from_the_prefix_cache(real, alone):
 def test_same_bits_under_any_chunk_size_and_thread_count(launch, alone, step_tokens, threads):
     server = launch(REAL_MODEL, step_tokens=step_tokens, threads=threads, cache_pages=16).ready()
     assert bits(server.client.complete(**SEEDED)) == alone
+
+
+def test_same_bits_with_speculation(launch, real):
+    passage = "The keeper lit the lamp at dusk, wound the clock, and wrote the weather in the log."
+    copying = {"prompt": f"{passage}\n" * 3, "max_tokens": 40, "ignore_eos": True, "logprobs": 2}
+    requests = [
+        copying | {"temperature": 0},
+        copying | {"seed": 1, "n": 2, "temperature": 0.7},
+        copying | {"seed": 2, "temperature": 0.5, "frequency_penalty": 0.1},
+        copying | {"temperature": 0, "negative_prompt": "Rain.", "guidance_scale": 1.5},
+        copying | {"temperature": 0, "stop": "clock"},
+    ]
+    client = launch(REAL_MODEL, speculate=8, threads=2, cache_pages=64).ready().client
+    for request in requests:
+        assert bits(client.complete(**request)) == bits(real.client.complete(**request))
+    assert max(len(message.token_ids) for message in client.generate(**requests[0])) >= 9

@@ -44,14 +44,15 @@ class Auditor:
         published = set(self._scheduler.ledger._page_by_digest.values())
 
         written = set()
-        for start, _, table in tables:
+        for start, end, table in tables:
+            slots = {(table[position // size], position % size) for position in range(start, end)}
+            assert written.isdisjoint(slots), "two sequences write one slot"
+            written |= slots
             reads, writes = table[: start // size], table[start // size :]
             owner = holders.get(writes[0], [None])[0]
             for page in writes:
                 assert holders.get(page) == [owner], "a step writes a page that is not its own"
                 assert page not in published, "a step writes a published page"
-                assert page not in written, "two sequences write one page"
-                written.add(page)
                 self._written_for[page] = owner.spec.cache_scope
             for page in reads:
                 assert owner in holders.get(page, ()), "a step reads a page that it does not hold"

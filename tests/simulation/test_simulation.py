@@ -14,7 +14,7 @@ def test_the_ledger_balances_after_every_step_and_every_stream_is_right():
     # A history that no longer reaches these would pass without proving anything.
     for event in (
         *("ended", "too_big", "no_wait", "queue_full", "queue_timeout", "would_be_late"),
-        *("evicted", "cached_tokens", "crashes", "resumed", "at_fault"),
+        *("evicted", "cached_tokens", "crashes", "resumed", "at_fault", "guesses"),
         *("cancel_queued", "cancel_running", "cancel_paused", "cancel_ending"),
     ):
         assert seen[event] > 0, event

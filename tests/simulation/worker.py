@@ -8,7 +8,7 @@ from array import array
 
 from pagewarden_engine.step import NO_SPAN, StepResult, pending_token
 
-VOCABULARY = 6  # small, so that outputs repeat and stop tokens come up
+VOCABULARY = 3  # small, so that drafts are found and are often right
 _START = 0
 
 

@@ -35,6 +35,7 @@ class World:
             max_running=rng.choice([6, 8, 32]),
             max_queue=rng.choice([0, 3, 12]),
             overcommit=rng.choice([1, 1, 2.5, 8]),
+            speculate=rng.choice([0, 0, 1, 6]),
         )
         self.depth = rng.choice([1, 2])
         self.arrival_rate = rng.choice([0.1, 0.4, 0.9])
@@ -137,6 +138,7 @@ class World:
 
     def step(self):
         plan = self.plans.popleft()
+        self.counts["guesses"] += len(self.scheduler.in_flight[0].guesses)
         self.auditor.check_step(self.worker.tables(plan), self.live.values())
         try:
             result = self.worker.run(plan, self.poisons)

@@ -65,7 +65,7 @@ class Request:
 
         repetition = options.repetition_penalty != 1
         self.prompt_ids = np.unique(np.array(opening.prompt if repetition else (), np.int32))
-        self.penalized = bool(repetition or options.presence_penalty or options.frequency_penalty)
+        self.penalized = options.has_penalties
         self._outputs: defaultdict[int, array[int]] = defaultdict(int32s)
         if self.penalized:
             self._outputs.update(enumerate(array("i", output) for output in opening.outputs))

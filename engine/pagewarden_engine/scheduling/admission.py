@@ -27,6 +27,7 @@ class SchedulerConfig:
     max_running: int  # sequences
     max_queue: int  # requests
     overcommit: float = 1.0  # each budget is divided by this at admission
+    speculate: int = 0  # the longest draft
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +46,7 @@ class Admission:
         self.running: dict[int, Request] = {}  # by key, in order of admission
         self.pace = Pace()
         self._config = config
-        self._spare_sequences = config.max_running
+        self.spare_sequences = config.max_running
 
     def required_pages(self, spec: RequestSpec) -> int:
         """Raises if the whole pool has fewer."""
@@ -58,7 +59,7 @@ class Admission:
 
     def reserve(self, request: Request) -> list[list[int]] | None:
         """Gives the request its lease and returns each prompt's hits, or None if it must wait."""
-        if request.spec.sequences > self._spare_sequences:
+        if request.spec.sequences > self.spare_sequences:
             return None
         hits, budget = self._hits(request), self._budget_to_cover(request)
         pages = self._pages(request.spec, budget)
@@ -67,13 +68,13 @@ class Admission:
             return None
         request.covered_budget = budget
         self.running[request.key] = request
-        self._spare_sequences -= request.spec.sequences
+        self.spare_sequences -= request.spec.sequences
         return hits
 
     def cover_next_token(self, request: Request) -> bool:
         """Under overcommit, grows the lease as the output grows. False if pages have run short."""
         drawn = max(choice.drawn for choice in request.choices)
-        budget = min(drawn + 1, request.spec.budget)
+        budget = min(drawn + 1 + self._config.speculate, request.spec.budget)
         if budget > request.covered_budget:
             more = self._pages(request.spec, budget) - request.promised_pages
             if not self.ledger.extend(request.held_lease, more):
@@ -86,7 +87,7 @@ class Admission:
         released = self.ledger.settle(request.held_lease)
         request.lease = None
         del self.running[request.key]
-        self._spare_sequences += request.spec.sequences
+        self.spare_sequences += request.spec.sequences
         return released
 
     def verdict(self, request: Request) -> Verdict:
@@ -95,7 +96,7 @@ class Admission:
 
     def quote(self, newcomer: Request) -> Quote:
         need = self._need(newcomer)
-        has_room = need.pages <= self.ledger.available and need.sequences <= self._spare_sequences
+        has_room = need.pages <= self.ledger.available and need.sequences <= self.spare_sequences
         fits_now = has_room and self.waiting.lets_through(newcomer)
         wait = 0.0 if fits_now else self._likely_wait(newcomer)
         return Quote(self.verdict(newcomer), fits_now, wait)
@@ -121,7 +122,7 @@ class Admission:
         return max(steps, 1) * self.pace.typical
 
     def _spare(self) -> Room:
-        return Room(self.ledger.available, self._spare_sequences)
+        return Room(self.ledger.available, self.spare_sequences)
 
     def _need(self, request: Request) -> Room:
         pages = self._pages(request.spec, self._budget_to_cover(request))

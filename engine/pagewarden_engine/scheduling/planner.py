@@ -1,16 +1,22 @@
 """Decides what one step computes: every decode first, then chunks of prefill, oldest first."""
 
 import sys
+from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from operator import le
 
+from pagewarden_engine.scheduling.drafts import draft
 from pagewarden_engine.scheduling.ledger import Ledger
 from pagewarden_engine.scheduling.request import Choice, Request
 from pagewarden_engine.scheduling.sequence import TokenSequence
 from pagewarden_engine.step import NO_SPAN, Opening, Plan, pending_token
 
 _NO_LIMIT = sys.maxsize
+# Beside running streams, a prompt gets a smaller share of the budget for each of these lengths that
+# it has, since its steps would be both many and slow. Its chunks stay large enough to be efficient.
+_LONG_PROMPT = 1024
+_MAX_PROMPT_WEIGHT = 4
 
 
 @dataclass(slots=True)
@@ -24,6 +30,7 @@ class Step:
     # The pages that it completes, each by its index in a sequence.
     fills: list[tuple[Request, TokenSequence, int]] = field(default_factory=list)
     prefill_digests: set[bytes] = field(default_factory=set)  # of the fills that prefill makes
+    guesses: dict[int, int] = field(default_factory=dict)  # draw: the token assumed before it
 
 
 class Planner:
@@ -36,7 +43,10 @@ class Planner:
         self._ledger = ledger
         self._unfinished_steps = [*in_flight, self.step]
 
-    def fill(self, requests: Iterable[Request], step_tokens: int) -> None:
+    def fill(
+        self, requests: Iterable[Request], step_tokens: int, draft_length: int, spare_draws: int
+    ) -> None:
+        """Drafts are at most `draft_length` each, and `spare_draws` together."""
         behind: list[tuple[Request, Choice | None]] = []
         for request in requests:
             if request.trunks:
@@ -48,17 +58,41 @@ class Planner:
                 if _remaining(choice.sequences[0], choice) == 1 and (
                     len(choice.sequences) == 1 or _remaining(choice.sequences[1], choice) == 1
                 ):
-                    spans = [self._add_span(request, s, 1, choice) for s in choice.sequences]
+                    spans = [
+                        self._add_span(request, sequence, _next_tokens(sequence, 1, choice))
+                        for sequence in choice.sequences
+                    ]
                     self._add_draw(request, choice, spans)
+                    if draft_length:
+                        spare_draws -= self._guess(request, choice, min(draft_length, spare_draws))
                 else:
                     behind.append((request, choice))
 
         # Decodes may use up the budget, but never stop the oldest prefill.
-        room = max(step_tokens - len(self.step.plan.spans.tokens), 1)
+        decodes = len(self.step.plan.spans.tokens)
+        room = max(step_tokens - decodes, 1)
         for request, lagging in behind:
             if room <= 0:
                 break
-            room -= self._prefill(request, lagging, room)
+            length = max(map(len, request.spec.prompts))
+            weight = min(1 + length // _LONG_PROMPT, _MAX_PROMPT_WEIGHT) if decodes else 1
+            room -= weight * self._prefill(request, lagging, max(room // weight, 1))
+
+    def _guess(self, request: Request, choice: Choice, most: int) -> int:
+        """Adds a decode for each drafted token, as if it had been drawn. Returns how many.
+
+        Each draw is the one that its position would get anyway, so the output cannot change.
+        """
+        most = min(most, request.covered_budget - choice.drawn)
+        # A penalty depends on the token before, which the sampler would not have yet.
+        if most <= 0 or request.spec.sampling.has_penalties:
+            return 0
+        drafted = draft(choice.sequences[0].tokens, most)
+        for token in drafted:
+            self.step.guesses[len(self.step.draws)] = token
+            spans = [self._add_span(request, s, array("i", [token])) for s in choice.sequences]
+            self._add_draw(request, choice, spans)
+        return len(drafted)
 
     def _prefill(self, request: Request, choice: Choice | None, room: int) -> int:
         """Advances a choice's sequences, or with no choice the trunks. Returns the tokens used."""
@@ -114,29 +148,28 @@ class Planner:
         known_end = min(start + length, len(sequence.tokens))
         filled = range(start // size, known_end // size)
         self.step.prefill_digests.update(map(sequence.digest, filled))
-        return self._add_span(request, sequence, length, choice)
+        return self._add_span(request, sequence, _next_tokens(sequence, length, choice))
 
-    def _add_span(
-        self, request: Request, sequence: TokenSequence, length: int, choice: Choice | None
-    ) -> int:
+    def _add_span(self, request: Request, sequence: TokenSequence, tokens: "array[int]") -> int:
         step, spans = self.step, self.step.plan.spans
         if request.last_step != step.number:
             request.last_step = step.number
             step.requests.append(request)
 
         size, start = sequence.page_size, sequence.planned
-        end = sequence.planned = start + length
-        while len(sequence.pages) * size < end:
+        end = sequence.planned = start + len(tokens)
+        count = -(-end // size)  # a rejected draft may have left it with more
+        while len(sequence.pages) < count:
             sequence.pages.append(self._ledger.draw(request.held_lease))
-        for index in range(start // size, end // size):
-            step.fills.append((request, sequence, index))
+        if start // size != end // size:
+            step.fills += [
+                (request, sequence, index) for index in range(start // size, end // size)
+            ]
 
         spans.starts.append(start)
-        spans.lengths.append(length)
-        spans.pages.extend(sequence.pages)
-        spans.tokens.extend(sequence.tokens[start:end])
-        if choice and end > len(sequence.tokens):
-            spans.tokens.append(pending_token(choice.last_draw))
+        spans.lengths.append(len(tokens))
+        spans.pages.extend(sequence.pages[:count])
+        spans.tokens.extend(tokens)
         return len(spans.starts) - 1
 
     def _add_draw(self, request: Request, choice: Choice, spans: Sequence[int]) -> None:
@@ -162,3 +195,10 @@ def _remaining(sequence: TokenSequence, choice: Choice | None) -> int:
     """Tokens to compute before the next draw, counting one that a step in flight is drawing."""
     pending = choice.drawn - len(choice.output) if choice else 0
     return len(sequence.tokens) + pending - sequence.planned
+
+
+def _next_tokens(sequence: TokenSequence, length: int, choice: Choice | None) -> "array[int]":
+    tokens = sequence.tokens[sequence.planned : sequence.planned + length]
+    if choice and len(tokens) < length:
+        tokens.append(pending_token(choice.last_draw))
+    return tokens

@@ -53,6 +53,11 @@ class Choice:
     drawn: int = 0  # the output's length once the steps in flight return
     last_draw: int = 0  # its place among the draws of the step that drew last
 
+    def drop_rejected_draft(self) -> None:
+        self.drawn = len(self.output)
+        for sequence in self.sequences:
+            sequence.planned = min(sequence.planned, len(sequence.tokens) - 1)
+
 
 @dataclass(slots=True, eq=False)
 class Request:

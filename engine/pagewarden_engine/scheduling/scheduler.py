@@ -90,7 +90,8 @@ class Scheduler:
 
     def plan(self, now: float) -> Plan | None:
         """The next step, or None if there is no work until something else happens."""
-        if len(self.in_flight) >= MAX_STEPS_IN_FLIGHT:
+        # A draft follows from the last token, so it cannot be made while that is being drawn.
+        if len(self.in_flight) >= (1 if self.config.speculate else MAX_STEPS_IN_FLIGHT):
             return None
         if self.config.overcommit > 1 and not self._make_room():
             return None
@@ -98,7 +99,12 @@ class Scheduler:
         # After two failed steps a request runs apart, until it gets a token or fails alone.
         suspect = next((r for r in requests if r.strikes >= 2), None)
         planner = Planner(next(self._step_numbers), self.ledger, self.in_flight)
-        planner.fill([suspect] if suspect else requests, self.config.step_tokens)
+        planner.fill(
+            [suspect] if suspect else requests,
+            self.config.step_tokens,
+            self.config.speculate,
+            self._admission.spare_sequences,  # the worker has room for max_running rows of logits
+        )
         self.totals.cached_tokens += planner.cached_tokens
         self._admission_due |= planner.found_hits
         self._admit_waiting(now)
@@ -116,29 +122,19 @@ class Scheduler:
 
     def apply(self, result: StepResult, now: float) -> None:
         """Takes the result of the oldest step in flight."""
-        step = self.in_flight.popleft()
+        step = self.in_flight[0]
         self._admission.pace.observe(now - self._busy_since)
         self._busy_since = now
-        for draw in result.broken:
-            request, choice = step.draws[draw]
-            if choice.finish is None and request.state is State.RUNNING:
-                self.ledger.retract(request.held_lease)  # the NaN may have come from any page
-                request.error = RequestFaultError("the logits hold a NaN or an infinity")
-                request.become(State.ENDING)
+        self._take_tokens(step, result, now)
 
         for request, sequence, index in step.fills:
-            # A token that was drawn for a finished choice is dropped, so its page has no name.
-            if request.error is None and (index + 1) * sequence.page_size <= len(sequence.tokens):
+            # A page has no name if its last token was a wrong guess, or came after a stop.
+            known = min(sequence.planned, len(sequence.tokens))
+            if request.error is None and (index + 1) * sequence.page_size <= known:
                 self.ledger.publish(sequence.pages[index], sequence.digest(index))
         self._admission_due |= bool(step.prefill_digests)
 
-        drawn = zip(step.draws, result.tokens, strict=True)
-        for draw, ((request, choice), token) in enumerate(drawn):
-            if choice.finish is None and request.state is State.RUNNING:
-                if request.spec.sampling.logprobs is not None:
-                    choice.logprobs.append(result.logprobs[draw])
-                self._append(request, choice, token, now)
-
+        self.in_flight.popleft()
         for request in step.requests:
             if request.state is State.ENDING and request.last_step == step.number:
                 self._settle(request, now)
@@ -204,6 +200,25 @@ class Scheduler:
                     return False
                 self._pause(self.running[max(self.running)])
         return True
+
+    def _take_tokens(self, step: Step, result: StepResult, now: float) -> None:
+        guesses, positions = step.guesses, step.plan.draws.positions
+        for draw, (request, choice) in enumerate(step.draws):
+            if choice.finish is not None or request.state is not State.RUNNING:
+                continue
+            # A draw stands only if every guess before it was right.
+            if draw in guesses and choice.output[positions[draw] - 1 :] != [guesses[draw]]:
+                continue
+            if draw in result.broken:
+                self.ledger.retract(request.held_lease)  # the NaN may have come from any page
+                request.error = RequestFaultError("the logits hold a NaN or an infinity")
+                self._end(request, now)
+                continue
+            if request.spec.sampling.logprobs is not None:
+                choice.logprobs.append(result.logprobs[draw])
+            self._append(request, choice, result.tokens[draw], now)
+        for draw in guesses:
+            step.draws[draw][1].drop_rejected_draft()
 
     def _append(self, request: Request, choice: Choice, token: int, now: float) -> None:
         choice.output.append(token)

@@ -7,6 +7,8 @@ from pagewarden_engine.scheduling.request import Request, State
 
 # A small request may pass one that does not fit yet, but not for ever.
 MAX_OVERTAKES = 8
+# Nor may it pass more than this many, so that admission costs the same however long the line is.
+MAX_PASSED_AT_ONCE = 8
 # Waiting this long is worth one level of priority, so a low one is not starved.
 SECONDS_PER_PRIORITY = 5.0
 
@@ -28,10 +30,11 @@ class WaitingLine:
         self._requests.remove(request)
 
     def ahead_of(self, newcomer: Request) -> list[Request]:
-        return self._requests[: bisect_right(self._requests, _rank(newcomer), key=_rank)]
+        return self._requests[: self._place_of(newcomer)]
 
     def lets_through(self, newcomer: Request) -> bool:
-        return all(map(_may_be_passed, self.ahead_of(newcomer)))
+        place = self._place_of(newcomer)
+        return place <= MAX_PASSED_AT_ONCE and all(map(_may_be_passed, self._requests[:place]))
 
     def admit_newcomer(self, newcomer: Request, try_admit: Callable[[Request], bool]) -> bool:
         """Offers a request that is not in the line, if it may pass all that rank before it."""
@@ -43,16 +46,18 @@ class WaitingLine:
     def admit_waiting(self, try_admit: Callable[[Request], bool]) -> None:
         """Offers each request to `try_admit` in order, as far as overtaking allows."""
         blocked: list[Request] = []
-        for request in self:
+        while len(blocked) < min(len(self._requests), MAX_PASSED_AT_ONCE + 1):
+            request = self._requests[len(blocked)]
             if try_admit(request):
-                self.leave(request)
+                del self._requests[len(blocked)]
                 _overtake(blocked)
-                if not all(map(_may_be_passed, blocked)):
-                    return
-            elif _may_be_passed(request):
-                blocked.append(request)
             else:
+                blocked.append(request)
+            if not all(map(_may_be_passed, blocked)):
                 return
+
+    def _place_of(self, newcomer: Request) -> int:
+        return bisect_right(self._requests, _rank(newcomer), key=_rank)
 
 
 def _rank(request: Request) -> tuple[bool, float]:
