@@ -24,6 +24,7 @@ _HEALTH_NAME = health_pb2.DESCRIPTOR.services_by_name["Health"].full_name
 # A peer that vanishes holds its pages for at most the sum of these two.
 PING_AFTER_MS = 20_000
 PING_TIMEOUT_MS = 20_000
+CONNECTION_AGE_MS = 300_000
 
 
 def build_server(servicer: InferenceServicer, health: Health, guard: Guard) -> grpc.aio.Server:
@@ -34,6 +35,8 @@ def build_server(servicer: InferenceServicer, health: Health, guard: Guard) -> g
         ("grpc.keepalive_timeout_ms", PING_TIMEOUT_MS),
         ("grpc.http2.ping_timeout_ms", PING_TIMEOUT_MS),
         ("grpc.http2.max_pings_without_data", 0),
+        # gRPC clients look for new replicas only when a connection ends. Its streams run on.
+        ("grpc.max_connection_age_ms", CONNECTION_AGE_MS),
         # By default a client that pings while its request waits in the queue is disconnected.
         ("grpc.keepalive_permit_without_calls", 1),
         ("grpc.http2.min_ping_interval_without_data_ms", 500),

@@ -71,6 +71,14 @@ def test_a_dead_peer_is_found_and_its_pages_return(impatient, switches):
     impatient.assert_idle()
 
 
+def test_a_stream_outlives_the_age_at_which_its_connection_is_replaced(launch, switches):
+    with switches.on("short_lived_connections"), switches.on("slow"):
+        client = launch(**switches.server_options).ready().client
+        [choice] = client.complete("Hi", max_tokens=60, ignore_eos=True).choices
+    assert len(choice.token_ids) == 60
+    assert client.health()
+
+
 def test_a_flood_leaves_other_rpcs_and_streams_working_and_the_log_short(impatient, switches):
     client = impatient.client
     request = {"prompt_ids": ids(9), "max_tokens": 30, "seed": 1, "logprobs": 1, "ignore_eos": True}

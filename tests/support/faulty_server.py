@@ -43,6 +43,8 @@ plant(Scheduler, "apply")
 plant(Scheduler, "submit")
 if is_on("quick_pings"):
     transport.PING_AFTER_MS = transport.PING_TIMEOUT_MS = 1000
+if is_on("short_lived_connections"):
+    transport.CONNECTION_AGE_MS = 500
 if is_on("pretend_public"):
     transport.is_loopback = lambda address: False
 main()
