@@ -44,6 +44,7 @@ def _count(name: str, text: str, highest: int = _INT32_MAX) -> Callable[[_Comman
     "float16",
     "float32",
 )
+@_choice("--quantize", "int8 rounds the weights as they load. CPU kernels only.", "none", "int8")
 @_choice("--attention", "The back end.", "auto", "cpu", "reference", "triton", "flash-attn")
 @_count("--threads", "Compute threads. auto: the cores that may be used.", 1024)
 @_count("--page-size", "Tokens in a cache page. auto: 16, or 256 with flash-attn.", 4096)

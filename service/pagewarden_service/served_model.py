@@ -40,6 +40,7 @@ class ServedModel:
             missing_ids=self.missing_ids,
             device=settings.device,
             dtype=settings.dtype,
+            quantize=settings.quantize,
             attention=settings.attention,
             threads=settings.threads,
             page_size=settings.page_size,

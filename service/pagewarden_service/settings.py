@@ -20,6 +20,7 @@ class Settings:
     listen: Address
     device: str
     dtype: str
+    quantize: str
     attention: str
     threads: int | None
     page_size: int | None

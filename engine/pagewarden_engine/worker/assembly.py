@@ -29,6 +29,8 @@ _NO_KERNELS = "the C++ kernels were not built. Install a C++ compiler, then rein
 def assemble(config: WorkerConfig, on_progress: Callable[[int, int], None]) -> tuple[Runner, Ready]:
     threads = config.threads or usable_cpus()
     if gpu := _choose_gpu(config.device, config.attention):
+        if config.quantize != "none":
+            raise StartupError(f"--quantize {config.quantize} needs --device cpu.")
         torch.set_num_threads(threads)
         return assemble_on_gpu(config, gpu, threads, on_progress)
     return _assemble_on_cpu(config, threads, on_progress)
@@ -52,7 +54,7 @@ def _assemble_on_cpu(
     model = config.model
     page_size = config.page_size or PAGE_SIZE
     max_running = config.max_running or MAX_RUNNING
-    backend, attention, kernels = _choose_backend(config.attention, threads)
+    backend, attention, kernels = _choose_backend(config.attention, config.quantize, threads)
 
     weights = sum(shard.stat().st_size for shard in local_shards(config.folder))
     total_pages = pool_pages(config, page_size, max_running, free_memory() - weights)
@@ -92,7 +94,9 @@ def _assemble_on_cpu(
     return Runner(forward, Sampler(valid_ids(config)), page_size), ready
 
 
-def _choose_backend(attention: str, threads: int) -> tuple[Backend[Any, Any], str, str]:
+def _choose_backend(
+    attention: str, quantize: str, threads: int
+) -> tuple[Backend[Any, Any], str, str]:
     """Returns the back end, its name for --attention, and a word on its kernels."""
     if attention != "reference":
         try:
@@ -100,10 +104,14 @@ def _choose_backend(attention: str, threads: int) -> tuple[Backend[Any, Any], st
         except ImportError:
             if attention != "auto":
                 raise StartupError(f"--attention {attention}: {_NO_KERNELS}.") from None
+            if quantize != "none":
+                raise StartupError(f"--quantize {quantize}: {_NO_KERNELS}.") from None
         else:
             # torch's threads would spin against the kernels', and would split the sampler's sums.
             torch.set_num_threads(1)
-            backend = CpuBackend(threads)
+            backend = CpuBackend(threads, int8=quantize == "int8")
             return backend, "cpu", backend.instruction_set
+    if quantize != "none":
+        raise StartupError(f"--quantize {quantize} cannot run with --attention reference.")
     torch.set_num_threads(threads)
     return ReferenceBackend(), "reference", "torch"

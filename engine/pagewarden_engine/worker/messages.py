@@ -34,6 +34,7 @@ class WorkerConfig:
     max_context: int
     max_running: int | None
     step_tokens: int | None
+    quantize: str = "none"
 
 
 @dataclass(frozen=True, slots=True)

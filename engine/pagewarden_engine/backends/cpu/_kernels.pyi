@@ -24,6 +24,17 @@ def pack(
 ) -> Matrix:
     """Copies a matrix. With `up`, its product is silu(rows @ weight.T) * (rows @ up.T)."""
 
+def pack_int8(
+    device: Device,
+    weight: NDArray[np.int8],
+    scales: NDArray[np.int16],
+    up: NDArray[np.int8] | None,
+    up_scales: NDArray[np.int16] | None,
+    bias: _Floats | None,
+    /,
+) -> Matrix:
+    """As `pack`. Each 32 inputs of an output share a scale, given as the bits of a bfloat16."""
+
 def multiply(matrix: Matrix, rows: _Floats, out: _Floats, /) -> None: ...
 def embed(matrix: Matrix, tokens: _Integers, out: _Floats, /) -> None:
     """Sets out to weight[tokens]."""

@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from pagewarden_engine.backends.cpu import _kernels
+from pagewarden_engine.backends.cpu.quantization import quantize
 from pagewarden_engine.backends.interface import AttentionSpec, PoolShape, StepLayout
 
 # numpy, because a token takes hundreds of operations and a tensor is slow to create.
@@ -30,9 +31,15 @@ def instruction_sets() -> tuple[str, ...]:
 
 
 class CpuBackend:
-    """Float32 activations over packed weights and a float16 pool."""
+    """Float32 activations over packed weights and a float16 pool.
 
-    def __init__(self, threads: int, instruction_set: str | None = None) -> None:
+    With `int8`, every matrix is quantized as it arrives, the embedding too.
+    """
+
+    def __init__(
+        self, threads: int, instruction_set: str | None = None, *, int8: bool = False
+    ) -> None:
+        self._int8 = int8
         self.instruction_set = instruction_sets()[0] if instruction_set is None else instruction_set
         self._device = _kernels.create_device(threads, self.instruction_set)
         self._pool: _kernels.Pool | None = None
@@ -121,12 +128,16 @@ class CpuBackend:
     def _pack(
         self, weight: torch.Tensor, up: torch.Tensor | None = None, bias: torch.Tensor | None = None
     ) -> _kernels.Matrix:
+        biases = None if bias is None else _floats(bias)
+        if self._int8:
+            up_levels, up_scales = (None, None) if up is None else quantize(up)
+            return _kernels.pack_int8(self._device, *quantize(weight), up_levels, up_scales, biases)
         return _kernels.pack(
             self._device,
             str(weight.dtype).removeprefix("torch."),
             _stored(weight),
             None if up is None else _stored(up),
-            None if bias is None else _floats(bias),
+            biases,
         )
 
 

@@ -9,6 +9,21 @@ namespace {
 constexpr Index kBandBytes = 384 << 10;
 constexpr Index kFewestBandRows = 48, kMostBandRows = 144;
 
+// Calls f(source, output, panel, half, lane) to say where each output of `weights` and `up` goes.
+template <class F>
+void for_each_output(Device& device, const Weights& weights, const Weights* up, Index panels,
+                     const F& f) {
+  const Index lanes = device.kernels.lanes;
+  device.threads.run(panels, [&](Index panel, int) {
+    for (Index half = 0; half < 2; ++half) {
+      const Index first = (up ? panel : 2 * panel + half) * lanes;
+      for (Index lane = 0; lane < std::min(lanes, weights.outputs - first); ++lane) {
+        f(up && half == 1 ? *up : weights, first + lane, panel, half, lane);
+      }
+    }
+  });
+}
+
 // Copies one output's weights to its place in a panel.
 template <class T>
 void deal_to_streams(const PackedMatrix& matrix, const T* from, Index width, T* to) {
@@ -30,17 +45,32 @@ void pack_weights(Device& device, const Weights& weights, const Weights* up, Pac
   matrix.weights = packed;
 
   const bool interleaved = matrix.type == WeightType::bfloat16;
-  device.threads.run(matrix.panels, [&](Index panel, int) {
-    for (Index half = 0; half < 2; ++half) {
-      const T* source = static_cast<const T*>(up && half == 1 ? up->data : weights.data);
-      const Index first = up ? panel * lanes : panel * width + half * lanes;
-      for (Index lane = 0; lane < std::min(lanes, matrix.outputs - first); ++lane) {
-        const Index column = interleaved ? 2 * lane + half : half * lanes + lane;
-        deal_to_streams(matrix, source + (first + lane) * matrix.inputs, width,
-                        packed + panel * panel_stride + column);
-      }
-    }
-  });
+  for_each_output(device, weights, up, matrix.panels,
+                  [&](const Weights& source, Index output, Index panel, Index half, Index lane) {
+                    const Index column = interleaved ? 2 * lane + half : half * lanes + lane;
+                    deal_to_streams(matrix,
+                                    static_cast<const T*>(source.data) + output * matrix.inputs,
+                                    width, packed + panel * panel_stride + column);
+                  });
+}
+
+void pack_scales(Device& device, const Weights& weights, const Weights* up, PackedMatrix& matrix) {
+  const Index width = 2 * device.kernels.lanes, groups = weights.scales.columns;
+  auto* packed = static_cast<std::uint16_t*>(
+      device.weights.allocate(matrix.panels * groups * width * sizeof(std::uint16_t)));
+  matrix.scales = packed;
+  for_each_output(device, weights, up, matrix.panels,
+                  [&](const Weights& source, Index output, Index panel, Index half, Index lane) {
+                    for (Index group = 0; group < groups; ++group) {
+                      packed[(panel * groups + group) * width + 2 * lane + half] =
+                          source.scales.row(output)[group];
+                    }
+                  });
+}
+
+bool has_right_scales(const Weights& weights) {
+  if (weights.type != WeightType::int8) return !weights.scales.data;
+  return weights.scales.has_shape(weights.outputs, divide_up(weights.inputs, kScaleGroup));
 }
 
 }  // namespace
@@ -51,6 +81,8 @@ PackedMatrix pack(Device& device, const Weights& weights, const Weights* up,
   require(!up || (up->type == weights.type && up->outputs == weights.outputs &&
                   up->inputs == weights.inputs),
           "gate and up must have the same shape and type");
+  require(has_right_scales(weights) && (!up || has_right_scales(*up)),
+          "int8 weights, and no others, need a scale for each 32 inputs of an output");
   require(!bias.data || !up, "a gated matrix takes no bias");
   require(!bias.data || bias.columns == weights.outputs, "the bias must have one value an output");
 
@@ -63,9 +95,13 @@ PackedMatrix pack(Device& device, const Weights& weights, const Weights* up,
                       .panels = divide_up(weights.outputs, up ? lanes : 2 * lanes),
                       .stream_stride = 0,
                       .weights = nullptr,
+                      .scales = nullptr,
                       .bias = nullptr};
   if (weights.type == WeightType::float32) {
     pack_weights<float>(device, weights, up, matrix);
+  } else if (weights.type == WeightType::int8) {
+    pack_weights<std::int8_t>(device, weights, up, matrix);
+    pack_scales(device, weights, up, matrix);
   } else {
     pack_weights<std::uint16_t>(device, weights, up, matrix);
   }

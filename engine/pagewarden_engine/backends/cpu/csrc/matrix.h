@@ -9,6 +9,7 @@ struct Weights {
   WeightType type;
   const void* data;
   Index outputs, inputs;
+  View<const std::int16_t> scales;  // int8 only: bfloat16 bits, [outputs, scale groups]
 };
 
 // Copies weights into the device's arena. With `up`, the matrix computes silu(weights) * up.

@@ -10,6 +10,7 @@ namespace {
 using Input = Array<const float, 2>;
 using Output = Array<float, 2>;
 using Floats = Array<const float, 1>;
+using Scales = Array<const std::int16_t, 2>;
 using Integers = Array<const std::int32_t, 1>;
 
 // Each handle keeps alive what it points into.
@@ -53,14 +54,16 @@ PyObject* py_create_device(PyObject* arguments) {
 }
 
 template <class T>
-PyObject* pack_as(WeightType type, PyObject* handle, PyObject* weight, PyObject* up,
-                  PyObject* bias) {
+PyObject* pack_as(WeightType type, PyObject* handle, PyObject* weight, PyObject* up, PyObject* bias,
+                  PyObject* scales = Py_None, PyObject* up_scales = Py_None) {
   const std::shared_ptr<Device>& device = unwrap<DeviceHandle>(handle).device;
   const Array<const T, 2> first(weight, "weight");
   const auto second = Array<const T, 2>::optional(up, "up");
   const auto biases = Floats::optional(bias, "bias");
-  const Weights weights{type, first.data, first.rows, first.columns};
-  const Weights ups{type, second.data, second.rows, second.columns};
+  const auto first_scales = Scales::optional(scales, "scales");
+  const auto second_scales = Scales::optional(up_scales, "up_scales");
+  const Weights weights{type, first.data, first.rows, first.columns, first_scales};
+  const Weights ups{type, second.data, second.rows, second.columns, second_scales};
   const PackedMatrix matrix = compute(
       *device, [&] { return pack(*device, weights, up == Py_None ? nullptr : &ups, biases); });
   return wrap(new MatrixHandle{device, matrix});
@@ -75,6 +78,12 @@ PyObject* py_pack(PyObject* arguments) {
   require(type == "bfloat16" || type == "float16", "weights must be bfloat16, float16 or float32");
   return pack_as<std::int16_t>(type == "float16" ? WeightType::float16 : WeightType::bfloat16,
                                device, weight, up, bias);
+}
+
+PyObject* py_pack_int8(PyObject* arguments) {
+  PyObject *device, *weight, *scales, *up, *up_scales, *bias;
+  parse(arguments, "OOOOOO", &device, &weight, &scales, &up, &up_scales, &bias);
+  return pack_as<std::int8_t>(WeightType::int8, device, weight, up, bias, scales, up_scales);
 }
 
 PyObject* py_multiply(PyObject* arguments) {
@@ -143,6 +152,7 @@ PyMethodDef methods[] = {
     {"instruction_sets", guarded<py_instruction_sets>, METH_NOARGS, nullptr},
     {"create_device", guarded<py_create_device>, METH_VARARGS, nullptr},
     {"pack", guarded<py_pack>, METH_VARARGS, nullptr},
+    {"pack_int8", guarded<py_pack_int8>, METH_VARARGS, nullptr},
     {"multiply", guarded<py_multiply>, METH_VARARGS, nullptr},
     {"embed", guarded<py_embed>, METH_VARARGS, nullptr},
     {"add_norm", guarded<py_add_norm>, METH_VARARGS, nullptr},

@@ -49,9 +49,11 @@ class Array : public View<T> {
   ~Array() { PyBuffer_Release(&buffer_); }
 
  private:
+  static constexpr const char* kIntegerFormats[] = {"b", "h", "i"};
+  static constexpr const char* kIntegerNames[] = {"int8", "int16", "int32"};
   static constexpr bool kFloat = std::is_floating_point_v<T>;
-  static constexpr const char* kFormat = kFloat ? "f" : sizeof(T) == 4 ? "i" : "h";
-  static constexpr const char* kTypeName = kFloat ? "float32" : sizeof(T) == 4 ? "int32" : "int16";
+  static constexpr const char* kFormat = kFloat ? "f" : kIntegerFormats[sizeof(T) / 2];
+  static constexpr const char* kTypeName = kFloat ? "float32" : kIntegerNames[sizeof(T) / 2];
   Py_buffer buffer_{};
 };
 

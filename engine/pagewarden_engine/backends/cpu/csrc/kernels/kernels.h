@@ -16,26 +16,28 @@ constexpr Index kMaxLanes = 16;   // floats in the widest vector
 constexpr Index kInputStep = 16;  // a matrix's inputs are padded with zeros to a multiple of this
 constexpr Index kStreams = 8;     // places in memory that a matrix is read from at once
 constexpr Index kStreamInputs = kInputStep / kStreams;
+constexpr Index kScaleGroup = 32;  // consecutive int8 weights of an output that share a scale
 
 constexpr Index kMaxHeadDim = 256;
 constexpr Index kKeyTile = 128;  // positions that share one softmax maximum
 constexpr Index kKeyGroup = 16;  // positions whose keys the fast path loads side by side
 
-enum class WeightType { bfloat16, float16, float32 };
+enum class WeightType { bfloat16, float16, float32, int8 };
 
 // Weights as [kStreams, panels, padded_inputs / kStreams, 2 * lanes]. Inputs are dealt to the
 // streams kStreamInputs at a time, because a core reads several distant streams faster than one.
 //
 // A panel's two vectors hold 2 * lanes consecutive outputs or, if gated, the gate and up weights of
 // `lanes` outputs. In bfloat16 the two are interleaved, so that a shift widens the first and a mask
-// the second.
+// the second. An int8 weight stands for its product with a bfloat16 scale, which is exact.
 struct PackedMatrix {
   WeightType type;
   bool gated;
   Index inputs, padded_inputs, outputs, panels;
   Index stream_stride;  // in weights
   const void* weights;
-  const float* bias;  // [panels, 2 * lanes], or null
+  const std::uint16_t* scales;  // int8 only: [panels, scale groups, 2 * lanes], interleaved
+  const float* bias;            // [panels, 2 * lanes], or null
 };
 
 // Some rows times one panel.
@@ -110,6 +112,6 @@ struct Kernels {
   void (*merge_tiles)(const AttentionLayer&, const Queries&, Partial* partials);
 };
 
-extern const Kernels portable_kernels, avx2_kernels, avx512_kernels;
+extern const Kernels portable_kernels, neon_kernels, avx2_kernels, avx512_kernels;
 
 }  // namespace pagewarden

@@ -11,6 +11,7 @@ constexpr int kPanelWidth = 2 * kLanes;
 constexpr int kTileRows = kAccumulators / 2;
 constexpr Index kDepth = 192;          // inputs of a panel that stay in L1 while the rows pass
 constexpr Index kPrefetchBytes = 512;  // how far a lone tile looks ahead in each stream
+static_assert(kDepth % kScaleGroup == 0 && kScaleGroup % kInputStep == 0);
 
 // A weight format widens one input's weights in a panel to two vectors.
 template <class T>
@@ -32,6 +33,31 @@ struct InterleavedBfloat16 {
   }
 };
 
+template <class Format>
+constexpr bool kScaled = sizeof(typename Format::Stored) == 1;
+
+// Widens weights of the scale group that holds `input`.
+template <class Format>
+struct GroupReader {
+  Vec scales[2];
+
+  GroupReader(const std::uint16_t* panel_scales, Index input) {
+    if constexpr (kScaled<Format>) {
+      const std::uint16_t* group = panel_scales + std::uint64_t(input) / kScaleGroup * kPanelWidth;
+      prefetch(group, kPrefetchBytes);
+      InterleavedBfloat16::widen(group, scales[0], scales[1]);
+    }
+  }
+
+  void read(const typename Format::Stored* from, Vec& first, Vec& second) const {
+    Format::widen(from, first, second);
+    if constexpr (kScaled<Format>) {
+      first *= scales[0];
+      second *= scales[1];
+    }
+  }
+};
+
 template <class F>
 void with_format(WeightType type, const F& f) {
   switch (type) {
@@ -41,6 +67,8 @@ void with_format(WeightType type, const F& f) {
       return f.template operator()<Plain<Half>>();
     case WeightType::float32:
       return f.template operator()<Plain<float>>();
+    case WeightType::int8:
+      return f.template operator()<Plain<std::int8_t>>();
   }
 }
 
@@ -78,21 +106,23 @@ struct Lookahead {
 // Advances sums, [Rows, kPanelWidth], by `depth` inputs.
 template <class Format, int Rows>
 __attribute__((noinline)) void accumulate(const float* x, const typename Format::Stored* weights,
-                                          Index stream_stride, Index depth, Lookahead ahead,
-                                          float* sums) {
+                                          const std::uint16_t* scales, Index stream_stride,
+                                          Index depth, Lookahead ahead, float* sums) {
   constexpr Index kInputBytes = kPanelWidth * sizeof *weights;
   Vec tile[Rows][2];
   UNROLLED for (int r = 0; r < Rows; ++r) {
     Plain<float>::widen(sums + r * kPanelWidth, tile[r][0], tile[r][1]);
   }
+  Index done = 0;
   do {
+    const GroupReader<Format> group(scales, done);
 #pragma GCC unroll 1
     for (Index stream = 0; stream < kStreams; ++stream) {
       const auto* from = weights + stream * stream_stride;
       UNROLLED for (int i = 0; i < kStreamInputs; ++i) {
         if (i * kInputBytes % kCacheLine == 0) prefetch(from, ahead.offset + i * ahead.step);
         Vec first, second;
-        Format::widen(from + i * kPanelWidth, first, second);
+        group.read(from + i * kPanelWidth, first, second);
         UNROLLED for (int r = 0; r < Rows; ++r) {
           const Vec input = broadcast(x[r * kInputStep + stream * kStreamInputs + i]);
           tile[r][0] = multiply_add(input, first, tile[r][0]);
@@ -103,7 +133,7 @@ __attribute__((noinline)) void accumulate(const float* x, const typename Format:
     x += Rows * kInputStep;
     weights += kStreamInputs * kPanelWidth;
     ahead.offset += kStreamInputs * (ahead.step - kInputBytes);
-  } while ((depth -= kInputStep) > 0);
+  } while ((done += kInputStep) < depth);
   UNROLLED for (int r = 0; r < Rows; ++r) {
     store(sums + r * kPanelWidth, tile[r][0]);
     store(sums + r * kPanelWidth + kLanes, tile[r][1]);
@@ -114,6 +144,12 @@ template <class Format>
 const typename Format::Stored* panel_weights(const PackedMatrix& matrix, Index panel) {
   return static_cast<const typename Format::Stored*>(matrix.weights) +
          panel * (matrix.padded_inputs / kStreams) * kPanelWidth;
+}
+
+// The scales of a panel from `input` on, or null.
+inline const std::uint16_t* panel_scales(const PackedMatrix& matrix, Index panel, Index input) {
+  const Index group = panel * divide_up(matrix.inputs, kScaleGroup) + input / kScaleGroup;
+  return matrix.scales ? matrix.scales + group * kPanelWidth : nullptr;
 }
 
 // All the rows pass over one piece of the panel while it is in L1. Each tile prefetches its share
@@ -133,7 +169,8 @@ void accumulate_panel(const PackedMatrix& matrix, const Product& product) {
       const Lookahead ahead{lead + tile * (depth / kStreams) * share, share};
       with_constant<kTileRows>(tiles.rows(tile), [&]<int Rows>() {
         accumulate<Format, Rows>(product.packed_rows + row * matrix.padded_inputs + start * Rows,
-                                 panel + start / kStreams * kPanelWidth, matrix.stream_stride,
+                                 panel + start / kStreams * kPanelWidth,
+                                 panel_scales(matrix, product.panel, start), matrix.stream_stride,
                                  depth, ahead, product.sums + row * kPanelWidth);
       });
     }
@@ -165,12 +202,13 @@ void multiply(const PackedMatrix& matrix, const Product& product) {
 void read_output(const PackedMatrix& matrix, Index output, float* weights) {
   with_format(matrix.type, [&]<class Format>() {
     const auto* panel = panel_weights<Format>(matrix, output / kPanelWidth);
+    const std::uint16_t* scales = panel_scales(matrix, output / kPanelWidth, 0);
     for (Index i = 0; i < matrix.inputs; ++i) {
       Vec halves[2];
       const Index stream = i / kStreamInputs % kStreams;
       const Index place = i / kInputStep * kStreamInputs + i % kStreamInputs;
-      Format::widen(panel + stream * matrix.stream_stride + place * kPanelWidth, halves[0],
-                    halves[1]);
+      GroupReader<Format>(scales, i).read(
+          panel + stream * matrix.stream_stride + place * kPanelWidth, halves[0], halves[1]);
       weights[i] = halves[output / kLanes % 2][output % kLanes];
     }
   });

@@ -32,6 +32,11 @@ inline float sum_of_lanes(Vec v) {
   return x[0] + x[1];
 }
 
+inline Vec load(const std::int8_t* from) {
+  return _mm256_cvtepi32_ps(
+      _mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from))));
+}
+
 inline Vec load(const Half* from) {
   return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
 }

@@ -35,6 +35,11 @@ inline Vec min(Vec a, Vec b) { return _mm512_min_ps(a, b); }
 inline float max_of_lanes(Vec v) { return _mm512_reduce_max_ps(v); }
 inline float sum_of_lanes(Vec v) { return _mm512_reduce_add_ps(v); }
 
+inline Vec load(const std::int8_t* from) {
+  return _mm512_cvtepi32_ps(
+      _mm512_cvtepi8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
+}
+
 inline Vec load(const Half* from) {
   return _mm512_cvtph_ps(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
 }

@@ -27,7 +27,7 @@ inline Vec multiply_add(Vec a, Vec b, Vec c) {
 #endif
 }
 
-// Both return b if either is NaN.
+// Both return NaN if b is NaN.
 inline Vec max(Vec a, Vec b) { return a > b ? a : b; }
 inline Vec min(Vec a, Vec b) { return a < b ? a : b; }
 
@@ -37,6 +37,10 @@ inline float max_of_lanes(Vec v) {
 }
 
 inline float sum_of_lanes(Vec v) { return (v[0] + v[2]) + (v[1] + v[3]); }
+
+inline Vec load(const std::int8_t* from) {
+  return Vec{float(from[0]), float(from[1]), float(from[2]), float(from[3])};
+}
 
 constexpr std::uint32_t kExponentGap = (127 - 15) << 23;  // float32's bias less float16's
 
