@@ -40,6 +40,9 @@ std::vector<const Kernels*> supported_kernels() {
     found.push_back(&avx2_kernels);
   }
 #endif
+#ifdef HAS_NEON_KERNELS
+  found.push_back(&neon_kernels);  // every 64-bit Arm processor has it
+#endif
   found.push_back(&portable_kernels);
   return found;
 }

@@ -1,0 +1,90 @@
+// Runs the default kernels without Python. The arguments name an operation and its sizes. Arrays
+// arrive on stdin, end to end, and the result leaves on stdout.
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <string>
+
+#include "attention.h"
+#include "matrix.h"
+
+using namespace pagewarden;
+
+namespace {
+
+Arena arrays;
+
+template <class T>
+View<T> allocate(Index rows, Index columns) {
+  return {static_cast<T*>(arrays.allocate(rows * columns * sizeof(T))), rows, columns};
+}
+
+template <class T>
+View<const T> read(Index rows, Index columns) {
+  const View<T> array = allocate<T>(rows, columns);
+  require(Index(std::fread(array.data, sizeof(T), rows * columns, stdin)) == rows * columns,
+          "the input is too short");
+  return {array.data, rows, columns};
+}
+
+void write(View<float> array) {
+  std::fwrite(array.data, sizeof(float), array.rows * array.columns, stdout);
+}
+
+Weights read_weights(WeightType type, Index outputs, Index inputs) {
+  const Index bytes = type == WeightType::int8 ? 1 : type == WeightType::float32 ? 4 : 2;
+  Weights weights{type, read<char>(outputs, inputs * bytes).data, outputs, inputs, {}};
+  if (type == WeightType::int8)
+    weights.scales = read<std::int16_t>(outputs, divide_up(inputs, kScaleGroup));
+  return weights;
+}
+
+}  // namespace
+
+int main(int, char** arguments) {
+  const std::string operation = *++arguments;
+  const auto next = [&] { return Index(std::atoll(*++arguments)); };
+  const Index threads = next(), rows = next(), chunk = next();
+  Device device(threads, supported_kernels()[0]->name);
+  std::fputs(device.kernels.name, stderr);
+
+  const auto in_chunks = [&](View<const float> x, Index width, const auto& compute) {
+    for (Index first = 0; first < rows; first += chunk) {
+      const View<float> out = allocate<float>(std::min(chunk, rows - first), width);
+      compute(first, View<const float>{x.row(first), out.rows, x.columns}, out);
+      write(out);
+    }
+  };
+
+  if (operation == "linear" || operation == "gated") {
+    const auto type = WeightType(next());
+    const Index outputs = next(), inputs = next();
+    const Weights weights = read_weights(type, outputs, inputs);
+    PackedMatrix matrix;
+    if (operation == "gated") {
+      const Weights up = read_weights(type, outputs, inputs);
+      matrix = pack(device, weights, &up, {});
+    } else {
+      matrix = pack(device, weights, nullptr, read<float>(1, outputs));
+    }
+    in_chunks(read<float>(rows, inputs), outputs,
+              [&](Index, auto x, auto out) { multiply(device, matrix, x, out); });
+  } else if (operation == "norm") {
+    const Index width = next();
+    const auto weight = read<float>(1, width);
+    in_chunks(read<float>(rows, width), width, [&](Index, auto x, auto out) {
+      add_norm(device, allocate<float>(x.rows, width), x, weight, 1e-5f, out);
+    });
+  } else {
+    const Index heads = next(), kv_heads = next(), dim = next(), page_size = next();
+    const Pool pool(1, divide_up(rows, page_size), page_size, kv_heads, dim);
+    const auto pages = read<std::int32_t>(1, pool.pages);
+    const auto cos = read<float>(rows, dim / 2), sin = read<float>(rows, dim / 2);
+    const AttentionSpec spec{0, heads, kv_heads, dim, 0.25f, cos, sin};
+    in_chunks(read<float>(rows, (heads + 2 * kv_heads) * dim), heads * dim,
+              [&](Index first, auto qkv, auto out) {
+                const std::int32_t start = first, length = qkv.rows;
+                attend(device, Spans(pool, {&start, 1, 1}, {&length, 1, 1}, pages), spec, qkv, out);
+              });
+  }
+}
