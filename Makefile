@@ -13,7 +13,7 @@ GO_PLUGINS := .venv-protos/go-$(PROTOC_GEN_GO)-$(PROTOC_GEN_GO_GRPC)
 GO_OPTIONS := module=$(GO_MODULE),M$(PROTO:protos/%=%)=$(GO_MODULE)/pagewardenv1
 KERNEL_SOURCES := CMakeLists.txt $(shell find engine/pagewarden_engine/backends/cpu/csrc -type f)
 
-.PHONY: run simulate soak bench-overcommit bench-tracing test test-gpu flash-layer lint lint-go format protos check-protos bench bench-streams bench-gpu install clean
+.PHONY: run simulate soak test test-gpu flash-layer lint lint-go format protos check-protos bench bench-gpu install clean
 
 run: install  ## Serve the default model. Flags go in ARGS="--model ..."
 	$(BIN)/pagewarden serve $(ARGS)
@@ -53,14 +53,11 @@ simulate: install  ## A million simulated requests
 soak: install  ## Ten minutes of overload, cancels and worker kills, on loopback
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
-bench-overcommit bench-tracing: install
-	$(BIN)/python -m benchmarks.$(@:bench-%=%) $(ARGS)
-
 bench: install  ## LLAMA_SERVER=path compares with llama.cpp
 	$(BIN)/python -m benchmarks $(if $(LLAMA_SERVER),--llama-server "$(LLAMA_SERVER)") $(ARGS)
 
-bench-streams: install  ## The server process alone, over a worker with no model
-	$(BIN)/python -m benchmarks.streams $(ARGS)
+bench-%: install  ## accuracy, chart, interference, overcommit, scheduling, speculation, streams, tracing
+	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 # Installs nothing, so that it runs on a GPU machine with no network.
 bench-gpu:

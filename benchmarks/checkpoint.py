@@ -10,6 +10,8 @@ from tokenizers import Tokenizer
 
 from benchmarks.errors import BenchmarkError
 
+_CACHE_ELEMENT_BYTES = 2  # float16. A wider cache would count against the server, never for it.
+
 
 @dataclass(frozen=True, slots=True)
 class Checkpoint:
@@ -55,6 +57,10 @@ class Checkpoint:
     @property
     def head_size(self) -> int:
         return int(self.config.get("head_dim") or self.config["hidden_size"] // self.heads)
+
+    @property
+    def cache_bytes_per_token(self) -> int:
+        return self.layers * 2 * self.kv_heads * self.head_size * _CACHE_ELEMENT_BYTES
 
     def encode(self, text: str) -> list[int]:
         return list(Tokenizer.from_file(str(self.folder / "tokenizer.json")).encode(text).ids)

@@ -1,4 +1,4 @@
-"""Writes a Llama checkpoint's weights as a float16 GGUF file, for llama-server."""
+"""Writes a Llama checkpoint's weights as a float16 or Q8_0 GGUF file, for llama-server."""
 
 import hashlib
 import json
@@ -14,20 +14,22 @@ from safetensors import safe_open
 from benchmarks.checkpoint import Checkpoint
 from benchmarks.errors import BenchmarkError
 
+_Q8_0 = gguf.GGMLQuantizationType.Q8_0
 
-def cached_gguf(checkpoint: Checkpoint) -> Path:
+
+def cached_gguf(checkpoint: Checkpoint, *, quantized: bool = False) -> Path:
     """Returns the checkpoint's GGUF in the user's cache folder, and writes it if it is missing."""
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "pagewarden"
     sources = [*checkpoint.shards, checkpoint.folder / "tokenizer.json"]
     stamps = [(file.resolve(), file.stat().st_size, file.stat().st_mtime_ns) for file in sources]
     # This file's own text is in the key, so that a change here retires what it wrote before.
     key = hashlib.sha256(repr((stamps, checkpoint.config)).encode() + Path(__file__).read_bytes())
-    path = folder / f"{key.hexdigest()[:16]}.gguf"
+    path = folder / f"{key.hexdigest()[:16]}-{'q8_0' if quantized else 'f16'}.gguf"
     if not path.exists():
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             partial = Path(scratch) / path.name
-            _write(checkpoint, partial)
+            _write(checkpoint, partial, quantized)
             partial.replace(path)
     return path
 
@@ -38,11 +40,13 @@ def interleave_rotary_pairs(weight: NDArray[np.float32], heads: int) -> NDArray[
     return halves.swapaxes(1, 2).reshape(weight.shape)
 
 
-def _write(checkpoint: Checkpoint, path: Path) -> None:
+def _write(checkpoint: Checkpoint, path: Path, quantized: bool) -> None:
     writer = gguf.GGUFWriter(path, "llama")
+    kinds = gguf.LlamaFileType
+    writer.add_file_type(kinds.MOSTLY_Q8_0 if quantized else kinds.MOSTLY_F16)
     _add_architecture(writer, checkpoint)
     _add_vocabulary(writer, checkpoint)
-    _add_weights(writer, checkpoint)
+    _add_weights(writer, checkpoint, quantized)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -58,7 +62,6 @@ def _add_architecture(writer: gguf.GGUFWriter, checkpoint: Checkpoint) -> None:
             "Only a llama model with default RoPE can be written for llama-server. "
             f"This is {config['model_type']} with {rope_type} RoPE."
         )
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
     writer.add_feed_forward_length(config["intermediate_size"])
@@ -94,7 +97,7 @@ def _add_vocabulary(writer: gguf.GGUFWriter, checkpoint: Checkpoint) -> None:
     gguf.SpecialVocab(checkpoint.folder, load_merges=True).add_to_gguf(writer, quiet=True)
 
 
-def _add_weights(writer: gguf.GGUFWriter, checkpoint: Checkpoint) -> None:
+def _add_weights(writer: gguf.GGUFWriter, checkpoint: Checkpoint, quantized: bool) -> None:
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, checkpoint.layers)
     for shard in checkpoint.shards:
         with safe_open(shard, framework="pt") as tensors:  # numpy has no bfloat16
@@ -107,7 +110,20 @@ def _add_weights(writer: gguf.GGUFWriter, checkpoint: Checkpoint) -> None:
                     weight = interleave_rotary_pairs(weight, checkpoint.heads)
                 elif name.endswith("k_proj.weight"):
                     weight = interleave_rotary_pairs(weight, checkpoint.kv_heads)
-                # llama.cpp takes the norms' vectors in float32 only.
-                writer.add_tensor(
-                    gguf_name, weight.astype(np.float16) if weight.ndim > 1 else weight
-                )
+                _add_tensor(writer, gguf_name, weight, quantized)
+
+
+def _add_tensor(
+    writer: gguf.GGUFWriter, name: str, weight: NDArray[np.float32], quantized: bool
+) -> None:
+    if weight.ndim == 1:  # llama.cpp takes the norms' vectors in float32 only
+        writer.add_tensor(name, weight)
+    elif not quantized:
+        writer.add_tensor(name, weight.astype(np.float16))
+    else:
+        try:
+            writer.add_tensor(name, gguf.quantize(weight, _Q8_0), raw_dtype=_Q8_0)
+        except gguf.QuantError:
+            raise BenchmarkError(
+                f"Q8_0 needs rows that are a multiple of 32 long, and {name} has {weight.shape[1]}."
+            ) from None

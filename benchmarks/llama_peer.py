@@ -3,6 +3,7 @@
 import asyncio
 import json
 import re
+import time
 from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, closing
@@ -12,9 +13,12 @@ from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 
 from benchmarks.errors import BenchmarkError
-from benchmarks.peer import REQUEST_TIMEOUT, Answer
+from benchmarks.peer import REQUEST_TIMEOUT, Answer, Arrival
 from benchmarks.processes import LOOPBACK, Program, free_port, running
 from benchmarks.workloads import WARM_UP, Workload
+
+# Each slot has a cache of its own, or all share one, which wins some workloads and loses others.
+CONFIGURATIONS = ("split", "unified")
 
 _SLOTS = 16
 _CONTEXT_STEP = 256  # tokens; llama.cpp sizes its cache in these
@@ -53,6 +57,9 @@ class LlamaPeer:
             "stream": True,
         }
         token_ids: list[int] = []
+        arrivals = []
+        written = 0
+        sent = time.perf_counter()
         with closing(HTTPConnection(LOOPBACK, self.port, timeout=REQUEST_TIMEOUT)) as connection:
             headers = {"Content-Type": "application/json"}
             connection.request("POST", "/completion", json.dumps(request), headers)
@@ -65,18 +72,22 @@ class LlamaPeer:
                 event = json.loads(line.removeprefix(b"data:"))
                 if "error" in event:
                     raise BenchmarkError(f"{self.program.name} failed: {event['error']}")
+                if new := event["tokens_predicted"] - written:
+                    arrivals.append(Arrival(time.perf_counter() - sent, new))
+                    written += new
                 if event["stop"]:
-                    return Answer(token_ids, event["tokens_evaluated"], event["tokens_predicted"])
+                    cached = event["timings"]["cache_n"]
+                    return Answer(token_ids, event["tokens_evaluated"], cached, written, arrivals)
                 token_ids += event["tokens"]
         raise BenchmarkError(f"{self.program.name} ended a stream before its last event.")
 
 
 @asynccontextmanager
 async def start_llama(
-    executable: Path, gguf: Path, threads: int, workloads: Sequence[Workload], *, unified: bool
+    executable: Path, gguf: Path, threads: int, workloads: Sequence[Workload], configuration: str
 ) -> AsyncIterator[LlamaPeer]:
-    """`unified` gives all slots one cache, which wins some workloads and loses others."""
-    # Without it, each slot has an equal share of the context, which must hold the longest stream.
+    unified = configuration == "unified"
+    # A split cache gives each slot an equal share, which must hold the longest stream.
     context = max(
         (workload.streams if unified else _SLOTS)
         * (workload.stream_length // _CONTEXT_STEP + 1)

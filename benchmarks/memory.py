@@ -16,10 +16,9 @@ from benchmarks.checkpoint import Checkpoint
 from benchmarks.pagewarden_peer import start_pagewarden
 from benchmarks.processes import running
 from benchmarks.throughput import run_once
-from benchmarks.workloads import WARM_UP, WORKLOADS, Workload
+from benchmarks.workloads import WARM_UP, WORKLOADS
 
 _PAGE_SIZE = 16
-_KV_BYTES = 2  # float16. A wider cache would count against the worker, never for it.
 _BARE_TORCH = "import time, torch; print('torch imported', flush=True); time.sleep(600)"
 
 
@@ -43,12 +42,11 @@ class WorkerMemory:
         return (max(self.peak_loading, self.peak - self.pool) - self.bare_torch) / self.checkpoint
 
 
-async def measure_memory(
-    model: str, threads: int, prefill: Workload = WORKLOADS["prefill"]
-) -> WorkerMemory:
+async def measure_memory(model: str, threads: int, *flags: object) -> WorkerMemory:
+    prefill = WORKLOADS["prefill"]
     pages = -(-prefill.stream_length // _PAGE_SIZE)
-    flags = ["--page-size", _PAGE_SIZE, "--cache-pages", pages]
-    async with start_pagewarden(model, threads, *flags) as server:
+    pool = ["--page-size", _PAGE_SIZE, "--cache-pages", pages]
+    async with start_pagewarden(model, threads, *pool, *flags) as server:
         worker = max(server.program.descendants(), key=lambda child: child.memory_info().rss)
         peak_loading = _peak_resident(worker)
         vocab_size = (await server.client.model_info()).vocab_size
@@ -57,12 +55,11 @@ async def measure_memory(
         resident, peak = worker.memory_info().rss, _peak_resident(worker)
 
     checkpoint = Checkpoint.find(model)
-    token_bytes = checkpoint.layers * 2 * checkpoint.kv_heads * checkpoint.head_size * _KV_BYTES
     return WorkerMemory(
         resident=resident,
         peak_loading=peak_loading,
         peak=peak,
-        pool=prefill.prompt * token_bytes,
+        pool=prefill.prompt * checkpoint.cache_bytes_per_token,
         bare_torch=await _bare_torch_resident(),
         checkpoint=checkpoint.size,
     )

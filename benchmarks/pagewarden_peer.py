@@ -1,13 +1,15 @@
 """`pagewarden serve`, called through the Python client."""
 
 import sys
+import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from typing import Unpack
 
-from benchmarks.peer import REQUEST_TIMEOUT, Answer
+from benchmarks.peer import REQUEST_TIMEOUT, Answer, Arrival
 from benchmarks.processes import LOOPBACK, Program, free_port, running
-from pagewarden import AsyncClient, TransportError
+from pagewarden import AsyncClient, GenerateOptions, TransportError
 
 NAME = "pagewarden"
 
@@ -24,17 +26,27 @@ class PagewardenPeer:
             return False
 
     async def generate(self, prompt: Sequence[int], max_tokens: int) -> Answer:
-        completion = await self.client.complete(
+        return await self.answer(
             prompt_ids=prompt,
             max_tokens=max_tokens,
             temperature=0,
             repetition_penalty=1,  # a model's generation_config.json may set another
             ignore_eos=True,
             max_queue_time=REQUEST_TIMEOUT,
-            timeout=REQUEST_TIMEOUT,
         )
-        (choice,) = completion.choices
-        return Answer(choice.token_ids, choice.usage.prompt_tokens, len(choice.token_ids))
+
+    async def answer(self, **options: Unpack[GenerateOptions]) -> Answer:
+        """Streams a request for one choice to its end."""
+        token_ids: list[int] = []
+        arrivals = []
+        sent = time.perf_counter()
+        async with self.client.generate(timeout=REQUEST_TIMEOUT, **options) as stream:
+            async for message in stream:
+                if message.token_ids:
+                    arrivals.append(Arrival(time.perf_counter() - sent, len(message.token_ids)))
+                    token_ids += message.token_ids
+        usage = message.usage
+        return Answer(token_ids, usage.prompt_tokens, usage.cached_tokens, len(token_ids), arrivals)
 
 
 @asynccontextmanager

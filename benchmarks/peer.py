@@ -2,18 +2,27 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from benchmarks.processes import Program
 
 REQUEST_TIMEOUT = 900  # seconds
 
 
+class Arrival(NamedTuple):
+    """A message that carried tokens."""
+
+    seconds: float  # since the request was sent
+    tokens: int
+
+
 @dataclass(frozen=True, slots=True)
 class Answer:
     token_ids: list[int]  # llama-server leaves out a token that ends in mid-character
-    prompt_tokens: int  # by the server's own count, like output_tokens
+    prompt_tokens: int  # by the server's own count, like the next two
+    cached_tokens: int
     output_tokens: int
+    arrivals: list[Arrival]
 
 
 class Peer(Protocol):

@@ -39,6 +39,10 @@ class Program:
     def descendants(self) -> list[psutil.Process]:
         return psutil.Process(self.process.pid).children(recursive=True)
 
+    def resident_bytes(self) -> int:
+        processes = [psutil.Process(self.process.pid), *self.descendants()]
+        return sum(process.memory_info().rss for process in processes)
+
     def cpu_seconds(self) -> float:
         total = 0.0
         for process in [psutil.Process(self.process.pid), *self.descendants()]:

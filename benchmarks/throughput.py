@@ -4,13 +4,16 @@ import asyncio
 import random
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
 
 from benchmarks.errors import BenchmarkError
-from benchmarks.peer import Peer
+from benchmarks.latency import decode_rate
+from benchmarks.peer import Arrival, Peer
 from benchmarks.processes import wait_until_idle
 from benchmarks.workloads import WARM_UP, Workload
 
-Rates = dict[str, dict[str, list[float]]]  # workload, then server: tokens a second in each run
+_T = TypeVar("_T")
 
 # A trained model is sure of what follows, so rounding cannot change the greedy tokens, and it has
 # to look back by position, so a wrong RoPE order does.
@@ -19,6 +22,15 @@ SENTENCE = (
     "The quick brown fox jumps over the lazy dog by the old mill on the river. The quick brown"
 )
 _SENTENCE_OUTPUT = 12
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    rate: float  # counted tokens a second
+    streams: list[list[Arrival]]
+
+
+Runs = dict[str, dict[str, list[Run]]]  # by workload, then by server
 
 
 async def check_agreement(ours: Peer, others: Sequence[Peer], sentence: Sequence[int]) -> None:
@@ -33,35 +45,49 @@ async def check_agreement(ours: Peer, others: Sequence[Peer], sentence: Sequence
             )
 
 
-async def measure_rates(
+async def measure(
     peers: Sequence[Peer],
     workloads: Sequence[Workload],
     *,
     runs: int,
     vocab_size: int,
     progress: Callable[[str], None],
-) -> Rates:
+) -> Runs:
     rng = random.Random(0)
     for peer in peers:
         await run_once(peer, WARM_UP, WARM_UP.draw_prompts(rng, vocab_size))
 
-    rates: Rates = {}
+    results: Runs = {}
     for workload in workloads:
-        rates[workload.name] = {peer.program.name: [] for peer in peers}
-        for run in range(runs):
-            prompts = workload.draw_prompts(rng, vocab_size)
-            # A machine's speed drifts, so the servers alternate, and each gets to go first.
-            first = run % len(peers)
-            for peer in [*peers[first:], *peers[:first]]:
+        results[workload.name] = {peer.program.name: [] for peer in peers}
+        prompts = workload.draw_prompts(rng, vocab_size)
+        if workload.decode_only:
+            for peer in peers:
+                progress(f"{workload.name}, {peer.program.name}: reading the prompt")
+                await asyncio.gather(*(peer.generate(each, 1) for each in prompts))
+        for turn in range(runs):
+            for peer in in_turn(peers, turn):
                 await wait_until_idle([each.program for each in peers])
-                rate = await run_once(peer, workload, prompts)
-                rates[workload.name][peer.program.name].append(rate)
-                progress(f"{workload.name} {run + 1}/{runs}, {peer.program.name}: {rate:.1f}")
-    return rates
+                run = await _run(peer, workload, prompts)
+                results[workload.name][peer.program.name].append(run)
+                progress(f"{workload.name} {turn + 1}/{runs}, {peer.program.name}: {run.rate:.1f}")
+            if not workload.decode_only:
+                prompts = workload.draw_prompts(rng, vocab_size)
+    return results
+
+
+def in_turn(contenders: Sequence[_T], turn: int) -> list[_T]:
+    """A machine's speed drifts, so contenders alternate, and each gets to go first."""
+    first = turn % len(contenders)
+    return [*contenders[first:], *contenders[:first]]
 
 
 async def run_once(peer: Peer, workload: Workload, prompts: Sequence[Sequence[int]]) -> float:
-    """Returns the counted tokens a second, from the first request to the last answer's end."""
+    """Returns the counted tokens a second."""
+    return (await _run(peer, workload, prompts)).rate
+
+
+async def _run(peer: Peer, workload: Workload, prompts: Sequence[Sequence[int]]) -> Run:
     start = time.perf_counter()
     answers = await asyncio.gather(*(peer.generate(each, workload.output) for each in prompts))
     seconds = time.perf_counter() - start
@@ -71,4 +97,9 @@ async def run_once(peer: Peer, workload: Workload, prompts: Sequence[Sequence[in
                 f"In {workload.name}, {peer.program.name} read {answer.prompt_tokens} tokens and "
                 f"wrote {answer.output_tokens}, not {len(prompt)} and {workload.output}."
             )
-    return workload.counted_tokens / seconds
+        if workload.decode_only and not answer.cached_tokens:
+            raise BenchmarkError(f"In {workload.name}, {peer.program.name} read the prompt again.")
+    streams = [answer.arrivals for answer in answers]
+    if workload.decode_only:
+        return Run(sum(map(decode_rate, streams)), streams)
+    return Run(workload.counted_tokens / seconds, streams)

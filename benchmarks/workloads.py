@@ -14,6 +14,9 @@ class Workload:
     output: int
     prefix: int = 0  # common to all the streams, and cold
     counts_prompt: bool = False  # else the rate counts output tokens
+    # Each server reads the prompt once, untimed, and every run finds it in the prefix cache. The
+    # rate is taken from the first token to the last.
+    decode_only: bool = False
 
     @property
     def counted_tokens(self) -> int:
@@ -36,8 +39,9 @@ WORKLOADS = {
         Workload("batch", streams=16, prompt=64, output=64),
         Workload("prefill", streams=1, prompt=2048, output=1, counts_prompt=True),
         Workload("shared", streams=16, prefix=512, prompt=16, output=32),
+        Workload("long", streams=1, prompt=4096, output=64, decode_only=True),
     )
 }
 
 # Touches every weight, every slot, and the code for both prefill and decode.
-WARM_UP = Workload("warm-up", streams=16, prompt=32, output=8)
+WARM_UP = Workload("warm-up", streams=16, prompt=8, output=4)

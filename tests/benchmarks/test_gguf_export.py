@@ -38,6 +38,22 @@ def test_every_weight_is_written_and_rotary_pairs_are_adjacent(tmp_path):
         np.testing.assert_array_equal(written[f"blk.1.attn_{letter}.weight"], expected, strict=True)
 
 
+def test_q8_0_holds_the_same_matrices(tmp_path):
+    checkpoint = tiny(tmp_path)
+    plain, quantized = (
+        gguf.GGUFReader(cached_gguf(checkpoint, quantized=each)).tensors for each in (False, True)
+    )
+    for expected, found in zip(plain, quantized, strict=True):
+        assert found.tensor_type.name == ("Q8_0" if expected.data.ndim == 2 else "F32")
+        restored = gguf.dequantize(found.data, found.tensor_type)
+        np.testing.assert_allclose(restored, expected.data, atol=abs(restored).max() / 200)
+
+
+def test_rows_that_q8_0_cannot_group_are_refused(tmp_path):
+    with pytest.raises(BenchmarkError, match="has 48"):
+        cached_gguf(tiny(tmp_path, intermediate_size=48), quantized=True)
+
+
 def test_the_file_is_reused_until_the_weights_change(tmp_path, cache):
     checkpoint = tiny(tmp_path)
     path = cached_gguf(checkpoint)

@@ -7,28 +7,40 @@ import psutil
 import pytest
 
 from benchmarks.errors import BenchmarkError
+from benchmarks.latency import Latency, decode_rate
+from benchmarks.limits import Ceiling, Limits
 from benchmarks.memory import WorkerMemory
-from benchmarks.peer import Answer
+from benchmarks.peer import Answer, Arrival
 from benchmarks.processes import running, wait_until_idle
 from benchmarks.report import Report
-from benchmarks.throughput import check_agreement, measure_rates, run_once
+from benchmarks.throughput import Run, check_agreement, measure, run_once
 from benchmarks.workloads import WORKLOADS, Workload
 
 SMALL = Workload("small", streams=1, prompt=5, output=3)
+LONG = Workload("long", streams=1, prompt=5, output=3, decode_only=True)
 
 
 class RecordingPeer:
-    def __init__(self, name, calls, *, token=0, shortfall=0):
+    def __init__(self, name, calls, *, token=0, shortfall=0, caches=True):
         self.program = SimpleNamespace(name=name, cpu_seconds=lambda: 0)
         self._calls, self._token, self._shortfall = calls, token, shortfall
+        self._caches = caches
 
     async def generate(self, prompt, max_tokens):
-        self._calls.append((self.program.name, tuple(prompt)))
-        return Answer([self._token] * max_tokens, len(prompt), max_tokens - self._shortfall)
+        call = self.program.name, tuple(prompt)
+        cached = len(prompt) - 1 if self._caches and call in self._calls else 0
+        self._calls.append(call)
+        written = max_tokens - self._shortfall
+        arrivals = [Arrival(9 + index / 4, 1) for index in range(written)]
+        return Answer([self._token] * written, len(prompt), cached, written, arrivals)
 
 
 def test_what_each_workload_counts():
-    counted = {name: workload.counted_tokens for name, workload in WORKLOADS.items()}
+    counted = {
+        name: workload.counted_tokens
+        for name, workload in WORKLOADS.items()
+        if not workload.decode_only
+    }
     assert counted == {"single": 128, "batch": 1024, "prefill": 2048, "shared": 512}
 
 
@@ -43,12 +55,38 @@ def test_streams_share_a_prefix_that_is_new_each_run():
 def test_servers_take_turns_on_the_same_fresh_prompts():
     calls = []
     peers = [RecordingPeer(name, calls) for name in "ab"]
-    rates = asyncio.run(measure_rates(peers, [SMALL], runs=3, vocab_size=1000, progress=print))
+    rates = asyncio.run(measure(peers, [SMALL], runs=3, vocab_size=1000, progress=print))
     names, prompts = zip(*calls[-6:], strict=True)
     assert "".join(names) == "abbaab"
     assert prompts[::2] == prompts[1::2]
     assert len(set(prompts)) == 3
     assert [len(runs) for runs in rates["small"].values()] == [3, 3]
+
+
+def test_a_long_prompt_is_read_once_and_not_timed():
+    calls = []
+    peers = [RecordingPeer("a", calls)]
+    runs = asyncio.run(measure(peers, [LONG], runs=2, vocab_size=1000, progress=print))
+    assert [run.rate for run in runs["long"]["a"]] == [4, 4]
+    assert calls[-3:] == [calls[-1]] * 3
+
+
+def test_a_long_prompt_that_is_read_again_gives_no_figure():
+    with pytest.raises(BenchmarkError, match="read the prompt again"):
+        asyncio.run(run_once(RecordingPeer("a", [], caches=False), LONG, [[1] * 5]))
+
+
+def test_merged_tokens_share_a_wait_but_do_not_hide_it():
+    streams = [[Arrival(1, 2), Arrival(9, 4), Arrival(10, 1)], [Arrival(2, 1)], [Arrival(7, 1)]]
+    assert Latency.of(streams) == Latency(2, 7, between_median=2, between_p99=8)
+    assert Latency.of(streams[1:]).between_median is None
+    assert decode_rate(streams[0]) == 5 / 9
+    with pytest.raises(BenchmarkError, match="one message"):
+        decode_rate(streams[1])
+
+
+def test_the_99th_percentile_is_the_nearest_rank():
+    assert Latency.of([[Arrival(seconds, 1)] for seconds in range(1, 201)]).first_p99 == 198
 
 
 def test_a_short_answer_gives_no_figure():
@@ -63,7 +101,13 @@ def test_another_model_gives_no_figure():
 
 def test_the_ratio_is_to_the_better_median():
     rates = {"single": {"pagewarden": [1, 30, 40], "llama": [10, 10, 99], "llama -kvu": [20] * 3}}
-    report = Report("model", "cpu", 2, "native", ["AVX2"], rates)
+    runs = {
+        name: [Run(rate, [[Arrival(1, 1)]]) for rate in each]
+        for name, each in rates["single"].items()
+    }
+    limits = Limits(1e9, 1e9), {"single": Ceiling(120, "bandwidth")}
+    report = Report("model", None, "cpu", 2, "native", ["AVX2"], {"single": runs}, {}, *limits)
+    assert report.to_json()["shares"] == {"single": 0.25}
     assert report.to_json()["ratios"] == {"single": 1.5}
     assert "| 1.50 " in report.to_markdown()
 
