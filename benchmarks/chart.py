@@ -26,7 +26,7 @@ _TITLES = {
 
 # Pixels.
 _WIDTH, _MARGIN, _HEADER, _ROW = 760, 24, 104, 54
-_BARS_LEFT, _LONGEST_BAR, _BAR = 250, 360, 17
+_BARS_LEFT, _LONGEST_BAR, _BAR = 256, 336, 17
 
 # The chart has a background of its own, so it is readable even if the page's theme differs from
 # the one that the browser reports.

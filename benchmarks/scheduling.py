@@ -2,9 +2,10 @@
 
 The real Scheduler runs in this process, with no model: a step's result is a ready-made array.
 Prompts and budgets are 32 to 96 tokens, all different. Each request that ends is replaced by a new
-one at the back of the queue, so the numbers running and waiting stay fixed. Timing starts once
-the prefix cache has filled the pool, so that every new page evicts one. It covers submitting,
-planning and applying. The sizes take turns, and each is compared with the base in the same turn.
+one at the back of the queue, so the numbers running and waiting stay fixed. The queue waits for a
+running slot, never for pages. Timing starts once the prefix cache has filled the pool, so that
+every new page evicts one. It covers submitting, planning and applying. The sizes take turns, and
+each is compared with the base in the same turn.
 """
 
 import random
