@@ -3,12 +3,12 @@
 import asyncio
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import islice
 
 import structlog
 
-from pagewarden_engine.errors import EngineUnavailableError, RequestError
+from pagewarden_engine.errors import CacheBusyError, EngineUnavailableError, RequestError
 from pagewarden_engine.options import RequestSpec
 from pagewarden_engine.scheduling.admission import Quote
 from pagewarden_engine.scheduling.request import Choice, Request, State
@@ -25,6 +25,7 @@ log = structlog.get_logger()
 WAKE_BATCH = 4
 WAKE_INTERVAL = 0.001  # seconds
 _MAX_LOGGED_NAMES = 16
+_PROBE = RequestSpec(prompts=([0],), budget=1, name="(probe)")
 
 
 class Engine:
@@ -100,10 +101,11 @@ class Engine:
             except WorkerLostError as lost:
                 running, names = len(self.scheduler.running), self._names_in_flight()
                 log.error("worker_lost", cause=str(lost), running=running, request_ids=names)
+                was_idle = not self.scheduler.running
                 self._set_available(False)
                 await self.supervisor.worker.stop()  # from here, nothing can write the pages
                 self._recover(str(lost), pool_lost=True)
-                await self.supervisor.restart()
+                await self.supervisor.restart(was_idle=was_idle)
                 self._set_available(True)
 
     async def _drive_worker(self) -> None:
@@ -128,16 +130,22 @@ class Engine:
                 )
                 for _ in range(len(scheduler.in_flight) - 1):
                     await worker.receive(self._step_timeout)
-                self._recover(reply.traceback, pool_lost=False)
+                culprit = self._recover(reply.traceback, pool_lost=False)
+                if culprit and culprit.spec is _PROBE:
+                    raise WorkerLostError("the worker cannot take even the simplest step")
             else:
                 scheduler.apply(reply, time.monotonic())
                 if reply.tokens:
                     self.supervisor.note_progress()
 
-    def _recover(self, detail: str, *, pool_lost: bool) -> None:
+    def _recover(self, detail: str, *, pool_lost: bool) -> Request | None:
+        """Returns the request at fault, if any. A probe then shows whether the worker is sound."""
         with self._changing() as now:
-            if self.scheduler.recover(detail, pool_lost=pool_lost, now=now):
-                self.supervisor.note_progress()  # the fault was a request's, not the worker's
+            culprit = self.scheduler.recover(detail, pool_lost=pool_lost, now=now)
+            if culprit:
+                with suppress(CacheBusyError):  # other requests are running, and will show it
+                    self._watchers[self.scheduler.submit(_PROBE, now).key] = lambda: None
+            return culprit
 
     def _set_available(self, available: bool) -> None:
         self.available = available

@@ -17,6 +17,7 @@ current_tenant: ContextVar[str] = ContextVar("tenant", default="")
 
 _MAX_FILE_BYTES = 2**20
 _KEY_LINE = re.compile(r"([!-~]{1,128})\s+([!-~]{1,1024})")
+_HEADING = re.compile(r"(api[_-]?)?(key|token|secret)s?", re.IGNORECASE)  # must never become a key
 
 
 class ApiKeys:
@@ -35,6 +36,8 @@ class ApiKeys:
                     f"{where}: expected a tenant of up to 128 characters and a key of up to "
                     "1,024, in printable ASCII, with spaces only between them."
                 )
+            if _HEADING.fullmatch(match[2]):
+                raise StartupError(f"{where} looks like a heading. Begin it with #, or remove it.")
             if self._tenants.setdefault(_digest(match[2]), match[1]) != match[1]:
                 raise StartupError(f"{where}: this key already belongs to another tenant.")
         if not self._tenants:

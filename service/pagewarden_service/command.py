@@ -120,6 +120,12 @@ def serve(**flags: Any) -> None:
             'The server is not installed. In the repository, run: pip install ".[server]"'
         )
 
+    try:  # these read some of their variables as they are imported
+        import opentelemetry.propagate
+        import opentelemetry.sdk.trace  # noqa: F401
+    except ValueError as error:
+        raise click.ClickException(f"An OTEL_* variable has a bad value: {error}") from None
+
     from pagewarden_engine.errors import StartupError
     from pagewarden_service.server import run
 

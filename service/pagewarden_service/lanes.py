@@ -22,12 +22,16 @@ class _Lane:
         if weight > self._room:
             raise errors.tokenizer_busy()
         self._room -= weight
-        future = asyncio.wrap_future(self._executor.submit(work))
-        future.add_done_callback(lambda _: self._give_back(weight))
-        return future
+        # The executor keeps a cancelled job until its turn, so the job must let go of its text.
+        held = [work]
 
-    def _give_back(self, weight: int) -> None:
-        self._room += weight
+        def give_back(_: object) -> None:
+            held.clear()
+            self._room += weight
+
+        future = asyncio.wrap_future(self._executor.submit(lambda: held[0]()))
+        future.add_done_callback(give_back)
+        return future
 
 
 class Lanes:

@@ -130,6 +130,8 @@ class Server:
         gc.freeze()  # spares later collections the walk over all that start-up made
         self._update_health()
         _announce(model, ready, address, supervisor.worker.pid)
+        if not (settings.tls_cert or settings.api_keys_file):
+            _suggest_command(address)
         await engine.run()
 
     async def _drain_on_signal(self) -> None:
@@ -186,9 +188,12 @@ def _announce(model: ServedModel, ready: Ready, address: Address, worker_pid: in
         page_size=ready.page_size,
         worker_pid=worker_pid,
     )
+
+
+def _suggest_command(address: Address) -> None:
     program = "pagewarden" if shutil.which("pagewarden") else f"{sys.executable} -m pagewarden"
     question = "'What is the capital of France?'"
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError):  # nobody may be reading
         print(f"Try it:  {program} generate --server {address} {question}", flush=True)
 
 

@@ -72,6 +72,18 @@ def test_a_draft_continues_an_earlier_match_as_far_as_it_deserves(tokens, expect
     assert list(draft(array("i", tokens), 6)) == expected
 
 
+def test_right_drafts_take_fewer_steps_to_the_same_tokens():
+    def steps_and_output(speculate):
+        rig = Rig(total_pages=256, speculate=speculate)
+        request = rig.submit([0, 1, 2], budget=600)
+        rig.finish()
+        return rig.now, request.choices[0].output
+
+    (plain_steps, plain), (drafted_steps, drafted) = steps_and_output(0), steps_and_output(4)
+    assert drafted == plain
+    assert drafted_steps < 0.85 * plain_steps
+
+
 def test_requests_that_arrive_together_compute_a_cold_prefix_once():
     rig = Rig(total_pages=128, step_tokens=64)
     requests = [rig.submit([*range(40), 100 + index], budget=1) for index in range(8)]

@@ -104,10 +104,11 @@ def test_ordinary_spellings_of_a_key_file_work(tmp_path, encoding, newline):
     ("text", "message"),
     [
         ("# none\n", "has no keys"),
-        ("acme secret\nsecret\n", "line 2: expected"),
-        ("acme secret extra\n", "line 1: expected"),
+        ("Tenant Key\nacme s3cret\n", "line 1 looks like a heading"),
+        ("acme s3cret\ns3cret\n", "line 2: expected"),
+        ("acme s3cret extra\n", "line 1: expected"),
         ("acme sécret\n", "line 1: expected"),
-        ("acme secret\nglobex secret\n", "line 2: this key already belongs"),
+        ("acme s3cret\nglobex s3cret\n", "line 2: this key already belongs"),
     ],
 )
 def test_a_bad_key_file_is_refused_by_line_and_shows_no_key(tmp_path, text, message):

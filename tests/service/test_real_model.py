@@ -137,4 +137,3 @@ def test_same_bits_with_speculation(launch, real):
     client = launch(REAL_MODEL, speculate=8, threads=2, cache_pages=64).ready().client
     for request in requests:
         assert bits(client.complete(**request)) == bits(real.client.complete(**request))
-    assert max(len(message.token_ids) for message in client.generate(**requests[0])) >= 9

@@ -220,9 +220,22 @@ def test_a_collector_that_never_answers_stalls_neither_requests_nor_shutdown(lau
             assert server.process.wait(5) == 0
 
 
-def test_a_bad_otel_variable_is_one_line(tiny_model):
-    env = {"OTEL_EXPORTER_OTLP_ENDPOINT": "http://127.0.0.1:1", "OTEL_EXPORTER_OTLP_PROTOCOL": "x"}
-    assert "OTEL_EXPORTER_OTLP_PROTOCOL" in refusal_to_start(f"--model={tiny_model}", env=env)
+@pytest.mark.parametrize(
+    ("name", "value", "named"),
+    [
+        ("OTEL_EXPORTER_OTLP_PROTOCOL", "pigeon", "OTEL_EXPORTER_OTLP_PROTOCOL"),
+        ("OTEL_EXPORTER_OTLP_HEADERS", "authorization:s3cret", "OTEL_EXPORTER_OTLP_HEADERS"),
+        ("OTEL_EXPORTER_OTLP_CERTIFICATE", "/no/such/file", "OTEL_EXPORTER_OTLP_CERTIFICATE"),
+        ("OTEL_EXPORTER_OTLP_COMPRESSION", "zstd", "zstd"),
+        ("OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT", "many", "OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT"),
+        ("OTEL_PROPAGATORS", "absent", "absent"),
+    ],
+)
+def test_a_bad_otel_variable_is_one_line(tiny_model, name, value, named):
+    env = {"OTEL_EXPORTER_OTLP_ENDPOINT": "http://127.0.0.1:1", name: value}
+    line = refusal_to_start(f"--model={tiny_model}", env=env)
+    assert named in line
+    assert "s3cret" not in line
 
 
 def test_a_malformed_trace_context_is_ignored(traced):

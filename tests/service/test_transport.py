@@ -44,11 +44,10 @@ def test_a_client_that_stops_reading_gets_slow_consumer_and_delays_nobody(impati
             list(stalled)
 
 
-def test_a_long_wait_for_the_model_is_not_a_stall_and_a_pinging_client_survives_it(
-    impatient, switches
-):
+def test_a_long_wait_is_not_a_stall_and_a_pinging_client_survives_it(launch, switches):
+    server = launch(stall_timeout=1, **switches.server_options).ready()
     options = [("grpc.keepalive_time_ms", 1000), ("grpc.http2.max_pings_without_data", 0)]
-    with grpc.insecure_channel(impatient.address, options) as channel:
+    with grpc.insecure_channel(server.address, options) as channel:
         with switches.on("hold_step"):
             call = InferenceServiceStub(channel).Generate(pb.GenerateRequest(prompt="Hi"))
             time.sleep(6)  # by default, gRPC hangs up at the third ping
@@ -98,6 +97,18 @@ def test_a_flood_leaves_other_rpcs_and_streams_working_and_the_log_short(impatie
     assert bits(finish(bystander)) == alone
     impatient.assert_idle()
     assert len(impatient.logged("request", outcome="CACHE_BUSY")) < 200
+
+
+def test_prompts_cancelled_while_they_wait_to_be_tokenized_are_not_kept(impatient, switches):
+    def resident_after(prompts):
+        for _ in range(prompts):
+            with impatient.client.generate("x" * 2**21) as stream:
+                wait_until(lambda stream=stream: impatient.client.cancel(stream.request_id).found)
+        return psutil.Process(impatient.process.pid).memory_info().rss
+
+    with switches.on("hold_encode_prompt"):
+        warm = resident_after(20)
+        assert resident_after(60) - warm < 60 * 2**20  # keeping them would take 120 MiB
 
 
 def test_memory_does_not_grow_with_cancelled_streams(server):

@@ -83,6 +83,23 @@ def test_when_no_worker_will_start_streams_end_and_the_process_fails(launch, swi
     assert len(server.logged("worker_start_failed")) == 5
 
 
+def test_a_worker_that_fails_every_step_is_replaced_and_then_given_up_on(launch, switches):
+    server = launch(**switches.server_options).ready()
+    with switches.on("fail_every_step"):
+        with pytest.raises(pagewarden.InternalError):
+            server.client.complete("Hi")
+        assert server.process.wait(240) == 1
+    assert len(server.logged("worker_restarted")) == 5
+
+
+def test_requests_that_break_the_model_do_not_use_up_its_restarts(faulty):
+    restarts = faulty.client.cache_stats().worker_restarts
+    for _ in range(8):
+        with pytest.raises(pagewarden.InternalError):
+            faulty.client.complete("Hi", seed=faults.RAISES, ignore_eos=True)
+    assert faulty.client.cache_stats().worker_restarts == restarts
+
+
 def test_a_replacement_that_hangs_while_loading_is_replaced_too(launch, switches):
     server = launch(step_timeout=1, **switches.server_options).ready()
     with switches.on("hold_start"):

@@ -18,6 +18,8 @@ def paced_run(self, plan):
     seeds.update((opening.key, opening.sampling.seed) for opening in plan.opened)
     while faults.is_on("hold_step"):
         time.sleep(0.005)
+    if faults.is_on("fail_every_step"):
+        raise faults.PlantedError
     if faults.is_on("slow"):
         time.sleep(0.05)
     return run(self, plan)

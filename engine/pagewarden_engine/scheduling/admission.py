@@ -108,7 +108,8 @@ class Admission:
     def shortest_wait(self, request: Request) -> float:
         """Seconds, if it passes the whole queue, all stop early, and steps are at their fastest."""
         needs = [(request, self._need(request))]
-        steps = steps_until_room(needs, self.running.values(), self._spare(), steps_at_least)
+        steps_left = partial(steps_at_least, draft_length=self._config.speculate)
+        steps = steps_until_room(needs, self.running.values(), self._spare(), steps_left)
         return steps * self.pace.fastest
 
     def _likely_wait(self, request: Request) -> float:

@@ -33,11 +33,12 @@ def steps_at_most(request: Request, step_tokens: int) -> int:
     return unread // step_tokens + request.spec.budget - request.generated
 
 
-def steps_at_least(request: Request) -> int:
-    """Steps that it has left if it stops as soon as it may, and nobody cancels it."""
+def steps_at_least(request: Request, draft_length: int) -> int:
+    """Steps that it has left if it stops as soon as it may, and every draft is right."""
     spec = request.spec
     can_stop = spec.sampling.stop_ids or spec.has_stop_strings
-    return max((spec.sampling.min_tokens if can_stop else spec.budget) - request.generated, 0)
+    tokens = (spec.sampling.min_tokens if can_stop else spec.budget) - request.generated
+    return max(tokens, 0) // (1 + draft_length)
 
 
 def steps_until_room(

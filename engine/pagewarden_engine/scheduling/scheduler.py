@@ -140,10 +140,10 @@ class Scheduler:
                 self._settle(request, now)
         self._admit_waiting(now)
 
-    def recover(self, detail: str, *, pool_lost: bool, now: float) -> bool:
+    def recover(self, detail: str, *, pool_lost: bool, now: float) -> Request | None:
         """Voids the steps in flight, of which the oldest failed. None may still be running.
 
-        Running requests start again from their tokens. Returns whether one was found at fault.
+        Running requests start again from their tokens. Returns the one at fault, if any.
         """
         involved = self.in_flight[0].requests if self.in_flight else []
         self.in_flight.clear()
@@ -162,7 +162,7 @@ class Scheduler:
         if pool_lost:
             self.ledger.forget_contents()
         self._admit_waiting(now)
-        return at_fault
+        return involved[0] if at_fault else None
 
     def _new_request(self, spec: RequestSpec, now: float) -> Request:
         required = self._admission.required_pages(spec)

@@ -15,7 +15,7 @@ log = structlog.get_logger()
 
 MAX_FRUITLESS_RESTARTS = 5
 FIRST_BACKOFF = 0.25  # seconds; it doubles, and the first restart does not wait
-STABLE_AFTER = 60.0  # seconds of life that show a worker was sound, even an idle one
+STABLE_AFTER = 60.0  # seconds of life that show an idle worker was sound
 
 
 class RestartsExhaustedError(Exception):
@@ -59,9 +59,9 @@ class Supervisor:
     def note_progress(self) -> None:
         self._fruitless_restarts = 0
 
-    async def restart(self) -> None:
+    async def restart(self, *, was_idle: bool) -> None:
         """Starts a worker in place of one that has been stopped."""
-        if time.monotonic() - self._started_at > STABLE_AFTER:
+        if was_idle and time.monotonic() - self._started_at > STABLE_AFTER:
             self.note_progress()
         while self._fruitless_restarts < MAX_FRUITLESS_RESTARTS:
             if self._fruitless_restarts:

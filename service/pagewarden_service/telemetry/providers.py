@@ -1,6 +1,7 @@
 """Sets up OpenTelemetry from the standard OTEL_* variables, and flushes it within a deadline."""
 
 import os
+import re
 import threading
 import time
 from importlib import import_module
@@ -21,6 +22,7 @@ from pagewarden_service.reports import SERVER_VERSION
 FLUSH_SECONDS = 2.0
 
 _SCOPE = "pagewarden"
+_HEADER = re.compile(r"\s*[\w!#$%&*+.^`|~-]+\s*=[ !#-:<-\[\]-~]*", re.ASCII)
 _PROTOCOLS = {"grpc": "grpc", "http/protobuf": "http"}
 _EXPORTERS = {
     "TRACES": ("trace_exporter", "OTLPSpanExporter"),
@@ -38,7 +40,9 @@ class Providers:
         self._providers: list[TracerProvider | MeterProvider] = []
         try:
             self._start(replica_id, prometheus)
-        except (ValueError, OSError) as error:
+        except StartupError:
+            raise
+        except Exception as error:  # the exporters raise classes of their own
             raise StartupError(f"An OTEL_* variable has a bad value: {error}") from None
 
     def _start(self, replica_id: str, prometheus: bool) -> None:
@@ -88,6 +92,14 @@ def _otlp_exporter(signal: str) -> Any:
         raise StartupError(f"OTEL_{signal}_EXPORTER must be otlp or none, not {kind!r}.")
     if kind == "none" or not setting("ENDPOINT")[1]:
         return None
+    for name in ("CERTIFICATE", "CLIENT_CERTIFICATE", "CLIENT_KEY"):
+        variable, path = setting(name)
+        if path and not os.access(path, os.R_OK):
+            raise StartupError(f"{variable} names a file that cannot be read.")
+    # The library would log a malformed header, which is usually a credential.
+    variable, headers = setting("HEADERS")
+    if not all(_HEADER.fullmatch(each) for each in headers.split(",") if each.strip()):
+        raise StartupError(f"{variable} must be name=value pairs, separated by commas.")
     variable, protocol = setting("PROTOCOL")
     if (package := _PROTOCOLS.get(protocol or "grpc")) is None:
         raise StartupError(f"{variable} must be grpc or http/protobuf, not {protocol!r}.")

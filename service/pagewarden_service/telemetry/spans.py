@@ -57,7 +57,7 @@ def record_generation(tracer: trace.Tracer, outcome: Outcome) -> None:
     span.set_attributes(outcome.operation_attributes)
     span.set_attribute("pagewarden.request_id", outcome.request_id)
     span.set_attribute("gen_ai.response.id", outcome.request_id)
-    span.set_attribute("pagewarden.admission.decision", _decision(outcome.request))
+    span.set_attribute("pagewarden.admission.decision", _decision(outcome))
     if outcome.finish_reasons:
         span.set_attribute("gen_ai.response.finish_reasons", outcome.finish_reasons)
     if (request := outcome.request) is not None:
@@ -87,9 +87,9 @@ def _phases(outcome: Outcome) -> Iterator[tuple[str, float, float]]:
         yield "decode", request.first_token_at, end
 
 
-def _decision(request: Request | None) -> str:
-    if request is None:
-        return "refused"
+def _decision(outcome: Outcome) -> str:
+    if (request := outcome.request) is None:
+        return "refused" if isinstance(outcome.ending, ApiError) else "abandoned"
     return "admitted" if request.admitted_at == request.submitted_at else "queued"
 
 
