@@ -1,6 +1,7 @@
 package pagewarden
 
 import (
+	"cmp"
 	"context"
 	_ "embed"
 	"errors"
@@ -42,6 +43,7 @@ const (
 type replicas struct {
 	addresses []string // one name for them all, or one address each
 	options   []grpc.DialOption
+	tlsName   string // what every certificate must hold, if the caller chose it
 	noRetries bool
 	balanced  *grpc.ClientConn
 	connected connectedPeers
@@ -64,6 +66,9 @@ func newReplicas(addresses []string, s settings) (*replicas, error) {
 	}
 
 	r := &replicas{addresses: addresses, noRetries: s.noRetries}
+	if s.tls != nil {
+		r.tlsName = s.tls.ServerName
+	}
 	r.connected.open = map[string]int{}
 	r.options = append(dialOptions(s), grpc.WithStatsHandler(&r.connected))
 	options := append(slices.Clone(r.options), grpc.WithDefaultServiceConfig(serviceConfig))
@@ -152,7 +157,7 @@ func direct[T any](ctx context.Context, r *replicas, address string, rpc call[T]
 	if len(r.addresses) == 1 {
 		name = r.addresses[0]
 	}
-	options := append(slices.Clone(r.options), grpc.WithAuthority(name))
+	options := append(slices.Clone(r.options), grpc.WithAuthority(cmp.Or(r.tlsName, name)))
 	conn, err := grpc.NewClient("passthrough:///"+address, options...)
 	if err != nil {
 		return result, err

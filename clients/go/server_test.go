@@ -5,6 +5,7 @@ package pagewarden_test
 
 import (
 	"context"
+	"crypto/tls"
 	"errors"
 	"iter"
 	"os"
@@ -217,6 +218,8 @@ func TestAccess(t *testing.T) {
 		must(client.Complete(ctx, request(2)))
 		must(client.Cancel(ctx, "absent")) // on connections of its own
 	}
+	named := pagewarden.WithTLSConfig(&tls.Config{ServerName: "localhost"})
+	must(connect(t, first, named, trust, identity, key).Cancel(ctx, "absent"))
 	_, err := connect(t, first, trust, identity, pagewarden.WithAPIKey("wrong")).Complete(ctx, request(2))
 	refusal[*pagewarden.UnauthenticatedError](t, err, codes.Unauthenticated)
 
