@@ -13,10 +13,11 @@ from statistics import mean
 import click
 import psutil
 
-from benchmarks.command import model_option, progress, run, threads_option
+from benchmarks.command import model_option, progress, run
 from benchmarks.pagewarden_peer import PagewardenPeer, start_pagewarden
 from benchmarks.soak.load import MEAN_TOKENS, Load
 from benchmarks.table import table
+from pagewarden_engine.resources import usable_cpus
 
 OVERLOAD = 3
 MAX_RUNNING = MAX_QUEUE = 16
@@ -30,7 +31,12 @@ Check = tuple[str, str, bool]  # what, the figure, whether it passed
 
 @click.command(help=__doc__, context_settings={"show_default": True})
 @model_option
-@threads_option
+@click.option(
+    "--threads",
+    type=click.IntRange(1),
+    default=max(usable_cpus() - 1, 1),
+    help="The model's. By default one core is left, since the callers are on this machine too.",
+)
 @click.option("--minutes", type=click.FloatRange(1, 120), default=10, help="With kills.")
 def main(model: str, threads: int, minutes: float) -> None:
     checks = run(_soak(model, threads, minutes * 60))
