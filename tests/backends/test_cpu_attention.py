@@ -136,6 +136,22 @@ def test_a_span_reads_pages_that_another_wrote(instruction_set):
     assert tail.tobytes() == whole[32:].tobytes()
 
 
+@pytest.mark.parametrize("start", [0, 13, 250])
+def test_spans_that_follow_on_give_the_bits_of_one_span(instruction_set, start):
+    attention = Attention(instruction_set, 6, 2, 16)
+    first, second = attention.noise(start + 10), attention.noise(start + 10)
+    [expected] = attention.step([(1, 0, second)])
+    if start:
+        attention.step([(0, 0, first[:start])])
+    drafts = [(0, position, first[position, None]) for position in range(start, start + 9)]
+
+    # The last span follows on too, but over other pages.
+    *drafted, other = attention.step([*drafts, (1, start + 9, second[-1:])])
+
+    assert np.array_equal(other, expected[-1:])
+    assert np.array_equal(np.concatenate(drafted), attention.step([(2, 0, first)])[0][start:-1])
+
+
 def test_nan_reaches_later_tokens_only(instruction_set):
     attention = Attention(instruction_set, 1, 1, 16)
     qkv = attention.noise(40)

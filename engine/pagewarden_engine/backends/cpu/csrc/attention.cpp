@@ -8,8 +8,8 @@ namespace {
 
 constexpr Index kTokensPerWrite = 16;
 constexpr Index kQueryRowsPerTask = 96;
-constexpr Index kMostTokensToSplit = 4;  // bounds the memory that partials take
-constexpr Index kTasksPerThread = 4;     // enough for the threads to finish together
+constexpr Index kMostTokensToSplit = 16;  // bounds the memory that partials take
+constexpr Index kTasksPerThread = 4;      // enough for the threads to finish together
 
 Index pool_bytes(const Pool& pool) {
   Index bytes = 2 * sizeof(Half);
@@ -32,6 +32,12 @@ std::vector<Tokens> cut(const std::vector<Tokens>& spans, Index most) {
     }
   }
   return pieces;
+}
+
+// Whether a span carries on from `before`, over the same pages.
+bool continues(const Tokens& before, const Tokens& span, Index page_size) {
+  return before.position + before.count == span.position &&
+         std::equal(span.pages, span.pages + divide_up(span.position, page_size), before.pages);
 }
 
 struct Task {
@@ -117,7 +123,14 @@ Spans::Spans(const Pool& pool, View<const std::int32_t> starts, View<const std::
     require(start >= 0 && length >= 1, "a span must start at 0 or later and hold a token");
     require(divide_up(start + length, pool.page_size) <= page_tables.columns,
             "a span runs past the end of its page table");
-    spans.push_back({pages.data() + i * page_tables.columns, tokens, start, length});
+    Tokens span{pages.data() + i * page_tables.columns, tokens, start, length};
+    // Drafted tokens arrive as a span each. Joined, they share one read of the keys.
+    if (!spans.empty() && continues(spans.back(), span, pool.page_size)) {
+      const Tokens& before = spans.back();
+      span = {span.pages, before.row, before.position, before.count + length};
+      spans.pop_back();
+    }
+    spans.push_back(span);
     tokens += length;
     longest_context = std::max(longest_context, start + length);
   }
