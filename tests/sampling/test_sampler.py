@@ -293,6 +293,16 @@ def test_a_broken_row_is_reported_and_harms_no_other(poison, where):
         assert sample([Case(options, bad)]).broken == [0]
 
 
+@either_path
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf, -torch.inf])
+def test_a_broken_row_is_reported_among_plain_greedy_draws(poison):
+    good = random_logits(5).masked_fill(~VALID, -50)
+    bad = good.clone()
+    bad[5] = poison
+    result = sample([Case(GREEDY, good), Case(GREEDY, bad)])
+    assert (result.tokens[0], result.broken) == (good.argmax(), [1])
+
+
 def test_each_choice_keeps_its_own_penalties_and_they_can_be_rebuilt():
     options = SamplingOptions(seed=9, repetition_penalty=1.5, frequency_penalty=1, top_k=5)
     logits = random_logits(7)

@@ -66,6 +66,10 @@ class Request:
         repetition = options.repetition_penalty != 1
         self.prompt_ids = np.unique(np.array(opening.prompt if repetition else (), np.int32))
         self.penalized = options.has_penalties
+        # Whether its token is the highest logit's, with nothing to adjust or report.
+        self.plain_greedy = options.logprobs is None and not (
+            options.temperature or options.has_penalties or options.logit_bias or options.min_tokens
+        )
         self._outputs: defaultdict[int, array[int]] = defaultdict(int32s)
         if self.penalized:
             self._outputs.update(enumerate(array("i", output) for output in opening.outputs))

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pagewarden_engine.sampling import adjustments
+from pagewarden_engine.sampling import adjustments, tensors
 from pagewarden_engine.sampling.adjustments import DrawBatch
 from pagewarden_engine.sampling.randomness import uniform_pairs
 from pagewarden_engine.sampling.requests import NO_LOGPROBS, Request, option_columns
@@ -34,6 +34,7 @@ class Sampler:
         """valid_ids is bool [model's vocabulary], on the logits' device: what may be drawn."""
         self._vocab_size = len(valid_ids)
         self._invalid_ids = (~valid_ids).nonzero().flatten()
+        self._is_valid = valid_ids.cpu().numpy()
         self._any_valid_id = int(valid_ids.nonzero()[0])
         self._requests: dict[int, Request] = {}
 
@@ -56,6 +57,14 @@ class Sampler:
         Draw i reads rows[i], and negative_rows[i] for guidance unless that is -1.
         """
         requests = [self._requests[key] for key in draws.requests]
+        if (
+            tensors.can_inspect(logits)
+            and all(request.plain_greedy for request in requests)
+            and max(negative_rows.tolist(), default=0) < 0
+            and (tokens := self._highest(logits, rows.tolist()))
+        ):
+            return StepResult(array("i", tokens))
+
         choices, positions = np.asarray(draws.choices), np.asarray(draws.positions)
         step = DrawBatch(
             requests, option_columns(requests), choices, positions, rows, negative_rows
@@ -71,6 +80,20 @@ class Sampler:
             if request.penalized:
                 request.remember(draws.choices[draw], draws.positions[draw], result.tokens[draw])
         return result
+
+    def _highest(self, logits: Tensor, rows: list[int]) -> list[int] | None:
+        """Greedy draws in few calls, each of which is slow once a step has emptied the caches.
+
+        Returns None if a row is broken or its best id is invalid.
+        """
+        scores, checksums = logits.numpy(), logits.sum(1).numpy()
+        tokens = []
+        for row in rows:
+            token = int(scores[row].argmax())
+            if not (self._is_valid[token] and math.isfinite(checksums[row])):
+                return None
+            tokens.append(token)
+        return tokens
 
     def _sample_batch(self, logits: Tensor, batch: DrawBatch, result: StepResult) -> None:
         scores = logits.index_select(0, upload(batch.rows, logits))  # [draws, vocabulary]
@@ -140,11 +163,11 @@ def _choose(scores: Tensor, batch: DrawBatch) -> tuple[Tensor, Tensor]:
     return best.index_copy_(0, upload(warm, scores), tokens), peaks
 
 
-def _download(tensors: list[Tensor]) -> list[NDArray[np.generic]]:
+def _download(outputs: list[Tensor]) -> list[NDArray[np.generic]]:
     """Brings tensors to the host, with one wait for the device."""
-    copies = [tensor.to("cpu", non_blocking=tensor.is_cuda) for tensor in tensors]
-    if tensors[0].is_cuda:
-        torch.cuda.current_stream(tensors[0].device).synchronize()
+    copies = [tensor.to("cpu", non_blocking=tensor.is_cuda) for tensor in outputs]
+    if outputs[0].is_cuda:
+        torch.cuda.current_stream(outputs[0].device).synchronize()
     return [copy.numpy() for copy in copies]
 
 
