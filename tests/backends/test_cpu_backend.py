@@ -55,6 +55,8 @@ def test_a_model_matches_transformers(tmp_path, instruction_set):
     backend.allocate_pool(PoolShape(config.layers, 10, 16, config.kv_heads, config.head_dim))
     tokens = np.random.default_rng(0).integers(config.vocab_size, size=150)
 
+    run = backend.with_replay(decoder.forward)
+
     def forward(start, end):
         step = layout(
             tokens=tokens[start:end],
@@ -63,7 +65,7 @@ def test_a_model_matches_transformers(tmp_path, instruction_set):
             page_tables=[range(10)],
             logit_rows=range(end - start),
         )
-        return decoder.forward(backend.prepare(step))
+        return run(backend.prepare(step)).clone()
 
     decoded = torch.cat([forward(position, position + 1) for position in range(150)])
 
@@ -71,6 +73,38 @@ def test_a_model_matches_transformers(tmp_path, instruction_set):
     oracle = LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32)
     expected = oracle(torch.tensor(tokens)[None]).logits[0]
     torch.testing.assert_close(decoded, expected, atol=0.02, rtol=0)
+
+
+def test_a_replay_skips_python_and_still_checks_its_step(backend):
+    embed, logits = backend.vocabulary(torch.eye(32), None)
+    attend, traced = backend.attention(SPEC), []
+
+    def forward(batch):
+        traced.append(len(batch.tokens))
+        rows = embed(batch)
+        attend(rows, batch)
+        return logits(rows, batch)
+
+    def step(token, start=0):
+        lone = layout(tokens=[token], starts=[start], lengths=[1], logit_rows=[0])
+        return int(run(backend.prepare(lone)).argmax())
+
+    run = backend.with_replay(forward)
+    for _ in range(2):  # while recording, then while replaying
+        with pytest.raises(ValueError, match="vocabulary"):
+            step(32)
+        with pytest.raises(ValueError, match="rotary table"):
+            step(0, start=8)
+        assert [step(3), step(17)] == [3, 17]
+        assert run(backend.prepare(layout())).argmax() == 1
+        gc.collect()
+    assert traced == [1, 1, 1, 2, 2]
+
+
+def test_a_recording_keeps_to_one_device():
+    linear = CpuBackend(1).linear(torch.ones(3, 4), None)
+    with pytest.raises(ValueError, match="one device"):
+        _kernels.record(_kernels.create_device(1, "portable"), lambda: linear(ones(1, 4)))
 
 
 def test_the_default_is_the_best_instruction_set():

@@ -1,7 +1,7 @@
 """Puts a worker together: picks the back end, sizes the pool, loads the model, tries a step."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
@@ -18,6 +18,9 @@ from pagewarden_engine.worker.gpu_assembly import assemble_on_gpu
 from pagewarden_engine.worker.messages import Ready, WorkerConfig
 from pagewarden_engine.worker.pool_size import pool_pages
 from pagewarden_engine.worker.runner import Runner, valid_ids
+
+if TYPE_CHECKING:
+    from pagewarden_engine.backends.cpu.backend import CpuBackend
 
 PAGE_SIZE = 16
 MAX_RUNNING = 64
@@ -70,8 +73,12 @@ def _assemble_on_cpu(
         PoolShape(model.layers, total_pages, page_size, model.kv_heads, model.head_dim)
     )
 
+    run: Callable[[Any], torch.Tensor] = decoder.forward
+    if attention == "cpu":
+        run = cast("CpuBackend", backend).with_replay(run)
+
     def forward(layout: StepLayout) -> torch.Tensor:
-        return decoder.forward(backend.prepare(layout))
+        return run(backend.prepare(layout))
 
     # A model that cannot take one step must not be called ready.
     zero = np.zeros(1, np.int32)

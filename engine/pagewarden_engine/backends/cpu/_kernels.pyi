@@ -1,5 +1,6 @@
 """The C++ kernels. Arrays are C-contiguous; a wrong type, shape or index raises."""
 
+from collections.abc import Callable
 from typing import NewType, TypeAlias
 
 import numpy as np
@@ -13,6 +14,7 @@ _Weights: TypeAlias = _Floats | NDArray[np.int16]  # 16-bit floats travel as the
 Device = NewType("Device", object)
 Matrix = NewType("Matrix", object)
 Pool = NewType("Pool", object)
+Recording = NewType("Recording", object)
 Spans = NewType("Spans", object)
 
 def instruction_sets() -> tuple[str, ...]:
@@ -70,3 +72,8 @@ def attend(
     out: _Floats,
     /,
 ) -> None: ...
+def record(device: Device, function: Callable[[], object], /) -> Recording:
+    """Calls the function, and keeps the operations that it runs, with their arrays."""
+
+def replay(recording: Recording, spans: Spans, /) -> None:
+    """Runs the operations again on what those arrays now hold, attending over these spans."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -23,6 +23,11 @@ class CpuBatch:
     tokens: NDArray[np.int32]
     logit_rows: NDArray[np.int32]
     spans: _kernels.Spans
+
+    @property
+    def is_lone_token(self) -> bool:
+        """Whether it is one token whose logits are wanted, as a lone stream's steps are."""
+        return len(self.tokens) == 1 and self.logit_rows.tolist() == [0]
 
 
 def instruction_sets() -> tuple[str, ...]:
@@ -61,7 +66,9 @@ class CpuBackend:
             return out
 
         def logits(rows: Rows, batch: CpuBatch) -> torch.Tensor:
-            return torch.from_numpy(project(rows[batch.logit_rows]))
+            # Indexing makes a copy outside the kernels, which a replay would miss.
+            wanted = rows if batch.is_lone_token else rows[batch.logit_rows]
+            return torch.from_numpy(project(wanted))
 
         return embed, logits
 
@@ -124,6 +131,35 @@ class CpuBackend:
             np.ascontiguousarray(layout.page_tables),
         )
         return CpuBatch(np.ascontiguousarray(layout.tokens), layout.logit_rows, spans)
+
+    def with_replay(
+        self, forward: Callable[[CpuBatch], torch.Tensor]
+    ) -> Callable[[CpuBatch], torch.Tensor]:
+        """Records the first lone token's operations, and replays them for later ones.
+
+        That spares hundreds of calls from Python, during which all threads but one would wait.
+        The logits of a lone token last only until the next call.
+        """
+        token = np.zeros(1, np.int32)
+        logits = torch.empty(0)
+        recording: _kernels.Recording | None = None
+
+        def trace(batch: CpuBatch) -> None:
+            nonlocal logits
+            logits = forward(replace(batch, tokens=token))
+
+        def run(batch: CpuBatch) -> torch.Tensor:
+            nonlocal recording
+            if not batch.is_lone_token:
+                return forward(batch)
+            token[:] = batch.tokens
+            if recording is None:
+                recording = _kernels.record(self._device, partial(trace, batch))
+            else:
+                _kernels.replay(recording, batch.spans)
+            return logits
+
+        return run
 
     def _pack(
         self, weight: torch.Tensor, up: torch.Tensor | None = None, bias: torch.Tensor | None = None

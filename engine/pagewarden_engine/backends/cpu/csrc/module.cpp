@@ -1,6 +1,9 @@
 // The _kernels extension. _kernels.pyi describes its functions.
 #include "python.h"  // first, as Python.h must be
 
+#include <functional>
+#include <utility>
+
 #include "attention.h"
 #include "matrix.h"
 
@@ -35,6 +38,28 @@ struct SpansHandle {
   std::shared_ptr<Pool> pool;
   Spans spans;
 };
+
+// Calls that can be made again without Python, on the same arrays but over other spans.
+struct RecordingHandle {
+  static constexpr char kName[] = "pagewarden recording";
+  std::shared_ptr<Device> device;
+  std::vector<std::function<void(const Spans*)>> calls;
+  std::vector<Reference> arguments;  // they own what the calls point into
+};
+
+thread_local RecordingHandle* recording = nullptr;
+
+// Runs an operation, and adds it to the recording if one is being made.
+template <class F>
+PyObject* launch(Device& device, PyObject* arguments, const Spans* step, const F& call) {
+  compute(device, [&] { call(step); });
+  if (recording) {
+    require(recording->device.get() == &device, "a recording must keep to one device");
+    recording->arguments.emplace_back(Py_NewRef(arguments));
+    recording->calls.emplace_back(call);
+  }
+  Py_RETURN_NONE;
+}
 
 PyObject* py_instruction_sets(PyObject*) {
   const std::vector<const Kernels*> supported = supported_kernels();
@@ -92,8 +117,10 @@ PyObject* py_multiply(PyObject* arguments) {
   const MatrixHandle& packed = unwrap<MatrixHandle>(handle);
   const Input input(rows, "rows");
   const Output output(out, "out");
-  compute(*packed.device, [&] { multiply(*packed.device, packed.matrix, input, output); });
-  Py_RETURN_NONE;
+  return launch(*packed.device, arguments, nullptr,
+                [&packed, x = input.view(), y = output.view()](const Spans*) {
+                  multiply(*packed.device, packed.matrix, x, y);
+                });
 }
 
 PyObject* py_embed(PyObject* arguments) {
@@ -102,8 +129,10 @@ PyObject* py_embed(PyObject* arguments) {
   const MatrixHandle& packed = unwrap<MatrixHandle>(handle);
   const Integers ids(tokens, "tokens");
   const Output output(out, "out");
-  compute(*packed.device, [&] { embed(*packed.device, packed.matrix, ids, output); });
-  Py_RETURN_NONE;
+  return launch(*packed.device, arguments, nullptr,
+                [&packed, x = ids.view(), y = output.view()](const Spans*) {
+                  embed(*packed.device, packed.matrix, x, y);
+                });
 }
 
 PyObject* py_add_norm(PyObject* arguments) {
@@ -114,8 +143,9 @@ PyObject* py_add_norm(PyObject* arguments) {
   const Output sums(residual, "residual"), output(out, "out");
   const auto updates = Input::optional(update, "update");
   const Floats weights(weight, "weight");
-  compute(device, [&] { add_norm(device, sums, updates, weights, eps, output); });
-  Py_RETURN_NONE;
+  return launch(device, arguments, nullptr,
+                [&device, eps, sum = sums.view(), x = updates.view(), gain = weights.view(),
+                 y = output.view()](const Spans*) { add_norm(device, sum, x, gain, eps, y); });
 }
 
 PyObject* py_create_pool(PyObject* arguments) {
@@ -144,7 +174,30 @@ PyObject* py_attend(PyObject* arguments) {
   const Input cosines(cos, "cos"), sines(sin, "sin"), input(qkv, "qkv");
   const Output output(out, "out");
   const AttentionSpec spec{layer, heads, kv_heads, head_dim, scale, cosines, sines};
-  compute(device, [&] { attend(device, step, spec, input, output); });
+  return launch(device, arguments, &step,
+                [&device, spec, x = input.view(), y = output.view()](const Spans* present) {
+                  attend(device, *present, spec, x, y);
+                });
+}
+
+PyObject* py_record(PyObject* arguments) {
+  PyObject *device, *function;
+  parse(arguments, "OO", &device, &function);
+  RecordingHandle made{unwrap<DeviceHandle>(device).device, {}, {}};
+  RecordingHandle* const outer = std::exchange(recording, &made);
+  const Reference result(PyObject_CallNoArgs(function));
+  recording = outer;
+  return result ? wrap(new RecordingHandle(std::move(made))) : nullptr;
+}
+
+PyObject* py_replay(PyObject* arguments) {
+  PyObject *handle, *spans;
+  parse(arguments, "OO", &handle, &spans);
+  const RecordingHandle& recorded = unwrap<RecordingHandle>(handle);
+  const Spans& step = unwrap<SpansHandle>(spans).spans;
+  compute(*recorded.device, [&] {
+    for (const auto& call : recorded.calls) call(&step);
+  });
   Py_RETURN_NONE;
 }
 
@@ -159,6 +212,8 @@ PyMethodDef methods[] = {
     {"create_pool", guarded<py_create_pool>, METH_VARARGS, nullptr},
     {"check_spans", guarded<py_check_spans>, METH_VARARGS, nullptr},
     {"attend", guarded<py_attend>, METH_VARARGS, nullptr},
+    {"record", guarded<py_record>, METH_VARARGS, nullptr},
+    {"replay", guarded<py_replay>, METH_VARARGS, nullptr},
     {},
 };
 

@@ -14,6 +14,11 @@ namespace pagewarden {
 
 struct PythonError {};  // Python's own exception is already set
 
+struct Release {
+  void operator()(PyObject* object) const { Py_DECREF(object); }
+};
+using Reference = std::unique_ptr<PyObject, Release>;
+
 template <class... Outputs>
 void parse(PyObject* arguments, const char* format, Outputs*... outputs) {
   if (!PyArg_ParseTuple(arguments, format, outputs...)) throw PythonError{};
@@ -44,6 +49,8 @@ class Array : public View<T> {
   static Array optional(PyObject* object, const char* name) {
     return object == Py_None ? Array() : Array(object, name);
   }
+
+  View<T> view() const { return *this; }
 
   Array(const Array&) = delete;
   ~Array() { PyBuffer_Release(&buffer_); }
