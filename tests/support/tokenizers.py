@@ -53,6 +53,37 @@ TEMPLATES = {
 {% if add_generation_prompt %}
 <start_of_turn>model
 {% endif %}""",
+    "llama3.1": """{{- bos_token }}
+{%- if not date_string is defined %}
+    {%- set date_string = strftime_now('%Y') if strftime_now is defined else 'unknown' %}
+{%- endif %}
+{%- if messages[0]['role'] == 'system' %}
+    {%- set preamble = messages[0]['content'] | trim %}
+    {%- set messages = messages[1:] %}
+{%- endif %}
+{{- '<|start_header_id|>system<|end_header_id|>\\n\\nDate: ' + date_string + '\\n' }}
+{%- if builtin_tools is defined or tools is not none %}Tools: {{ tools | tojson }}{% endif %}
+{{- preamble | default('') }}<|eot_id|>
+{%- for m in messages if not (m.role == 'ipython' or 'tool_calls' in m) %}
+    {{- '<|start_header_id|>' + m.role + '<|end_header_id|>\\n\\n' + m.content | trim }}<|eot_id|>
+{%- endfor %}
+{{- '<|start_header_id|>assistant<|end_header_id|>\\n\\n' }}""",
+    "qwen3": """{%- set ns = namespace(last_question=-1) %}
+{%- for m in messages[::-1] %}
+    {%- if m.role == 'user' and not m.content.startswith('<result>') %}
+        {%- set ns.last_question = messages | length - 1 - loop.index0 %}
+        {%- break %}
+    {%- endif %}
+{%- endfor %}
+{%- for m in messages %}
+    {%- set text = m.content if m.content is string else '' %}
+    {%- if m.role == 'assistant' and loop.index0 < ns.last_question and not m.tool_calls %}
+        {%- set text = text.split('<думай>')[-1].lstrip('\\n') %}
+    {%- endif %}
+    {{- '<|im_start|>' + m.role + '\\n' + text + '<|im_end|>' + '\\n' }}
+{%- endfor %}
+{{- '<|im_start|>assistant\\n' }}
+{%- if enable_thinking is defined and enable_thinking is false %}No thoughts.{% endif %}""",
     "phi": (
         "{% for m in messages %}{{ '<|' + m.role + '|>' + m.content + '<|end|>' }}{% endfor %}"
         "<|assistant|>"

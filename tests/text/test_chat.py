@@ -138,6 +138,8 @@ def test_a_templates_own_message_is_short_and_printable(codec_of):
         "{{ messages[5].content }}",
         "{{ messages.append(1) }}",
         "{{ messages.__class__.__name__ }}",
+        "{% set ns = namespace(_hook=1) %}",
+        "{% set ns = namespace() %}{% set ns._hook = 1 %}",
         "{% include 'other' %}",
         "{{ raise_exception(range) }}",
         "{{ '\\ud800' }}",

@@ -15,10 +15,12 @@ from datetime import datetime
 from typing import Any
 
 from jinja2 import Template, nodes, pass_context
+from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
 MAX_CPU_SECONDS = 5.0
@@ -118,6 +120,20 @@ class _GenerationTag(Extension):
         return nodes.Scope(body, lineno=line)
 
 
+class _Namespace(Namespace):
+    """Holds no name that starts with _, since Jinja and Python look such names up as hooks."""
+
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+        for name, value in dict(*args, **kwargs).items():
+            self[name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if name.startswith("_"):
+            raise SecurityError
+        super().__setitem__(name, value)
+
+
 def _to_json(
     value: Any,
     ensure_ascii: bool = False,
@@ -158,6 +174,9 @@ class BoundedSandbox(ImmutableSandboxedEnvironment):
         self.filters = {name: _bounded_filter(name, f) for name, f in self.filters.items()}
         self.filters.update(tojson=_to_json, _checkpoint=_checkpoint)
         self.globals["strftime_now"] = lambda format: datetime.now().strftime(format)
+        # Functions, because a class would offer the template its attributes too.
+        self.globals["dict"] = lambda *args, **kwargs: dict(*args, **kwargs)
+        self.globals["namespace"] = lambda *args, **kwargs: _Namespace(*args, **kwargs)
         del self.globals["lipsum"]  # Writes any amount of filler in one call.
 
     def compile_bounded(self, tree: nodes.Template) -> Template:

@@ -5,10 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer, decoders, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer
 
 from pagewarden_engine.checkpoint.json_files import read_json
 from pagewarden_engine.errors import StartupError
+from pagewarden_service.text.tokenizer_classes import apply_class
 
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
@@ -42,8 +43,7 @@ def read_tokenizer_files(folder: Path) -> TokenizerFiles:
         _add_declared_tokens(tokenizer, declared, named_tokens)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise StartupError(f"{config_path} has a malformed list of added tokens") from error
-    _apply_llama_settings(tokenizer, config)
-    _apply_gpt2_settings(tokenizer, config)
+    apply_class(tokenizer, config, str(_read_if_present(folder / "config.json").get("model_type")))
 
     eos_tokens = {_spelling(source.get("eos_token")) for source in (config, token_map)}
     eos_ids = {tokenizer.token_to_id(token) for token in eos_tokens if token}
@@ -61,6 +61,11 @@ def _read_if_present(path: Path) -> dict[str, Any]:
 
 
 def _read_tokenizer(path: Path) -> Tokenizer:
+    if not path.exists():
+        raise StartupError(
+            f"{path} is missing. Copy or download the whole checkpoint, or convert another form of "
+            "tokenizer, such as tokenizer.model, by saving it with transformers."
+        )
     # Settings left over from training would cut, pad or randomize a prompt without a word.
     spec: dict[str, Any] = read_json(path) | {"truncation": None, "padding": None}
     if isinstance(spec.get("model"), dict) and spec["model"].get("dropout"):
@@ -112,37 +117,6 @@ def _add_declared_tokens(
     tokenizer.add_special_tokens(
         [s for s in special if s and s not in added and tokenizer.token_to_id(s) is not None]
     )
-
-
-def _apply_llama_settings(tokenizer: Tokenizer, config: dict[str, Any]) -> None:
-    """For Llama's tokenizer class, the config says where a space is prepended.
-
-    Older tokenizer.json files prepend one after every control token, whatever the config says.
-    """
-    is_llama = config.get("tokenizer_class") in ("LlamaTokenizer", "LlamaTokenizerFast")
-    if not is_llama or not getattr(tokenizer.model, "byte_fallback", False):
-        return
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    if config.get("add_prefix_space") is False:
-        scheme = "never"
-    else:
-        scheme = "always" if config.get("legacy") else "first"
-        steps.append(decoders.Strip(" ", left=1))
-    tokenizer.normalizer = None
-    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
-    tokenizer.decoder = decoders.Sequence(steps)
-
-
-def _apply_gpt2_settings(tokenizer: Tokenizer, config: dict[str, Any]) -> None:
-    """For GPT-2's tokenizer class, transformers 5 leaves out a split at digits, as SmolLM2 has.
-
-    That changes how a run of whitespace before a digit is tokenized.
-    """
-    is_gpt2 = config.get("tokenizer_class") in ("GPT2Tokenizer", "GPT2TokenizerFast")
-    if is_gpt2 and isinstance(tokenizer.pre_tokenizer, pre_tokenizers.Sequence):
-        steps = json.loads(tokenizer.pre_tokenizer.__getstate__())["pretokenizers"]
-        if [step["type"] for step in steps] == ["Digits", "ByteLevel"]:
-            tokenizer.pre_tokenizer = tokenizer.pre_tokenizer[1]
 
 
 def _read_template(config_path: Path, config: dict[str, Any]) -> TemplateSource | None:
