@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from benchmarks.errors import BenchmarkError
 from pagewarden_engine.checkpoint.config import read_model_config
 from pagewarden_engine.checkpoint.shards import INDEX_FILE
-from pagewarden_engine.model.decoder import parameter_shapes
+from pagewarden_engine.model.parameters import parameter_shapes
 
 SHAPES = {
     "llama-3-8b": {

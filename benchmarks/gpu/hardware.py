@@ -7,7 +7,7 @@ import time
 import torch
 
 from pagewarden_engine.checkpoint.config import ModelConfig
-from pagewarden_engine.model.decoder import parameter_shapes
+from pagewarden_engine.model.parameters import parameter_shapes
 from pagewarden_engine.model.weights import EMBEDDING
 
 _COPY_BYTES = {"cuda": 2**31, "cpu": 2**27}  # far more than the caches hold

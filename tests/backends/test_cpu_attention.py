@@ -19,13 +19,15 @@ FLOAT16_MAX = 65504
 class Attention:
     """One layer over shuffled pages, every slot of which starts as NaN."""
 
-    def __init__(self, instruction_set, heads, kv_heads, head_dim, page_size=16, threads=2):
+    def __init__(
+        self, instruction_set, heads, kv_heads, head_dim, page_size=16, threads=2, window=None
+    ):
         self.backend = CpuBackend(threads, instruction_set)
         self.random = np.random.default_rng(0)
         self.width = (heads + 2 * kv_heads) * head_dim
         angles = torch.outer(torch.arange(1024.0), 0.8 ** torch.arange(head_dim // 2))
         rotary = Rotary(angles.cos(), angles.sin())
-        self.spec = AttentionSpec(1, heads, kv_heads, head_dim, head_dim**-0.5, rotary)
+        self.spec = AttentionSpec(1, heads, kv_heads, head_dim, head_dim**-0.5, rotary, window)
         self.attend = self.backend.attention(self.spec)
 
         self.page_size = page_size
@@ -80,6 +82,7 @@ class Attention:
 
         scores = rotate(queries).double() @ cached(rotate(keys)).mT * spec.scale
         scores += torch.full((count, count), -torch.inf).triu(1)
+        scores += torch.full((count, count), -torch.inf).tril(-(spec.window or count))
         return (scores.softmax(-1) @ cached(values)).transpose(0, 1).flatten(1).numpy()
 
 
@@ -125,6 +128,31 @@ def test_bits_ignore_chunks_batch_threads_and_pages(instruction_set, shape):
         attention = Attention(instruction_set, *shape, page_size, threads)
         output = attention.in_chunks([qkv, *company], sizes)[0]
         assert output.tobytes() == expected.tobytes(), (page_size, threads, sizes)
+
+
+@pytest.mark.parametrize("window", [1, 2, 17, 128, 129, 200])
+def test_a_window_matches_dense_attention_with_the_same_bits_always(instruction_set, window):
+    whole = Attention(instruction_set, 6, 2, 22, threads=1, window=window)
+    qkv, other = whole.noise(CONTEXT), whole.noise(140)
+    [expected] = whole.in_chunks([qkv], [CONTEXT])
+    np.testing.assert_allclose(expected, whole.expected(qkv), atol=2e-5)
+    for page_size, threads, company, sizes in [
+        (16, 2, [], [1]),
+        (16, 3, [], [3, 4]),
+        (16, 2, [other], [33, 1, 4, 127, 2]),
+        (5, 2, [other], [1, 9, 2]),
+    ]:
+        attention = Attention(instruction_set, 6, 2, 22, page_size, threads, window)
+        output = attention.in_chunks([qkv, *company], sizes)[0]
+        assert output.tobytes() == expected.tobytes(), (page_size, threads, sizes)
+
+
+def test_nan_stays_within_the_window(instruction_set):
+    attention = Attention(instruction_set, 1, 1, 16, window=10)
+    qkv = attention.noise(40)
+    qkv[21, 16:] = np.nan  # its key and value
+    [output] = attention.step([(0, 0, qkv)])
+    assert np.isnan(output).any(axis=1).nonzero()[0].tolist() == list(range(21, 31))
 
 
 def test_a_span_reads_pages_that_another_wrote(instruction_set):

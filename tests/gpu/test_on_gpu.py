@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from pagewarden_engine.backends.cuda.device import CaptureError, find_gpu
 from pagewarden_engine.backends.cuda.graphs import DecodeGraphs
 from pagewarden_engine.checkpoint.config import read_model_config
-from pagewarden_engine.model.decoder import parameter_shapes
+from pagewarden_engine.model.parameters import parameter_shapes
 from pagewarden_engine.options import RequestSpec, SamplingOptions
 from tests.gpu.engine_harness import (
     assemble_on,

@@ -13,6 +13,7 @@ from pagewarden_engine.errors import StartupError
 from pagewarden_engine.worker import gpu_choice
 from tests.gpu.engine_harness import assemble_on, require_attention, worker_config
 from tests.gpu.stand_in_gpu import StandInGpu
+from tests.support.families import write_family
 
 
 def plant(monkeypatch, fault, module=triton_attention):
@@ -66,7 +67,7 @@ class RoundingBackend(ReferenceBackend):
 
     def __init__(self):
         super().__init__("cpu", torch.bfloat16)
-        for name in ("add_norm", "linear", "gated_linear", "attention"):
+        for name in ("add_norm", "head_norm", "linear", "gated_linear", "attention"):
             setattr(self, name, self._rounding(getattr(self, name)))
 
     @staticmethod
@@ -83,9 +84,11 @@ class NoGraphs(StandInGpu):
         raise CaptureError
 
 
-def test_bfloat16_rounding_passes_with_room_to_spare(tiny_model, monkeypatch):
-    monkeypatch.setattr("pagewarden_engine.backends.cuda.self_check.TOLERANCE", TOLERANCE / 3)
-    model = replace(worker_config(tiny_model).model, heads=8, kv_heads=2, head_dim=128)
+@pytest.mark.parametrize(("family", "room"), [("llama3", 3), ("qwen2", 2), ("gemma3", 2)])
+def test_bfloat16_rounding_passes_with_room_to_spare(tmp_path, monkeypatch, family, room):
+    monkeypatch.setattr("pagewarden_engine.backends.cuda.self_check.TOLERANCE", TOLERANCE / room)
+    model = worker_config(write_family(tmp_path, family)).model
+    model = replace(model, heads=8, kv_heads=2, head_dim=128)
     assert find_mismatch(NoGraphs(), RoundingBackend(), model, torch.bfloat16, 16, 8192) is None
 
 

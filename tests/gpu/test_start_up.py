@@ -61,7 +61,8 @@ def test_auto_computes_in_16_bits(tiny_model, stored, expected):
 @pytest.fixture
 def llama_8b(tiny_model):
     config = worker_config(tiny_model, max_context=8192)
-    shape = {"layers": 32, "heads": 32, "kv_heads": 8, "head_dim": 128, "vocab_size": 128256}
+    shape = {"heads": 32, "kv_heads": 8, "head_dim": 128, "vocab_size": 128256}
+    shape["design"] = replace(config.model.design, layers=config.model.design.layers[:1] * 32)
     model = replace(config.model, hidden_size=4096, intermediate_size=14336, **shape)
     return replace(config, model=model)
 

@@ -56,19 +56,20 @@ int main(int, char** arguments) {
     }
   };
 
-  if (operation == "linear" || operation == "gated") {
+  if (operation == "linear" || operation == "silu" || operation == "gelu") {
     const auto type = WeightType(next());
     const Index outputs = next(), inputs = next();
     const Weights weights = read_weights(type, outputs, inputs);
     PackedMatrix matrix;
-    if (operation == "gated") {
+    if (operation != "linear") {
       const Weights up = read_weights(type, outputs, inputs);
       matrix = pack(device, weights, &up, {});
     } else {
       matrix = pack(device, weights, nullptr, read<float>(1, outputs));
     }
-    in_chunks(read<float>(rows, inputs), outputs,
-              [&](Index, auto x, auto out) { multiply(device, matrix, x, out); });
+    in_chunks(read<float>(rows, inputs), outputs, [&](Index, auto x, auto out) {
+      multiply(device, matrix, x, out, operation == "gelu");
+    });
   } else if (operation == "norm") {
     const Index width = next();
     const auto weight = read<float>(1, width);
@@ -77,10 +78,11 @@ int main(int, char** arguments) {
     });
   } else {
     const Index heads = next(), kv_heads = next(), dim = next(), page_size = next();
+    const Index window = next();
     const Pool pool(1, divide_up(rows, page_size), page_size, kv_heads, dim);
     const auto pages = read<std::int32_t>(1, pool.pages);
     const auto cos = read<float>(rows, dim / 2), sin = read<float>(rows, dim / 2);
-    const AttentionSpec spec{0, heads, kv_heads, dim, 0.25f, cos, sin};
+    const AttentionSpec spec{0, heads, kv_heads, dim, window, 0.25f, cos, sin};
     in_chunks(read<float>(rows, (heads + 2 * kv_heads) * dim), heads * dim,
               [&](Index first, auto qkv, auto out) {
                 const std::int32_t start = first, length = qkv.rows;

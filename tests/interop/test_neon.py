@@ -81,7 +81,10 @@ def test_products(run, dtype):
     product = x.double() @ weight.T
     np.testing.assert_allclose(run("linear", sizes, [*first, bias], x), product + bias, atol=1e-5)
     gated = functional.silu(product) * (x.double() @ up.T)
-    np.testing.assert_allclose(run("gated", sizes, first + second, x), gated, atol=2e-5)
+    np.testing.assert_allclose(run("silu", sizes, first + second, x), gated, atol=2e-5)
+    if dtype == torch.bfloat16:
+        gated = functional.gelu(product, approximate="tanh") * (x.double() @ up.T)
+        np.testing.assert_allclose(run("gelu", sizes, first + second, x), gated, atol=2e-5)
 
 
 def test_norm(run):
@@ -91,9 +94,9 @@ def test_norm(run):
 
 
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "head_dim", "page_size"), [(3, 1, 32, 16), (2, 2, 6, 5)]
+    ("heads", "kv_heads", "head_dim", "page_size", "window"), [(3, 1, 32, 16, 140), (2, 2, 6, 5, 9)]
 )
-def test_attention(run, heads, kv_heads, head_dim, page_size):
+def test_attention(run, heads, kv_heads, head_dim, page_size, window):
     tokens = 140  # into a second key tile
     pages = np.random.default_rng(0).permutation(-(-tokens // page_size)).astype(np.int32)
     angles, qkv = noise(tokens, head_dim // 2), noise(tokens, (heads + 2 * kv_heads) * head_dim)
@@ -101,9 +104,9 @@ def test_attention(run, heads, kv_heads, head_dim, page_size):
     reference = ReferenceBackend()
     reference.allocate_pool(PoolShape(1, len(pages), page_size, kv_heads, head_dim))
     layout = StepLayout(*map(np.int32, ([0] * tokens, [0], [tokens], [pages], [])))
-    attend = reference.attention(AttentionSpec(0, heads, kv_heads, head_dim, 0.25, rotary))
+    attend = reference.attention(AttentionSpec(0, heads, kv_heads, head_dim, 0.25, rotary, window))
 
-    sizes = [heads, kv_heads, head_dim, page_size]
+    sizes = [heads, kv_heads, head_dim, page_size, window]
     actual = run("attention", sizes, [pages, rotary.cos, rotary.sin], qkv)
 
     np.testing.assert_allclose(actual, attend(qkv, reference.prepare(layout)), atol=2e-3)

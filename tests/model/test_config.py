@@ -23,6 +23,7 @@ MINIMAL = {
     "num_hidden_layers": 2,
     "num_attention_heads": 4,
 }
+QWEN = {"model_type": "qwen3", "num_key_value_heads": 2}
 
 
 def model_config(folder, **changes):
@@ -50,16 +51,35 @@ def test_a_new_config(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gpt2"}, 'model_type is "gpt2"'),
+        ({"model_type": "gpt2"}, 'model_type is "gpt2".*llama, mistral'),
         ({"model_type": "a\nb" * 1000}, "model_type"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config.*awq"),
+        ({"quantization_config": {"load_in_4bit": True}}, "load_in_4bit.*bfloat16"),
+        ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "own.Model.*remote code"),
+        ({"model_type": "qwen2", "architectures": ["Qwen2Model"]}, "only Qwen2ForCausalLM"),
+        ({"num_hidden_layers": 2**31 - 1}, "num_hidden_layers.*1024"),
+        (QWEN | {"layer_types": ["linear_attention"] * 2}, "layer_types.*linear_attention"),
+        (QWEN | {"layer_types": ["full_attention"]}, "layer_types.*must be 2"),
+        (QWEN | {"model_type": "qwen3_moe", "mlp_only_layers": 1}, "mlp_only_layers"),
+        (QWEN | {"model_type": "mixtral", "num_experts_per_tok": 9}, "per_tok is 9.* to 8"),
+        (QWEN | {"model_type": "mistral", "sliding_window": 0}, "sliding_window is 0"),
+        ({"model_type": "gemma3_text", "final_logit_softcapping": 30}, "final_logit_softcapping"),
+        ({"model_type": "gemma3_text", "rope_parameters": {"factor": 2}}, "full_attention"),
+        (
+            {"model_type": "gemma3", "text_config": {"use_bidirectional_attention": True}},
+            "text_config.use_bidirectional_attention",
+        ),
+        ({"rope_theta": 1}, "rope_theta is 1"),
         ({"hidden_act": "gelu"}, "hidden_act.*gelu"),
         ({"mlp_bias": True}, "mlp_bias"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "rope_scaling.type.*dynamic"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "rope_parameters.rope_type.*yarn"),
+        (
+            {"rope_parameters": {"rope_type": "longrope"}},
+            "rope_parameters.rope_type.*longrope.*yarn",
+        ),
         ({"rope_parameters": {"full_attention": {}}}, "rope_parameters.full_attention"),
         ({"rope_scaling": {"type": "linear"}}, "rope_scaling.factor is missing"),
         ({"rope_scaling": "linear"}, "rope_scaling.*must be an object"),

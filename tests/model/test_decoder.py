@@ -1,86 +1,26 @@
 """The decoder on the reference back end, against transformers."""
 
-import json
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from safetensors.torch import load_file
 
-from pagewarden_engine.backends.interface import PoolShape, StepLayout
-from pagewarden_engine.backends.reference import ReferenceBackend
-from pagewarden_engine.checkpoint.config import read_model_config
+from pagewarden_engine.backends.interface import StepLayout
 from pagewarden_engine.errors import StartupError
-from pagewarden_engine.model.decoder import load_decoder
-from tests.support.checkpoints import TOKENIZER_SIZE, write_tiny_checkpoint
-
-PAGE_SIZE = 16
-PAGES = 128
-LLAMA3 = {
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 256,
-}
-
-
-def load(folder, *, dtype="auto", pool_dtype=torch.float32, on_progress=lambda *_: None):
-    config = read_model_config(folder)
-    backend = ReferenceBackend(pool_dtype=pool_dtype)
-    decoder = load_decoder(
-        folder,
-        config,
-        backend,
-        dtype=dtype,
-        max_context=config.context_window,
-        on_progress=on_progress,
-    )
-    backend.allocate_pool(
-        PoolShape(config.layers, PAGES, PAGE_SIZE, config.kv_heads, config.head_dim)
-    )
-    return backend, decoder
-
-
-def random_tokens(count, seed=0):
-    return np.random.default_rng(seed).integers(TOKENIZER_SIZE, size=count, dtype=np.int32)
-
-
-def our_logits(folder, tokens, **options):
-    backend, decoder = load(folder, **options)
-    layout = StepLayout(
-        tokens,
-        starts=np.int32([0]),
-        lengths=np.int32([len(tokens)]),
-        page_tables=np.int32([range(PAGES)]),
-        logit_rows=np.arange(len(tokens), dtype=np.int32),
-    )
-    return decoder.forward(backend.prepare(layout))
-
-
-@torch.no_grad()
-def their_logits(folder, tokens, rounded_to=torch.float32):
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    for parameter in model.parameters():
-        parameter.copy_(parameter.to(rounded_to))
-    return model(torch.tensor(tokens[None]).long()).logits[0]
-
-
-def assert_close(actual, expected, tolerance=1e-3):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance)
-
-
-def edit_config(folder, **changes):
-    path = folder / "config.json"
-    config = json.loads(path.read_text()) | changes
-    path.write_text(json.dumps({key: value for key, value in config.items() if value is not None}))
-
-
-def edit_tensors(folder, changes):
-    path = folder / "model.safetensors"
-    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()} | changes
-    save_file({name: tensor for name, tensor in tensors.items() if tensor is not None}, path)
+from tests.model.harness import (
+    PAGES,
+    assert_close,
+    edit_config,
+    edit_tensors,
+    load,
+    our_logits,
+    random_tokens,
+    their_logits,
+)
+from tests.support.checkpoints import write_tiny_checkpoint
+from tests.support.families import LLAMA3_ROPE, YARN_ROPE
 
 
 @pytest.mark.parametrize(
@@ -115,10 +55,22 @@ def test_weights_are_converted(tmp_path, dtype):
         {},
         {"rope_theta": 500_000},
         {"rope_theta": 5e4, "rope_scaling": {"type": "linear", "factor": 4.0}},
-        {"rope_theta": 5e4, "rope_scaling": {"rope_type": "llama3", **LLAMA3}},
+        {"rope_theta": 5e4, "rope_scaling": {"rope_type": "llama3", **LLAMA3_ROPE}},
         {"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}},
         {"rope_parameters": {"rope_type": "linear", "rope_theta": 5e4, "factor": 3.0}},
-        {"rope_parameters": {"rope_type": "llama3", "rope_theta": 5e4, **LLAMA3}},
+        {"rope_parameters": {"rope_type": "llama3", "rope_theta": 5e4, **LLAMA3_ROPE}},
+        {"rope_theta": 5e4, "rope_scaling": {"type": "yarn", **YARN_ROPE}},
+        {"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e6, "factor": 2.0}},
+        {
+            "rope_scaling": {
+                "rope_type": "yarn",
+                "attention_factor": 0.8,
+                "beta_fast": 8,
+                **YARN_ROPE,
+            }
+        },
+        {"rope_scaling": {"type": "yarn", "mscale": 2.0, "mscale_all_dim": 0.5, **YARN_ROPE}},
+        {"rope_scaling": {"type": "yarn", "truncate": False, "beta_slow": 2, **YARN_ROPE}},
         {
             "rope_parameters": {"rope_type": "default", "rope_theta": 5e5},
             "rope_scaling": {"type": "linear", "factor": 2.0},
@@ -212,7 +164,7 @@ def test_wrong_tensors_are_refused(tmp_path, changes, message):
     [
         ({"tie_word_embeddings": True}, "lm_head.weight differs"),
         ({"num_hidden_layers": 1}, "model.layers.1.* and 8 more"),
-        ({"num_hidden_layers": 2**31 - 1}, "lacks the tensor model.layers.2"),
+        ({"num_hidden_layers": 1000}, "lacks the tensor model.layers.2"),
     ],
 )
 def test_a_config_that_contradicts_the_weights_is_refused(tmp_path, changes, message):

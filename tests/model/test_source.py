@@ -13,6 +13,7 @@ from pagewarden_engine.checkpoint.source import locate
 from pagewarden_engine.errors import StartupError
 
 MODEL = "owner/tiny"
+TOKEN = "made-up-token"
 COMMIT = "c" * 40
 INDEX = "model.safetensors.index.json"
 CONFIG = {
@@ -51,7 +52,7 @@ class HubHandler(BaseHTTPRequestHandler):
                 return
             files = [{"rfilename": name} for name in hub.files]
             self.reply(200, json.dumps({"id": MODEL, "sha": COMMIT, "siblings": files}).encode())
-        elif hub.gated:
+        elif hub.gated and self.headers["Authorization"] != f"Bearer {TOKEN}":
             self.reply(403, headers={"X-Error-Code": "GatedRepo"})
         else:
             name = path.split("/", 5)[5]
@@ -151,6 +152,13 @@ def test_what_the_hub_refuses(hub):
     assert_refused("no revision 'v2'", MODEL, "v2")
     hub.gated = True
     assert_refused("gated.*HF_TOKEN")
+
+
+def test_a_token_opens_a_gated_model(hub, monkeypatch):
+    hub.gated = True
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", False)
+    assert (find() / "a.safetensors").exists()
 
 
 def test_hub_models_that_lack_files(hub):

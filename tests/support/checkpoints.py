@@ -4,7 +4,7 @@ from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import GenerationConfig, LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedTokenizerFast
 from transformers.utils import logging
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -52,19 +52,19 @@ _TOKENIZERS = {"byte_level": _byte_level_tokenizer}
 
 
 @torch.no_grad()
-def _randomize(model, seed):
+def randomize(model, seed):
     """Keeps activations near unit size. transformers' own start gives almost uniform logits."""
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
         if "norm" in name:
-            parameter.copy_(1 + 0.2 * noise)
+            parameter.add_(0.2 * noise)  # from 1, or from 0 in Gemma
         elif name.endswith("bias"):
             parameter.copy_(0.3 * noise)
         else:
             # Sharper attention makes position matter, and a louder head makes tokens differ.
             loud = any(part in name for part in ("q_proj", "o_proj", "embed_tokens", "lm_head"))
-            parameter.copy_((2 if loud else 1) * noise / parameter.shape[1] ** 0.5)
+            parameter.copy_((2 if loud else 1) * noise / parameter.shape[-1] ** 0.5)
 
 
 def write_tiny_checkpoint(
@@ -74,11 +74,12 @@ def write_tiny_checkpoint(
     dtype=torch.bfloat16,
     max_shard_size=None,
     tokenizer="byte_level",
+    model_type="llama",
     **config_overrides,
 ) -> Path:
-    """Writes a two-layer Llama with its tokenizer and chat template, and returns the folder.
+    """Writes a two-layer model with its tokenizer and chat template, and returns the folder.
 
-    The overrides go to LlamaConfig. A vocab_size above TOKENIZER_SIZE gives a head that is wider
+    The overrides go to its config. A vocab_size above TOKENIZER_SIZE gives a head that is wider
     than the tokenizer.
     """
     folder = Path(folder)
@@ -94,9 +95,9 @@ def write_tiny_checkpoint(
         "bos_token_id": 1,
         "eos_token_id": EOS_ID,
     }
-    config = LlamaConfig(**settings | config_overrides)
-    model = LlamaForCausalLM(config)
-    _randomize(model, seed)
+    config = AutoConfig.for_model(model_type, **settings | config_overrides)
+    model = AutoModelForCausalLM.from_config(config)
+    randomize(model, seed)
     model.to(getattr(torch, dtype) if isinstance(dtype, str) else dtype)
     model.generation_config = GenerationConfig(
         bos_token_id=config.bos_token_id, eos_token_id=config.eos_token_id

@@ -1,12 +1,14 @@
 """What a device must provide for the model to run on it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+
+from pagewarden_engine.checkpoint.design import Activation, Experts
 
 Rows = TypeVar("Rows")  # activations, [tokens, width], in a type of the back end's choice
 Batch = TypeVar("Batch")  # a StepLayout, in the form that the back end's kernels read
@@ -66,20 +68,34 @@ class Backend(Protocol[Rows, Batch]):
         """Whether a row's bits are independent of its batch, its chunk and the thread count."""
 
     def vocabulary(
-        self, embedding: torch.Tensor, head: torch.Tensor | None
+        self, embedding: torch.Tensor, head: torch.Tensor | None, scale: float = 1.0
     ) -> tuple[Callable[[Batch], Rows], Callable[[Rows, Batch], torch.Tensor]]:
         """Returns embed(batch) and logits(rows, batch). With no head, it is the embedding.
 
+        The scale multiplies what embed returns.
         The logits are float32, [outputs, vocabulary], for the layout's logit_rows only.
         """
 
     def add_norm(self, weight: torch.Tensor, eps: float) -> Callable[[Rows, Rows | None], Rows]:
         """Returns f(residual, update), which adds in place and returns the sum's RMS norm."""
 
+    def head_norm(self, gains: torch.Tensor, eps: float) -> Callable[[Rows], Rows]:
+        """Returns f(qkv), which replaces each leading head with its RMS norm, in place.
+
+        The gains are [query and key heads, head_dim].
+        """
+
     def linear(self, weight: torch.Tensor, bias: torch.Tensor | None) -> Callable[[Rows], Rows]: ...
 
-    def gated_linear(self, gate: torch.Tensor, up: torch.Tensor) -> Callable[[Rows], Rows]:
-        """Returns f(x) = silu(x @ gate.T) * (x @ up.T)."""
+    def gated_linear(
+        self, gate: torch.Tensor, up: torch.Tensor, activation: Activation = "silu"
+    ) -> Callable[[Rows], Rows]:
+        """Returns f(x) = activation(x @ gate.T) * (x @ up.T)."""
+
+    def mixture(
+        self, router: torch.Tensor, mlps: Sequence[Callable[[Rows], Rows]], experts: Experts
+    ) -> Callable[[Rows], Rows]:
+        """Returns f(x): for each row, the sum of its experts' MLPs, each times its share."""
 
     def attention(self, spec: AttentionSpec) -> Callable[[Rows, Batch], Rows]:
         """Returns f(qkv, batch): RoPE, the write to the pool, then causal attention over the pool.

@@ -1,13 +1,16 @@
 """Every operation in plain torch and float32: slow, and the standard for the other back ends."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from pagewarden_engine.backends.interface import AttentionSpec, PoolShape, StepLayout
+from pagewarden_engine.backends.mixture import mix
+from pagewarden_engine.checkpoint.design import Activation, Experts
 
 _QUERY_TILE = 128  # queries attended at once, which bounds the scores' memory
 _WEIGHT_TILE = 4096  # a matrix's rows widened to float32 at once
@@ -42,13 +45,13 @@ class ReferenceBackend:
         return False  # torch picks a matmul's order of summation by its shape
 
     def vocabulary(
-        self, embedding: Tensor, head: Tensor | None
+        self, embedding: Tensor, head: Tensor | None, scale: float = 1.0
     ) -> tuple[Callable[[ReferenceBatch], Tensor], Callable[[Tensor, ReferenceBatch], Tensor]]:
         table = self._own(embedding)
         output = table if head is None else self._own(head)
 
         def embed(batch: ReferenceBatch) -> Tensor:
-            return table[batch.tokens].float()
+            return table[batch.tokens].float() * scale
 
         def logits(rows: Tensor, batch: ReferenceBatch) -> Tensor:
             return _project(rows[batch.logit_rows], output)
@@ -61,7 +64,17 @@ class ReferenceBackend:
         def apply(residual: Tensor, update: Tensor | None) -> Tensor:
             if update is not None:
                 residual += update
-            return residual * torch.rsqrt(residual.square().mean(-1, keepdim=True) + eps) * gain
+            return _normalize(residual, eps) * gain
+
+        return apply
+
+    def head_norm(self, gains: Tensor, eps: float) -> Callable[[Tensor], Tensor]:
+        gain = self._own(gains).float()
+
+        def apply(qkv: Tensor) -> Tensor:
+            heads = torch.unflatten(qkv[:, : gain.numel()], 1, gain.shape)
+            heads.copy_(_normalize(heads, eps) * gain)
+            return qkv
 
         return apply
 
@@ -72,9 +85,18 @@ class ReferenceBackend:
         offset = self._own(bias).float()
         return lambda rows: _project(rows, matrix) + offset
 
-    def gated_linear(self, gate: Tensor, up: Tensor) -> Callable[[Tensor], Tensor]:
+    def gated_linear(
+        self, gate: Tensor, up: Tensor, activation: Activation = "silu"
+    ) -> Callable[[Tensor], Tensor]:
         to_gate, to_up = self.linear(gate, None), self.linear(up, None)
+        if activation == "gelu_tanh":
+            return lambda rows: functional.gelu(to_gate(rows), approximate="tanh") * to_up(rows)
         return lambda rows: functional.silu(to_gate(rows)) * to_up(rows)
+
+    def mixture(
+        self, router: Tensor, mlps: Sequence[Callable[[Tensor], Tensor]], experts: Experts
+    ) -> Callable[[Tensor], Tensor]:
+        return partial(mix, self._own(router), mlps, experts)
 
     def attention(self, spec: AttentionSpec) -> Callable[[Tensor, ReferenceBatch], Tensor]:
         def apply(qkv: Tensor, batch: ReferenceBatch) -> Tensor:
@@ -131,6 +153,10 @@ class ReferenceBackend:
 
     def _own(self, weight: Tensor) -> Tensor:
         return weight.to(self._device, copy=True)
+
+
+def _normalize(rows: Tensor, eps: float) -> Tensor:
+    return rows * torch.rsqrt(rows.square().mean(-1, keepdim=True) + eps)
 
 
 def _project(rows: Tensor, matrix: Tensor) -> Tensor:

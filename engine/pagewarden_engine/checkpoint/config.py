@@ -3,43 +3,31 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from pagewarden_engine.checkpoint.design import MOST_LAYERS, Design
+from pagewarden_engine.checkpoint.families import FAMILIES
+from pagewarden_engine.checkpoint.families.family import Family
 from pagewarden_engine.checkpoint.fields import Fields
 from pagewarden_engine.checkpoint.json_files import read_json
-
-
-@dataclass(frozen=True, slots=True)
-class LinearScaling:
-    factor: float
-
-
-@dataclass(frozen=True, slots=True)
-class Llama3Scaling:
-    factor: float
-    low_frequency_factor: float
-    high_frequency_factor: float
-    original_context: int
-
-
-RopeScaling = LinearScaling | Llama3Scaling
 
 
 @dataclass(frozen=True, slots=True)
 class ModelConfig:
     vocab_size: int  # the head's width, which may exceed the tokenizer's size
     context_window: int
-    layers: int
     hidden_size: int
     intermediate_size: int
     heads: int
     kv_heads: int
     head_dim: int
     norm_eps: float
-    rope_theta: float
-    rope_scaling: RopeScaling | None
-    attention_bias: bool
+    design: Design
     tied_head: bool
     dtype: str  # as declared; each tensor's own type is in the weight files
     eos_ids: frozenset[int]
+
+    @property
+    def layers(self) -> int:
+        return len(self.design.layers)
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,14 +45,13 @@ class GenerationDefaults:
 def read_model_config(folder: Path) -> ModelConfig:
     """Refuses, by name, any setting that asks for arithmetic which the decoder does not do."""
     path = folder / "config.json"
-    fields = Fields(path, read_json(path))
-    _check_supported(fields)
+    whole = Fields(path, read_json(path))
+    family = _find_family(whole)
+    fields = whole.section(family.text_section) if family.text_section else whole
+    fields = fields.over(family.defaults)
 
-    def size(name: str) -> int:
-        return fields.required(name, fields.integer(name))
-
-    hidden_size = size("hidden_size")
-    heads = size("num_attention_heads")
+    hidden_size = fields.size("hidden_size")
+    heads = fields.size("num_attention_heads")
     kv_heads = fields.integer("num_key_value_heads") or heads
     if heads % kv_heads:
         raise fields.refusal("num_key_value_heads", f"must divide num_attention_heads ({heads})")
@@ -72,76 +59,43 @@ def read_model_config(folder: Path) -> ModelConfig:
     if head_dim % 2 or not head_dim:
         raise fields.refusal("head_dim", f"RoPE needs heads of an even size, not {head_dim}")
 
-    vocab_size = size("vocab_size")
-    eos_ids = fields.token_ids("eos_token_id")
-    if any(token >= vocab_size for token in eos_ids):
-        raise fields.refusal("eos_token_id", f"must be below vocab_size ({vocab_size})")
-
-    # Where a file has both spellings, transformers takes the older one.
-    rope = fields.section("rope_scaling" if fields.get("rope_scaling") else "rope_parameters")
-    for place in (fields, rope):
-        if place.positive("partial_rotary_factor") not in (None, 1):
-            raise place.refusal("partial_rotary_factor", "only 1 is supported")
-    context_window = fields.integer("max_position_embeddings") or 2048
+    vocab_size = fields.size("vocab_size")
+    for place in (whole, fields):
+        if any(token >= vocab_size for token in place.token_ids("eos_token_id")):
+            raise place.refusal("eos_token_id", f"must be below vocab_size ({vocab_size})")
 
     return ModelConfig(
         vocab_size=vocab_size,
-        context_window=context_window,
-        layers=size("num_hidden_layers"),
+        context_window=fields.size("max_position_embeddings"),
         hidden_size=hidden_size,
-        intermediate_size=size("intermediate_size"),
+        intermediate_size=fields.size("intermediate_size"),
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
         norm_eps=fields.positive("rms_norm_eps") or 1e-6,
-        rope_theta=rope.positive("rope_theta") or fields.positive("rope_theta") or 10_000.0,
-        rope_scaling=_read_rope_scaling(fields, rope, context_window),
-        attention_bias=fields.flag("attention_bias") or False,
-        tied_head=fields.flag("tie_word_embeddings") or False,
-        dtype=fields.text("dtype") or fields.text("torch_dtype") or "float32",
-        eos_ids=eos_ids,
+        design=family.read_design(fields, fields.size("num_hidden_layers", MOST_LAYERS)),
+        tied_head=whole.over(family.defaults).flag("tie_word_embeddings") or False,
+        dtype=whole.text("dtype") or whole.text("torch_dtype") or "float32",
+        eos_ids=whole.token_ids("eos_token_id") | fields.token_ids("eos_token_id"),
     )
 
 
-def _check_supported(fields: Fields) -> None:
-    if fields.text("model_type") != "llama":
-        raise fields.refusal("model_type", 'only "llama" models are supported')
-    # The earliest conversions spell it LLaMAForCausalLM.
-    if fields.get("architectures") not in (None, [], ["LlamaForCausalLM"], ["LLaMAForCausalLM"]):
-        raise fields.refusal("architectures", "only LlamaForCausalLM is supported")
-    if fields.get("quantization_config"):
+def _find_family(fields: Fields) -> Family:
+    if fields.get("auto_map"):
         raise fields.refusal(
-            "quantization_config", "only bfloat16, float16 and float32 weights are supported"
+            "auto_map", "remote code is never run. Choose a model that transformers has built in"
         )
-    if fields.text("hidden_act") not in (None, "silu", "swish"):
-        raise fields.refusal("hidden_act", 'only "silu" is supported')
-    if fields.flag("mlp_bias"):
-        raise fields.refusal("mlp_bias", "only an MLP without biases is supported")
-
-
-def _read_rope_scaling(fields: Fields, rope: Fields, context_window: int) -> RopeScaling | None:
-    def factor(name: str) -> float:
-        return rope.required(name, rope.positive(name))
-
-    for name, value in rope.values.items():
-        if isinstance(value, dict) and name.isidentifier():
-            raise rope.refusal(name, "all layers must have the same RoPE")
-
-    key = "type" if rope.get("rope_type") is None else "rope_type"
-    match rope.text(key):
-        case None | "default":
-            return None
-        case "linear":
-            return LinearScaling(factor("factor"))
-        case "llama3":
-            low, high = factor("low_freq_factor"), factor("high_freq_factor")
-            if high < low:
-                raise rope.refusal("high_freq_factor", f"must be at least low_freq_factor ({low})")
-            original = "original_max_position_embeddings"
-            context = fields.integer(original) or rope.integer(original) or context_window
-            return Llama3Scaling(factor("factor"), low, high, context)
-        case _:
-            raise rope.refusal(key, "only default, linear and llama3 RoPE are supported")
+    family = FAMILIES.get(fields.text("model_type") or "")
+    if family is None:
+        raise fields.refusal("model_type", f"only these are supported: {', '.join(FAMILIES)}")
+    if fields.get("architectures") not in (None, [], *([name] for name in family.architectures)):
+        raise fields.refusal("architectures", f"only {family.architectures[0]} is supported")
+    name = "quantization_config"
+    if fields.get(name):
+        settings = fields.section(name)
+        place, name = (settings, "quant_method") if settings.get("quant_method") else (fields, name)
+        raise place.refusal(name, "only bfloat16, float16 and float32 weights are supported")
+    return family
 
 
 def read_generation_config(folder: Path) -> GenerationDefaults:

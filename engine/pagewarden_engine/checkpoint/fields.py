@@ -32,6 +32,10 @@ class Fields:
     def get(self, name: str) -> Any:
         return self.values.get(name)
 
+    def over(self, defaults: Mapping[str, Any]) -> "Fields":
+        """Fills in the fields that are absent. One that is null stays so."""
+        return Fields(self.path, {**defaults, **self.values}, self.prefix)
+
     def refusal(self, name: str, problem: str) -> StartupError:
         value = self.get(name)
         found = "missing" if value is None else quote(value)
@@ -42,11 +46,14 @@ class Fields:
             raise self.refusal(name, "the model needs it")
         return value
 
-    def integer(self, name: str, lowest: int = 1) -> int | None:
+    def integer(self, name: str, lowest: int = 1, highest: int = _LARGEST_INTEGER) -> int | None:
         value = self.get(name)
-        if value is None or (type(value) is int and lowest <= value <= _LARGEST_INTEGER):
+        if value is None or (type(value) is int and lowest <= value <= highest):
             return value
-        raise self.refusal(name, f"must be a whole number from {lowest} to {_LARGEST_INTEGER}")
+        raise self.refusal(name, f"must be a whole number from {lowest} to {highest}")
+
+    def size(self, name: str, highest: int = _LARGEST_INTEGER) -> int:
+        return self.required(name, self.integer(name, highest=highest))
 
     def number(self, name: str, lowest: float, highest: float) -> float | None:
         value = self.get(name)

@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 from pagewarden_engine.checkpoint.fields import quote
 from pagewarden_engine.checkpoint.shards import local_shards
 from pagewarden_engine.errors import StartupError
+from pagewarden_engine.model.tensor_names import Part, parameters_in
 
 Shape = tuple[int, ...]
 
@@ -27,15 +28,14 @@ _TARGET_TYPES = {
     "float16": torch.float16,
     "float32": torch.float32,
 }
-# Older versions of transformers saved these buffers, which follow from the config.
-_LEFTOVERS = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
 
 
 @dataclass(frozen=True, slots=True)
 class _Entry:
     path: Path
-    name: str
-    shape: Shape
+    name: str  # as stored
+    part: Part
+    shape: Shape  # of the part
     stored_type: str
 
     @property
@@ -47,7 +47,7 @@ class _Entry:
         # all that had been read would count as the process's memory until loading was over.
         with _open(self.path) as file:
             tensor: torch.Tensor = file.get_tensor(self.name)
-        return tensor
+        return tensor[self.part]
 
 
 class Weights:
@@ -102,16 +102,16 @@ def _list_tensors(folder: Path) -> dict[str, _Entry]:
     entries: dict[str, _Entry] = {}
     for path in local_shards(folder):
         with _open(path) as file:
-            for name in file.keys():  # noqa: SIM118 (not a dict)
-                if name.endswith(_LEFTOVERS):
-                    continue
-                if name in entries:
-                    raise StartupError(
-                        f"{folder} has the tensor {quote(name)} in both {entries[name].path.name} "
-                        f"and {path.name}. Are the shards from different checkpoints?"
-                    )
-                header = file.get_slice(name)
-                entries[name] = _Entry(path, name, tuple(header.get_shape()), header.get_dtype())
+            for stored in file.keys():  # noqa: SIM118 (not a dict)
+                header = file.get_slice(stored)
+                for name, shape, part in parameters_in(stored, tuple(header.get_shape())):
+                    if name in entries:
+                        raise StartupError(
+                            f"{folder} has the tensor {quote(name)} in both "
+                            f"{entries[name].path.name} and {path.name}. Are the shards from "
+                            "different checkpoints?"
+                        )
+                    entries[name] = _Entry(path, stored, part, shape, header.get_dtype())
     return entries
 
 
@@ -142,8 +142,8 @@ def _match(
     if found:
         more = f" and {len(found) - 1} more" if len(found) > 1 else ""
         raise StartupError(
-            f"{folder} has the tensor {quote(min(found))}{more}, which the model in config.json "
-            "has no place for."
+            f"{folder} has the tensor {quote(found[min(found)].name)}{more}, which the model in "
+            "config.json has no place for."
         )
     if spare_head and not (
         spare_head.stored_type in _STORED_TYPES

@@ -11,7 +11,8 @@ from pagewarden_engine.backends.cuda.device import CaptureError, Gpu
 from pagewarden_engine.backends.cuda.graphs import DecodeGraphs, GraphShape, bucket_sizes
 from pagewarden_engine.backends.interface import PoolShape, StepLayout
 from pagewarden_engine.errors import StartupError
-from pagewarden_engine.model.decoder import Decoder, load_decoder, parameter_shapes
+from pagewarden_engine.model.decoder import Decoder, load_decoder
+from pagewarden_engine.model.parameters import parameter_shapes
 from pagewarden_engine.sampling.sampler import Sampler
 from pagewarden_engine.worker.gpu_choice import Chosen, choose_backend, compute_type
 from pagewarden_engine.worker.messages import Ready, WorkerConfig
@@ -105,7 +106,7 @@ def _build_runner(
     limits: StepLimits,
     total_pages: int,
 ) -> tuple[Runner, tuple[str, ...]]:
-    """Allocates the pool and captures the graphs. Also returns a warning if capture failed."""
+    """Allocates the pool and captures the graphs. Also returns a warning if it has none."""
     model, backend, page_size = config.model, chosen.backend, limits.page_size
     # The last page is the spare one, which the ledger does not know of.
     backend.allocate_pool(
@@ -113,7 +114,9 @@ def _build_runner(
     )
     graphs = None
     warnings: tuple[str, ...] = ()
-    if chosen.attention != "reference":
+    if chosen.attention != "reference" and any(layer.experts for layer in model.design.layers):
+        warnings = ("Decoding slower, because CUDA graphs cannot capture a mixture of experts.",)
+    elif chosen.attention != "reference":
         buckets = bucket_sizes(limits.max_running)
         shape = GraphShape(buckets, page_size, limits.max_context, model.vocab_size, total_pages)
         try:

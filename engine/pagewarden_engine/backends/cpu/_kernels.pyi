@@ -37,9 +37,11 @@ def pack_int8(
 ) -> Matrix:
     """As `pack`. Each 32 inputs of an output share a scale, given as the bits of a bfloat16."""
 
-def multiply(matrix: Matrix, rows: _Floats, out: _Floats, /) -> None: ...
-def embed(matrix: Matrix, tokens: _Integers, out: _Floats, /) -> None:
-    """Sets out to weight[tokens]."""
+def multiply(matrix: Matrix, rows: _Floats, out: _Floats, gelu: bool = False, /) -> None:
+    """With `gelu`, a gated matrix applies GELU's tanh form in place of SiLU."""
+
+def embed(matrix: Matrix, scale: float, tokens: _Integers, out: _Floats, /) -> None:
+    """Sets out to weight[tokens] * scale."""
 
 def add_norm(
     device: Device,
@@ -50,6 +52,14 @@ def add_norm(
     out: _Floats,
     /,
 ) -> None: ...
+def norm_heads(device: Device, gains: _Floats, eps: float, qkv: _Floats, /) -> None:
+    """Replaces each leading head of a row with its RMS norm. The gains are [heads, head_dim]."""
+
+def route(
+    device: Device, logits: _Floats, renormalized: bool, picks: _Integers, shares: _Floats, /
+) -> None:
+    """Sets picks, [rows, experts a row], to the likeliest experts, and shares to their softmax."""
+
 def create_pool(
     layers: int, pages: int, page_size: int, kv_heads: int, head_dim: int, /
 ) -> Pool: ...
@@ -64,6 +74,7 @@ def attend(
     heads: int,
     kv_heads: int,
     head_dim: int,
+    window: int,
     scale: float,
     cos: _Floats,
     sin: _Floats,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from pagewarden_engine.backends.cpu import _kernels
 from pagewarden_engine.backends.cpu.quantization import quantize
 from pagewarden_engine.backends.interface import AttentionSpec, PoolShape, StepLayout
+from pagewarden_engine.checkpoint.design import Activation, Experts
 
 # numpy, because a token takes hundreds of operations and a tensor is slow to create.
 Rows = NDArray[np.float32]
@@ -48,13 +49,14 @@ class CpuBackend:
         self.instruction_set = instruction_sets()[0] if instruction_set is None else instruction_set
         self._device = _kernels.create_device(threads, self.instruction_set)
         self._pool: _kernels.Pool | None = None
+        self._replayable = True
 
     @property
     def reproducible(self) -> bool:
         return True
 
     def vocabulary(
-        self, embedding: torch.Tensor, head: torch.Tensor | None
+        self, embedding: torch.Tensor, head: torch.Tensor | None, scale: float = 1.0
     ) -> tuple[Callable[[CpuBatch], Rows], Callable[[Rows, CpuBatch], torch.Tensor]]:
         table = self._pack(embedding)
         width = embedding.shape[1]
@@ -62,7 +64,7 @@ class CpuBackend:
 
         def embed(batch: CpuBatch) -> Rows:
             out = np.empty((len(batch.tokens), width), np.float32)
-            _kernels.embed(table, batch.tokens, out)
+            _kernels.embed(table, scale, batch.tokens, out)
             return out
 
         def logits(rows: Rows, batch: CpuBatch) -> torch.Tensor:
@@ -82,19 +84,49 @@ class CpuBackend:
 
         return add_norm
 
+    def head_norm(self, gains: torch.Tensor, eps: float) -> Callable[[Rows], Rows]:
+        kernel = partial(_kernels.norm_heads, self._device, _floats(gains).copy(), eps)
+
+        def head_norm(qkv: Rows) -> Rows:
+            kernel(qkv)
+            return qkv
+
+        return head_norm
+
     def linear(self, weight: torch.Tensor, bias: torch.Tensor | None) -> Callable[[Rows], Rows]:
         return _product(self._pack(weight, bias=bias), len(weight))
 
-    def gated_linear(self, gate: torch.Tensor, up: torch.Tensor) -> Callable[[Rows], Rows]:
+    def gated_linear(
+        self, gate: torch.Tensor, up: torch.Tensor, activation: Activation = "silu"
+    ) -> Callable[[Rows], Rows]:
         if gate.dtype != up.dtype:
             raise ValueError(
                 f"gate and up must have the same type, not {gate.dtype} and {up.dtype}"
             )
-        return _product(self._pack(gate, up=up), len(gate))
+        return _product(self._pack(gate, up=up), len(gate), gelu=activation == "gelu_tanh")
+
+    def mixture(
+        self, router: torch.Tensor, mlps: Sequence[Callable[[Rows], Rows]], experts: Experts
+    ) -> Callable[[Rows], Rows]:
+        self._replayable = False  # each token runs other operations
+        # The router is small and decides close contests, so it is never quantized.
+        packed = _kernels.pack(self._device, "float32", _floats(router), None, None)
+        to_logits = _product(packed, experts.count)
+
+        def mix(rows: Rows) -> Rows:
+            picks = np.empty((len(rows), experts.per_token), np.int32)
+            shares = np.empty(picks.shape, np.float32)
+            _kernels.route(self._device, to_logits(rows), experts.renormalized, picks, shares)
+            total = np.zeros_like(rows)
+            # A row adds its experts in the order of their ids, whatever else is in the batch.
+            for expert in np.unique(picks).tolist():
+                members, ranks = (picks == expert).nonzero()
+                total[members] += mlps[expert](rows[members]) * shares[members, ranks, None]
+            return total
+
+        return mix
 
     def attention(self, spec: AttentionSpec) -> Callable[[Rows, CpuBatch], Rows]:
-        if spec.window is not None:
-            raise ValueError("the CPU kernels do not support sliding-window attention")
         width = spec.heads * spec.head_dim
         kernel = partial(
             _kernels.attend,
@@ -103,6 +135,7 @@ class CpuBackend:
             spec.heads,
             spec.kv_heads,
             spec.head_dim,
+            len(spec.rotary.cos) if spec.window is None else spec.window,
             spec.scale,
             # Views, so that the layers go on sharing one table.
             _floats(spec.rotary.cos),
@@ -140,6 +173,8 @@ class CpuBackend:
         That spares hundreds of calls from Python, during which all threads but one would wait.
         The logits of a lone token last only until the next call.
         """
+        if not self._replayable:
+            return forward
         token = np.zeros(1, np.int32)
         logits = torch.empty(0)
         recording: _kernels.Recording | None = None
@@ -177,10 +212,12 @@ class CpuBackend:
         )
 
 
-def _product(matrix: _kernels.Matrix, outputs: int) -> Callable[[Rows], Rows]:
+def _product(
+    matrix: _kernels.Matrix, outputs: int, *, gelu: bool = False
+) -> Callable[[Rows], Rows]:
     def multiply(rows: Rows) -> Rows:
         out = np.empty((len(rows), outputs), np.float32)
-        _kernels.multiply(matrix, rows, out)
+        _kernels.multiply(matrix, rows, out, gelu)
         return out
 
     return multiply

@@ -1,11 +1,12 @@
 """The operations on an NVIDIA GPU: cuBLAS matmuls, fused Triton kernels, and paged attention.
 
-None of them waits for the device or reads a value from it, so a CUDA graph can capture a step.
+Only a mixture of experts waits for the device. A CUDA graph can capture a step of any other model.
 """
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Literal
 
 import torch
@@ -17,6 +18,8 @@ from pagewarden_engine.backends.cuda.batch import CudaBatch, make_batch
 from pagewarden_engine.backends.cuda.kernels.rope import rotate_and_store
 from pagewarden_engine.backends.cuda.kernels.rows import add_norm, silu_gate
 from pagewarden_engine.backends.interface import AttentionSpec, PoolShape, Rotary, StepLayout
+from pagewarden_engine.backends.mixture import mix
+from pagewarden_engine.checkpoint.design import Activation, Experts
 
 Attention = Literal["triton", "flash-attn"]
 
@@ -60,6 +63,11 @@ def _flash_import_failure() -> str | None:
     return None
 
 
+def _gelu_gate(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=1)
+    return (functional.gelu(gate, approximate="tanh") * up).contiguous()
+
+
 class CudaBackend:
     """A Backend whose rows, weights and pool are contiguous tensors of one type on one device.
 
@@ -84,13 +92,14 @@ class CudaBackend:
         return False  # cuBLAS and the split of a decode's keys both depend on the batch
 
     def vocabulary(
-        self, embedding: Tensor, head: Tensor | None
+        self, embedding: Tensor, head: Tensor | None, scale: float = 1.0
     ) -> tuple[Callable[[CudaBatch], Tensor], Callable[[Tensor, CudaBatch], Tensor]]:
         table = self._own(embedding)
         output = (table if head is None else self._own(head)).T
 
         def embed(batch: CudaBatch) -> Tensor:
-            return table.index_select(0, batch.tokens)
+            rows = table.index_select(0, batch.tokens)
+            return rows if scale == 1 else rows.mul_(scale)
 
         def logits(rows: Tensor, batch: CudaBatch) -> Tensor:
             wanted = rows.index_select(0, batch.logit_rows)
@@ -102,19 +111,37 @@ class CudaBackend:
         return embed, logits
 
     def add_norm(self, weight: Tensor, eps: float) -> Callable[[Tensor, Tensor | None], Tensor]:
-        gain = self._own(weight)
+        gain = weight.to(self._device, copy=True)  # a float32 gain keeps its precision
         return lambda residual, update: add_norm(residual, update, gain, eps)
+
+    def head_norm(self, gains: Tensor, eps: float) -> Callable[[Tensor], Tensor]:
+        gain = gains.to(self._device, torch.float32, copy=True)
+
+        def apply(qkv: Tensor) -> Tensor:
+            heads = torch.unflatten(qkv[:, : gain.numel()], 1, gain.shape)
+            heads.copy_(functional.rms_norm(heads.float(), [gain.shape[1]], eps=eps) * gain)
+            return qkv
+
+        return apply
 
     def linear(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
         matrix = self._own(weight)
         offset = None if bias is None else self._own(bias)
         return lambda rows: functional.linear(rows, matrix, offset)
 
-    def gated_linear(self, gate: Tensor, up: Tensor) -> Callable[[Tensor], Tensor]:
+    def gated_linear(
+        self, gate: Tensor, up: Tensor, activation: Activation = "silu"
+    ) -> Callable[[Tensor], Tensor]:
         width, inputs = gate.shape
         matrix = torch.empty((2 * width, inputs), dtype=self._dtype, device=self._device)
         matrix[:width], matrix[width:] = gate, up
-        return lambda rows: silu_gate(functional.linear(rows, matrix))
+        combine = _gelu_gate if activation == "gelu_tanh" else silu_gate
+        return lambda rows: combine(functional.linear(rows, matrix))
+
+    def mixture(
+        self, router: Tensor, mlps: Sequence[Callable[[Tensor], Tensor]], experts: Experts
+    ) -> Callable[[Tensor], Tensor]:
+        return partial(mix, self._own(router), mlps, experts)
 
     def attention(self, spec: AttentionSpec) -> Callable[[Tensor, CudaBatch], Tensor]:
         spec = replace(spec, rotary=self._shared_rotary(spec.rotary))

@@ -13,7 +13,8 @@ from pagewarden_engine.backends.cuda.graphs import DecodeGraphs, GraphShape
 from pagewarden_engine.backends.interface import AttentionSpec, Backend, PoolShape, StepLayout
 from pagewarden_engine.backends.reference import ReferenceBackend
 from pagewarden_engine.checkpoint.config import ModelConfig
-from pagewarden_engine.model.decoder import Decoder, Layer
+from pagewarden_engine.checkpoint.design import LayerDesign
+from pagewarden_engine.model.decoder import Decoder, Layer, chain
 from pagewarden_engine.model.rope import rotary_table
 from pagewarden_engine.scheduling.pages import pages_for
 
@@ -38,10 +39,12 @@ def find_mismatch(
     context = min(window, max(_LONGEST, page_size + _SHORTEST))
     pages = _SEQUENCES * pages_for(context, page_size)
     reference = ReferenceBackend(gpu.device, dtype)
-    decoder = _random_decoder(backend, model, dtype, context)
-    oracle = _random_decoder(reference, model, dtype, context)
+    kinds = _layer_kinds(model, context)
+    decoder = _random_decoder(backend, model, kinds, dtype, context)
+    oracle = _random_decoder(reference, model, kinds, dtype, context)
+    pool = PoolShape(1 + len(kinds), pages + 1, page_size, model.kv_heads, model.head_dim)
     for each in (backend, reference):
-        each.allocate_pool(PoolShape(2, pages + 1, page_size, model.kv_heads, model.head_dim))
+        each.allocate_pool(pool)
 
     graphs = None
     with contextlib.suppress(CaptureError):  # the real model's capture reports it
@@ -84,10 +87,27 @@ def _steps(context: int, page_size: int) -> Iterator[tuple[str, StepLayout]]:
         cached[sequences] += lengths
 
 
+def _layer_kinds(model: ModelConfig, context: int) -> list[LayerDesign]:
+    """One layer of each kind, with a window that the context outruns.
+
+    Experts are left out, because rounding changes a close choice between them. They are made of
+    a plain MLP's operations, and the reference mixes them with the same code.
+    """
+    kinds = (
+        LayerDesign(layer.rope, layer.window and min(layer.window, context * 2 // 3))
+        for layer in model.design.layers
+    )
+    return list(dict.fromkeys(kinds))
+
+
 def _random_decoder(
-    backend: Backend[Any, Any], model: ModelConfig, dtype: torch.dtype, context: int
+    backend: Backend[Any, Any],
+    model: ModelConfig,
+    kinds: list[LayerDesign],
+    dtype: torch.dtype,
+    context: int,
 ) -> Decoder[Any, Any]:
-    """One layer, which uses the pool's second. Every call makes the same weights."""
+    """Its layers use the pool from the second on. Every call makes the same weights."""
     generator = torch.Generator().manual_seed(0)
 
     def noise(*shape: int, size: float) -> Tensor:
@@ -97,29 +117,41 @@ def _random_decoder(
         return noise(outputs, inputs, size=gain * inputs**-0.5)
 
     def norm() -> Any:
-        return backend.add_norm(1 + noise(_HIDDEN, size=0.2), model.norm_eps)
+        gain = 1 + noise(_HIDDEN, size=0.2)
+        return backend.add_norm(gain.float() if design.gain_offset else gain, model.norm_eps)
 
-    heads, kv_heads, head_dim = model.heads, model.kv_heads, model.head_dim
-    rotary = rotary_table(head_dim, model.rope_theta, model.rope_scaling, context)
+    def layer(index: int, kind: LayerDesign) -> Layer[Any, Any]:
+        attention_norm = norm()
+        # The gains make attention sharp, so that one wrong key among many changes the logits.
+        qkv = backend.linear(
+            matrix(qkv_width, _HIDDEN, gain=1.5),
+            noise(qkv_width, size=0.3) if design.qkv_bias else None,
+        )
+        if design.head_norms:
+            gains = 1.5 + noise(heads + kv_heads, head_dim, size=0.2)
+            qkv = chain(qkv, backend.head_norm(gains, model.norm_eps))
+        rotary = rotary_table(head_dim, kind.rope.theta, kind.rope.scaling, context)
+        spec = AttentionSpec(index, heads, kv_heads, head_dim, head_dim**-0.5, rotary, kind.window)
+        return Layer(
+            attention_norm=attention_norm,
+            qkv=qkv,
+            attention=backend.attention(spec),
+            attention_out=backend.linear(matrix(_HIDDEN, heads * head_dim), None),
+            mlp_norm=norm(),
+            mlp=chain(
+                backend.gated_linear(
+                    matrix(_INTERMEDIATE, _HIDDEN),
+                    matrix(_INTERMEDIATE, _HIDDEN),
+                    design.activation,
+                ),
+                backend.linear(matrix(_HIDDEN, _INTERMEDIATE), None),
+            ),
+        )
+
+    design, heads, kv_heads, head_dim = model.design, model.heads, model.kv_heads, model.head_dim
     qkv_width = (heads + 2 * kv_heads) * head_dim
     embed, logits = backend.vocabulary(
         noise(_VOCABULARY, _HIDDEN, size=0.5), matrix(_VOCABULARY, _HIDDEN)
     )
-    layer: Layer[Any, Any] = Layer(
-        attention_norm=norm(),
-        # The gain makes attention sharp, so that one wrong key among many changes the logits.
-        qkv=backend.linear(
-            matrix(qkv_width, _HIDDEN, gain=1.5),
-            noise(qkv_width, size=0.3) if model.attention_bias else None,
-        ),
-        attention=backend.attention(
-            AttentionSpec(1, heads, kv_heads, head_dim, head_dim**-0.5, rotary)
-        ),
-        attention_out=backend.linear(matrix(_HIDDEN, heads * head_dim), None),
-        mlp_norm=norm(),
-        gate_up=backend.gated_linear(
-            matrix(_INTERMEDIATE, _HIDDEN), matrix(_INTERMEDIATE, _HIDDEN)
-        ),
-        down=backend.linear(matrix(_HIDDEN, _INTERMEDIATE), None),
-    )
-    return Decoder(embed, (layer,), norm(), logits)
+    layers = tuple(layer(index, kind) for index, kind in enumerate(kinds, start=1))
+    return Decoder(embed, layers, norm(), logits)

@@ -54,10 +54,13 @@ struct Plan {
 
 // A few queries that hold much of the step's work, such as one long decode, get a task for each
 // key tile. Tasks of one KV head are neighbours, so a thread finds shared pages in its cache.
-Plan plan_tasks(const Spans& step, Index kv_heads, Index group, Index threads) {
+Plan plan_tasks(const Spans& step, Index kv_heads, Index group, Index window, Index threads) {
   const std::vector<Tokens> pieces = cut(step.spans, std::max<Index>(1, kQueryRowsPerTask / group));
-  const auto cost = [](const Tokens& tokens) {
-    return tokens.count * (tokens.position + tokens.count);
+  const auto first_key = [&](const Tokens& tokens) {
+    return std::max<Index>(0, tokens.position + 1 - window);
+  };
+  const auto cost = [&](const Tokens& tokens) {
+    return tokens.count * (tokens.position + tokens.count - first_key(tokens));
   };
   Index total_cost = 0;
   for (const Tokens& tokens : pieces) total_cost += kv_heads * cost(tokens);
@@ -67,7 +70,8 @@ Plan plan_tasks(const Spans& step, Index kv_heads, Index group, Index threads) {
     for (const Tokens& tokens : pieces) {
       const Queries queries{tokens, head};
       const Index rows = tokens.count * group;
-      const Index tiles = divide_up(tokens.position + tokens.count, kKeyTile);
+      const Index first_tile = first_key(tokens) / kKeyTile;
+      const Index tiles = divide_up(tokens.position + tokens.count, kKeyTile) - first_tile;
       plan.most_rows = std::max(plan.most_rows, rows);
       if (threads == 1 || tiles == 1 || tokens.count > kMostTokensToSplit ||
           cost(tokens) * kTasksPerThread * threads <= total_cost) {
@@ -75,7 +79,7 @@ Plan plan_tasks(const Spans& step, Index kv_heads, Index group, Index threads) {
         continue;
       }
       for (Index tile = 0; tile < tiles; ++tile)
-        plan.tasks.push_back({queries, tile, plan.partials});
+        plan.tasks.push_back({queries, first_tile + tile, plan.partials});
       plan.merges.push_back({queries, Task::kAllTiles, plan.partials});
       plan.partials += tiles * rows;
     }
@@ -90,6 +94,7 @@ void check(const Spans& step, const AttentionSpec& spec, View<const float> qkv, 
           "kv_heads and head_dim must be the pool's");
   require(spec.heads > 0 && spec.heads <= INT32_MAX && spec.heads % spec.kv_heads == 0,
           "heads must be a positive multiple of kv_heads");
+  require(spec.window > 0 && spec.window <= INT32_MAX, "the window must be from 1 to 2^31 - 1");
   require(
       spec.cos.columns == spec.head_dim / 2 && spec.sin.has_shape(spec.cos.rows, spec.cos.columns),
       "cos and sin must both be [positions, head_dim / 2]");
@@ -147,6 +152,7 @@ void attend(Device& device, const Spans& step, const AttentionSpec& spec, View<c
       .heads = spec.heads,
       .kv_heads = spec.kv_heads,
       .head_dim = spec.head_dim,
+      .window = spec.window,
       .scale = spec.scale,
       .cos = spec.cos.data,
       .sin = spec.sin.data,
@@ -160,7 +166,8 @@ void attend(Device& device, const Spans& step, const AttentionSpec& spec, View<c
   const std::vector<Tokens> writes = cut(step.spans, kTokensPerWrite);
   device.threads.run(writes.size(), [&](Index i, int) { kernels.write_cache(layer, writes[i]); });
 
-  const Plan plan = plan_tasks(step, spec.kv_heads, spec.heads / spec.kv_heads, threads);
+  const Plan plan =
+      plan_tasks(step, spec.kv_heads, spec.heads / spec.kv_heads, spec.window, threads);
   constexpr Index kWidenedBytes = 2 * kKeyTile * kMaxHeadDim * sizeof(float);
   const Index thread_bytes = kWidenedBytes + plan.most_rows * sizeof(QueryRow);
   std::byte* memory =

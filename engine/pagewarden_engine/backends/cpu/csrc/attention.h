@@ -26,7 +26,7 @@ struct Spans {
 };
 
 struct AttentionSpec {
-  Index layer, heads, kv_heads, head_dim;
+  Index layer, heads, kv_heads, head_dim, window;
   float scale;
   View<const float> cos, sin;
 };

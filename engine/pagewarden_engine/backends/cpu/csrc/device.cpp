@@ -66,4 +66,14 @@ void add_norm(Device& device, View<float> residual, View<const float> update,
   });
 }
 
+void norm_heads(Device& device, View<const float> gains, float eps, View<float> rows) {
+  require(gains.rows * gains.columns <= rows.columns, "a row must hold every head that has a gain");
+  device.threads.run(rows.rows, [&](Index row, int) {
+    for (Index head = 0; head < gains.rows; ++head) {
+      float* values = rows.row(row) + head * gains.columns;
+      device.kernels.add_norm(values, nullptr, gains.row(head), eps, gains.columns, values);
+    }
+  });
+}
+
 }  // namespace pagewarden

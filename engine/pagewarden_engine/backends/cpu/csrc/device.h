@@ -42,4 +42,7 @@ struct Device {
 void add_norm(Device& device, View<float> residual, View<const float> update,
               View<const float> weight, float eps, View<float> out);
 
+// Replaces each leading head of a row with its RMS norm. The gains are [heads, head_dim].
+void norm_heads(Device& device, View<const float> gains, float eps, View<float> rows);
+
 }  // namespace pagewarden

@@ -114,7 +114,8 @@ PackedMatrix pack(Device& device, const Weights& weights, const Weights* up,
   return matrix;
 }
 
-void multiply(Device& device, const PackedMatrix& matrix, View<const float> x, View<float> out) {
+void multiply(Device& device, const PackedMatrix& matrix, View<const float> x, View<float> out,
+              bool gelu) {
   require(x.columns == matrix.inputs, "the rows must be as wide as the matrix's inputs");
   require(out.has_shape(x.rows, matrix.outputs), "the output must be [rows, outputs]");
   if (x.rows == 0) return;
@@ -142,12 +143,13 @@ void multiply(Device& device, const PackedMatrix& matrix, View<const float> x, V
     kernels.multiply(matrix, {.packed_rows = packed,
                               .rows = rows,
                               .panel = task % matrix.panels,
+                              .gelu = gelu,
                               .out = out.row(first_row),
                               .sums = packed + packed_size});
   });
 }
 
-void embed(Device& device, const PackedMatrix& matrix, View<const std::int32_t> ids,
+void embed(Device& device, const PackedMatrix& matrix, float scale, View<const std::int32_t> ids,
            View<float> out) {
   require(!matrix.gated, "a gated matrix is no embedding");
   require(out.has_shape(ids.columns, matrix.inputs), "the output must be [tokens, inputs]");
@@ -158,6 +160,7 @@ void embed(Device& device, const PackedMatrix& matrix, View<const std::int32_t> 
   }
   device.threads.run(out.rows, [&](Index row, int) {
     device.kernels.read_output(matrix, tokens[row], out.row(row));
+    for (Index i = 0; i < out.columns; ++i) out.row(row)[i] *= scale;
   });
 }
 

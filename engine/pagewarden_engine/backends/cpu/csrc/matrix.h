@@ -16,10 +16,12 @@ struct Weights {
 PackedMatrix pack(Device& device, const Weights& weights, const Weights* up,
                   View<const float> bias);
 
-void multiply(Device& device, const PackedMatrix& matrix, View<const float> x, View<float> out);
+// With `gelu`, a gated matrix applies GELU's tanh form in place of SiLU.
+void multiply(Device& device, const PackedMatrix& matrix, View<const float> x, View<float> out,
+              bool gelu);
 
-// Row i of `out` becomes the weights of output ids[i], so that a head serves as an embedding.
-void embed(Device& device, const PackedMatrix& matrix, View<const std::int32_t> ids,
+// Row i of `out` becomes the scaled weights of output ids[i], so a head serves as an embedding.
+void embed(Device& device, const PackedMatrix& matrix, float scale, View<const std::int32_t> ids,
            View<float> out);
 
 }  // namespace pagewarden

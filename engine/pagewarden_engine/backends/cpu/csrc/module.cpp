@@ -6,6 +6,7 @@
 
 #include "attention.h"
 #include "matrix.h"
+#include "routing.h"
 
 namespace pagewarden {
 namespace {
@@ -113,25 +114,27 @@ PyObject* py_pack_int8(PyObject* arguments) {
 
 PyObject* py_multiply(PyObject* arguments) {
   PyObject *handle, *rows, *out;
-  parse(arguments, "OOO", &handle, &rows, &out);
+  int gelu = false;
+  parse(arguments, "OOO|p", &handle, &rows, &out, &gelu);
   const MatrixHandle& packed = unwrap<MatrixHandle>(handle);
   const Input input(rows, "rows");
   const Output output(out, "out");
   return launch(*packed.device, arguments, nullptr,
-                [&packed, x = input.view(), y = output.view()](const Spans*) {
-                  multiply(*packed.device, packed.matrix, x, y);
+                [&packed, gelu, x = input.view(), y = output.view()](const Spans*) {
+                  multiply(*packed.device, packed.matrix, x, y, gelu);
                 });
 }
 
 PyObject* py_embed(PyObject* arguments) {
   PyObject *handle, *tokens, *out;
-  parse(arguments, "OOO", &handle, &tokens, &out);
+  float scale;
+  parse(arguments, "OfOO", &handle, &scale, &tokens, &out);
   const MatrixHandle& packed = unwrap<MatrixHandle>(handle);
   const Integers ids(tokens, "tokens");
   const Output output(out, "out");
   return launch(*packed.device, arguments, nullptr,
-                [&packed, x = ids.view(), y = output.view()](const Spans*) {
-                  embed(*packed.device, packed.matrix, x, y);
+                [&packed, scale, x = ids.view(), y = output.view()](const Spans*) {
+                  embed(*packed.device, packed.matrix, scale, x, y);
                 });
 }
 
@@ -146,6 +149,31 @@ PyObject* py_add_norm(PyObject* arguments) {
   return launch(device, arguments, nullptr,
                 [&device, eps, sum = sums.view(), x = updates.view(), gain = weights.view(),
                  y = output.view()](const Spans*) { add_norm(device, sum, x, gain, eps, y); });
+}
+
+PyObject* py_norm_heads(PyObject* arguments) {
+  PyObject *handle, *gains, *qkv;
+  float eps;
+  parse(arguments, "OOfO", &handle, &gains, &eps, &qkv);
+  Device& device = *unwrap<DeviceHandle>(handle).device;
+  const Input weights(gains, "gains");
+  const Output rows(qkv, "qkv");
+  return launch(device, arguments, nullptr,
+                [&device, eps, gain = weights.view(), x = rows.view()](const Spans*) {
+                  norm_heads(device, gain, eps, x);
+                });
+}
+
+PyObject* py_route(PyObject* arguments) {
+  PyObject *handle, *logits, *picks, *shares;
+  int renormalized;
+  parse(arguments, "OOpOO", &handle, &logits, &renormalized, &picks, &shares);
+  Device& device = *unwrap<DeviceHandle>(handle).device;
+  const Input input(logits, "logits");
+  const Array<std::int32_t, 2> ids(picks, "picks");
+  const Output output(shares, "shares");
+  compute(device, [&] { route(device, input, renormalized, ids, output); });
+  Py_RETURN_NONE;
 }
 
 PyObject* py_create_pool(PyObject* arguments) {
@@ -165,15 +193,15 @@ PyObject* py_check_spans(PyObject* arguments) {
 
 PyObject* py_attend(PyObject* arguments) {
   PyObject *handle, *spans, *cos, *sin, *qkv, *out;
-  Py_ssize_t layer, heads, kv_heads, head_dim;
+  Py_ssize_t layer, heads, kv_heads, head_dim, window;
   float scale;
-  parse(arguments, "OnnnnfOOOOO", &handle, &layer, &heads, &kv_heads, &head_dim, &scale, &cos, &sin,
-        &spans, &qkv, &out);
+  parse(arguments, "OnnnnnfOOOOO", &handle, &layer, &heads, &kv_heads, &head_dim, &window, &scale,
+        &cos, &sin, &spans, &qkv, &out);
   Device& device = *unwrap<DeviceHandle>(handle).device;
   const Spans& step = unwrap<SpansHandle>(spans).spans;
   const Input cosines(cos, "cos"), sines(sin, "sin"), input(qkv, "qkv");
   const Output output(out, "out");
-  const AttentionSpec spec{layer, heads, kv_heads, head_dim, scale, cosines, sines};
+  const AttentionSpec spec{layer, heads, kv_heads, head_dim, window, scale, cosines, sines};
   return launch(device, arguments, &step,
                 [&device, spec, x = input.view(), y = output.view()](const Spans* present) {
                   attend(device, *present, spec, x, y);
@@ -209,6 +237,8 @@ PyMethodDef methods[] = {
     {"multiply", guarded<py_multiply>, METH_VARARGS, nullptr},
     {"embed", guarded<py_embed>, METH_VARARGS, nullptr},
     {"add_norm", guarded<py_add_norm>, METH_VARARGS, nullptr},
+    {"norm_heads", guarded<py_norm_heads>, METH_VARARGS, nullptr},
+    {"route", guarded<py_route>, METH_VARARGS, nullptr},
     {"create_pool", guarded<py_create_pool>, METH_VARARGS, nullptr},
     {"check_spans", guarded<py_check_spans>, METH_VARARGS, nullptr},
     {"attend", guarded<py_attend>, METH_VARARGS, nullptr},

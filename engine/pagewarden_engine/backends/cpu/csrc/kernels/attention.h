@@ -49,16 +49,17 @@ __attribute__((noinline)) void score(const KeyTile<T>& tile, Index first, Index 
   }
 }
 
-// Turns scores into weights. Scores past the visible keys may be anything, and are overwritten.
+// Turns scores into weights. Scores of keys out of sight may be anything, and are overwritten.
 inline void exponentiate(QueryRow& row) {
-  const Index end = divide_up(row.visible, kLanes) * kLanes;
+  const Index begin = row.hidden / kLanes * kLanes, end = divide_up(row.visible, kLanes) * kLanes;
+  for (Index i = begin; i < row.hidden; ++i) row.scores[i] = -__builtin_inff();
   for (Index i = row.visible; i < end; ++i) row.scores[i] = -__builtin_inff();
-  Vec most = load(row.scores);
-  for (Index i = kLanes; i < end; i += kLanes) most = max(most, load(row.scores + i));
+  Vec most = load(row.scores + begin);
+  for (Index i = begin + kLanes; i < end; i += kLanes) most = max(most, load(row.scores + i));
   row.tile.max = max_of_lanes(most);
   most = broadcast(row.tile.max);
   Vec sum{};
-  for (Index i = 0; i < end; i += kLanes) {
+  for (Index i = begin; i < end; i += kLanes) {
     const Vec weights = power_of_two(load(row.scores + i) - most);
     store(row.scores + i, weights);
     sum += weights;
@@ -68,7 +69,8 @@ inline void exponentiate(QueryRow& row) {
 
 // Weighs Vectors vectors of the values from dimension `first`, each lane as one chain over the
 // keys. Lanes past the head's last dimension hold whatever follows it, and are never output.
-template <int Rows, int Vectors, class T>
+// A window starts within few tiles, and the others are faster without its checks.
+template <int Rows, int Vectors, bool WindowStarts, class T>
 __attribute__((noinline)) void weigh(const KeyTile<T>& tile, const KeyTile<T>& next, Index first,
                                      Index dim, QueryRow* rows) {
   Vec sums[Rows][Vectors] = {};
@@ -78,18 +80,28 @@ __attribute__((noinline)) void weigh(const KeyTile<T>& tile, const KeyTile<T>& n
       value[v] = load(values + v * kLanes);
     UNROLLED for (int r = 0; r < Rows; ++r) {
       // Skipped rather than weighed by zero, which would let a later token's NaN through.
-      if (!all_rows && key >= rows[r].visible) continue;
+      if (!all_rows && ((WindowStarts && key < rows[r].hidden) || key >= rows[r].visible)) continue;
       const Vec weight = broadcast(rows[r].scores[key]);
       UNROLLED for (int v = 0; v < Vectors; ++v) {
         sums[r][v] = multiply_add(weight, value[v], sums[r][v]);
       }
     }
   };
-  const Index shared = rows[0].visible;
-  for (Index g = 0; g * kKeyGroup < shared; ++g) {
+  const auto add_unshared = [&](Index begin, Index end) __attribute__((always_inline)) {
+    for (Index key = begin; key < end; ++key) {
+      add(tile.groups[key / kKeyGroup] + (kKeyGroup + key % kKeyGroup) * dim + first, key, false);
+    }
+  };
+  // Every row sees the keys from `common` up to `shared`.
+  const Index common = WindowStarts ? rows[Rows - 1].hidden : 0;
+  const Index shared = WindowStarts ? max(common, rows[0].visible) : rows[0].visible;
+  if (WindowStarts) add_unshared(rows[0].hidden, common);
+  for (Index g = common / kKeyGroup; g * kKeyGroup < shared; ++g) {
     const T* values = tile.groups[g] + kKeyGroup * dim;
+    const Index begin = WindowStarts ? max(common, g * kKeyGroup) : g * kKeyGroup;
     const Index end = min(shared, (g + 1) * kKeyGroup);
-    for (Index key = g * kKeyGroup, at = first; key < end; ++key, at += dim) {
+    for (Index key = begin, at = first + (begin - g * kKeyGroup) * dim; key < end;
+         ++key, at += dim) {
       UNROLLED for (Index line = 0; line < Vectors * kLanes * Index(sizeof(T));
                       line += kCacheLine) {
         if (kInPool<T>) prefetch(next.groups[g], at * sizeof(T) + line);  // the next tile's keys
@@ -97,9 +109,7 @@ __attribute__((noinline)) void weigh(const KeyTile<T>& tile, const KeyTile<T>& n
       add(values + at, key, true);
     }
   }
-  for (Index key = shared; key < rows[Rows - 1].visible; ++key) {
-    add(tile.groups[key / kKeyGroup] + (kKeyGroup + key % kKeyGroup) * dim + first, key, false);
-  }
+  add_unshared(shared, rows[Rows - 1].visible);
   UNROLLED for (int r = 0; r < Rows; ++r) {
     UNROLLED for (int v = 0; v < Vectors; ++v) {
       store(rows[r].tile.values + first + v * kLanes, sums[r][v]);
@@ -111,7 +121,8 @@ __attribute__((noinline)) void weigh(const KeyTile<T>& tile, const KeyTile<T>& n
 template <class T>
 void compute_partials(const KeyTile<T>& tile, const KeyTile<T>& next, Index dim, QueryRow* rows,
                       Index count) {
-  for (Index key = 0; key < rows[count - 1].visible; key += kScoreKeys) {
+  const Index first_key = rows[0].hidden / kScoreKeys * kScoreKeys;
+  for (Index key = first_key; key < rows[count - 1].visible; key += kScoreKeys) {
     for (Index r = 0; r < count; r += kAttentionRows) {
       with_constant<kAttentionRows>(count - r, [&]<int Rows>() {
         if (key < rows[r + Rows - 1].visible) score<Rows>(tile, key, dim, rows + r);
@@ -123,7 +134,11 @@ void compute_partials(const KeyTile<T>& tile, const KeyTile<T>& next, Index dim,
     for (Index r = 0; r < count; r += kAttentionRows) {
       with_constant<kAttentionRows>(count - r, [&]<int Rows>() {
         with_constant<kAttentionVectors>(divide_up(dim - d, kLanes), [&]<int Vectors>() {
-          weigh<Rows, Vectors>(tile, next, d, dim, rows + r);
+          if (rows[r + Rows - 1].hidden > 0) {
+            weigh<Rows, Vectors, true>(tile, next, d, dim, rows + r);
+          } else {
+            weigh<Rows, Vectors, false>(tile, next, d, dim, rows + r);
+          }
         });
       });
     }
@@ -131,6 +146,11 @@ void compute_partials(const KeyTile<T>& tile, const KeyTile<T>& next, Index dim,
 }
 
 inline Index group_size(const AttentionLayer& layer) { return layer.heads / layer.kv_heads; }
+
+// The first tile that the query at a position sees.
+inline Index first_tile(const AttentionLayer& layer, Index position) {
+  return max(0, position + 1 - layer.window) / kKeyTile;
+}
 
 // Scores are in powers of two, so the scale includes log2(e).
 void load_queries(const AttentionLayer& layer, const Queries& queries, QueryRow* rows) {
@@ -143,20 +163,27 @@ void load_queries(const AttentionLayer& layer, const Queries& queries, QueryRow*
   }
 }
 
-// Computes one tile's partials for the rows that see it, and returns the first of those rows.
-Index visit_tile(const AttentionLayer& layer, const Queries& queries, Index tile,
-                 const AttentionScratch& scratch) {
+struct RowRange {
+  Index begin, end;
+};
+
+// Computes one tile's partials for the rows that see it, and returns those rows.
+RowRange visit_tile(const AttentionLayer& layer, const Queries& queries, Index tile,
+                    const AttentionScratch& scratch) {
   const Tokens& tokens = queries.tokens;
   const Index group = group_size(layer);
   const Index start = tile * kKeyTile, end = tokens.position + tokens.count;
   const Index first_token = max(0, start - tokens.position);
-  for (Index t = first_token; t < tokens.count; ++t) {
+  const Index end_token = min(tokens.count, start + kKeyTile + layer.window - 1 - tokens.position);
+  for (Index t = first_token; t < end_token; ++t) {
+    const Index reach = tokens.position + t + 1 - start;
     for (Index h = 0; h < group; ++h) {
-      scratch.rows[t * group + h].visible = min(kKeyTile, tokens.position + t + 1 - start);
+      scratch.rows[t * group + h].hidden = max(0, reach - layer.window);
+      scratch.rows[t * group + h].visible = min(kKeyTile, reach);
     }
   }
   QueryRow* rows = scratch.rows + first_token * group;
-  const Index count = (tokens.count - first_token) * group;
+  const Index count = (end_token - first_token) * group;
   if (layer.run == kKeyGroup && count <= kMostRowsUnwidened) {
     compute_partials(find_tile(layer, queries, start, end),
                      find_tile(layer, queries, start + kKeyTile, end), layer.head_dim, rows, count);
@@ -164,7 +191,7 @@ Index visit_tile(const AttentionLayer& layer, const Queries& queries, Index tile
     const KeyTile<float> widened = widen_tile(layer, queries, start, end, scratch.widened);
     compute_partials(widened, widened, layer.head_dim, rows, count);
   }
-  return first_token * group;
+  return {first_token * group, end_token * group};
 }
 
 inline void copy(const Partial& from, Index dim, Partial& to) {
@@ -198,18 +225,21 @@ void write_row(const AttentionLayer& layer, const Queries& queries, Index row,
 }
 
 void attend(const AttentionLayer& layer, const Queries& queries, const AttentionScratch& scratch) {
-  const Index count = queries.tokens.count * group_size(layer);
-  const Index tiles = divide_up(queries.tokens.position + queries.tokens.count, kKeyTile);
+  const Index position = queries.tokens.position, count = queries.tokens.count * group_size(layer);
+  const Index tiles = divide_up(position + queries.tokens.count, kKeyTile);
   QueryRow* rows = scratch.rows;
   load_queries(layer, queries, rows);
-  for (Index tile = 0; tile < tiles; ++tile) {
-    for (Index r = visit_tile(layer, queries, tile, scratch); r < count; ++r) {
-      if (tile == 0) {
+  Index started = 0;  // the rows before this one have seen a tile
+  for (Index tile = first_tile(layer, position); tile < tiles; ++tile) {
+    const RowRange seeing = visit_tile(layer, queries, tile, scratch);
+    for (Index r = seeing.begin; r < seeing.end; ++r) {
+      if (r >= started) {
         copy(rows[r].tile, layer.head_dim, rows[r].total);
       } else {
         fold(rows[r].tile, layer.head_dim, rows[r].total);
       }
     }
+    started = seeing.end;
   }
   for (Index r = 0; r < count; ++r) write_row(layer, queries, r, rows[r].total);
 }
@@ -218,19 +248,23 @@ void attend_tile(const AttentionLayer& layer, const Queries& queries, Index tile
                  const AttentionScratch& scratch, Partial* partials) {
   const Index count = queries.tokens.count * group_size(layer);
   load_queries(layer, queries, scratch.rows);
-  for (Index r = visit_tile(layer, queries, tile, scratch); r < count; ++r) {
-    copy(scratch.rows[r].tile, layer.head_dim, partials[tile * count + r]);
+  partials += (tile - first_tile(layer, queries.tokens.position)) * count;
+  const RowRange seeing = visit_tile(layer, queries, tile, scratch);
+  for (Index r = seeing.begin; r < seeing.end; ++r) {
+    copy(scratch.rows[r].tile, layer.head_dim, partials[r]);
   }
 }
 
 void merge_tiles(const AttentionLayer& layer, const Queries& queries, Partial* partials) {
   const Index group = group_size(layer), count = queries.tokens.count * group;
+  const Index skipped = first_tile(layer, queries.tokens.position);
   for (Index r = 0; r < count; ++r) {
-    const Index last_tile = (queries.tokens.position + r / group) / kKeyTile;
-    for (Index tile = 1; tile <= last_tile; ++tile) {
-      fold(partials[tile * count + r], layer.head_dim, partials[r]);
+    const Index position = queries.tokens.position + r / group, first = first_tile(layer, position);
+    Partial& total = partials[(first - skipped) * count + r];
+    for (Index tile = first + 1; tile <= position / kKeyTile; ++tile) {
+      fold(partials[(tile - skipped) * count + r], layer.head_dim, total);
     }
-    write_row(layer, queries, r, partials[r]);
+    write_row(layer, queries, r, total);
   }
 }
 

@@ -45,6 +45,7 @@ struct Product {
   const float* packed_rows;  // from pack_rows
   Index rows;
   Index panel;
+  bool gelu;    // or else SiLU, for a gated matrix
   float* out;   // [rows, outputs]
   float* sums;  // scratch, [rows, 2 * lanes]
 };
@@ -53,6 +54,7 @@ struct Product {
 // keys as [head_dim, run] and then values as [run, head_dim].
 struct AttentionLayer {
   Index heads, kv_heads, head_dim;
+  Index window;  // a query sees itself and the window - 1 keys before it
   float scale;
   const float *cos, *sin;  // [positions, head_dim / 2]
   const float* qkv;        // [tokens, heads + 2 * kv_heads, head_dim]
@@ -84,7 +86,7 @@ struct QueryRow {
   float query[kMaxHeadDim];
   float scores[kKeyTile];
   Partial tile, total;
-  Index visible;  // how many keys of the present tile it attends to
+  Index hidden, visible;  // it attends to the present tile's keys from `hidden` up to `visible`
 };
 
 struct AttentionScratch {
@@ -106,7 +108,7 @@ struct Kernels {
 
   void (*write_cache)(const AttentionLayer&, const Tokens&);
   void (*attend)(const AttentionLayer&, const Queries&, const AttentionScratch&);
-  // attend in two stages, with the same bits. Partials are [key tiles, query rows].
+  // attend in two stages, with the same bits. Partials are [key tiles in view, query rows].
   void (*attend_tile)(const AttentionLayer&, const Queries&, Index tile, const AttentionScratch&,
                       Partial* partials);
   void (*merge_tiles)(const AttentionLayer&, const Queries&, Partial* partials);

@@ -179,6 +179,11 @@ void accumulate_panel(const PackedMatrix& matrix, const Product& product) {
 
 inline Vec silu(Vec x) { return x / (1.0f + power_of_two(x * -kLog2E)); }
 
+// x (1 + tanh(u)) / 2 is x sigmoid(2u), where u = sqrt(2 / pi) (x + 0.044715 x^3).
+inline Vec gelu(Vec x) {
+  return x / (1.0f + power_of_two((x + 0.044715f * x * x * x) * (-1.59576912f * kLog2E)));
+}
+
 void multiply(const PackedMatrix& matrix, const Product& product) {
   Vec first{}, second{};
   if (matrix.bias) Plain<float>::widen(matrix.bias + product.panel * kPanelWidth, first, second);
@@ -194,7 +199,8 @@ void multiply(const PackedMatrix& matrix, const Product& product) {
   for (Index row = 0; row < product.rows; ++row) {
     Plain<float>::widen(product.sums + row * kPanelWidth, first, second);
     float* out = product.out + row * matrix.outputs + column;
-    store_first(out, matrix.gated ? silu(first) * second : first, left);
+    if (matrix.gated) first = (product.gelu ? gelu(first) : silu(first)) * second;
+    store_first(out, first, left);
     if (!matrix.gated && left > kLanes) store_first(out + kLanes, second, left - kLanes);
   }
 }

@@ -1,0 +1,68 @@
+"""Gemma 3: layers with a window and layers without, each kind with its own RoPE."""
+
+from dataclasses import replace
+
+from pagewarden_engine.checkpoint.design import Design, LayerDesign
+from pagewarden_engine.checkpoint.families.family import Family, read_activation, read_sliding
+from pagewarden_engine.checkpoint.fields import Fields
+from pagewarden_engine.checkpoint.rope import read_rope
+
+
+def _read_design(fields: Fields, layers: int) -> Design:
+    for name in ("attn_logit_softcapping", "final_logit_softcapping"):
+        if fields.get(name) is not None:
+            raise fields.refusal(name, "only models without soft caps are supported")
+    if fields.flag("use_bidirectional_attention"):
+        raise fields.refusal("use_bidirectional_attention", "only causal models are supported")
+
+    ropes = fields.section("rope_parameters")
+    if ropes.values.keys() - {"full_attention", "sliding_attention"}:
+        raise fields.refusal("rope_parameters", "must hold full_attention and sliding_attention")
+    far = ropes.section("full_attention")
+    if fields.get("rope_scaling"):  # the older spelling, which is for the full layers alone
+        far = fields.section("rope_scaling").over(far.values)
+    full = LayerDesign(read_rope(fields, far, "rope_theta"))
+    local = LayerDesign(
+        read_rope(fields, ropes.section("sliding_attention"), "rope_local_base_freq"),
+        fields.integer("sliding_window"),
+    )
+    period = fields.size("sliding_window_pattern")
+    sliding = read_sliding(fields, layers, lambda index: (index + 1) % period != 0)
+
+    biased, name = bool(fields.flag("attention_bias")), "query_pre_attn_scalar"
+    return Design(
+        tuple(local if slides else full for slides in sliding),
+        qkv_bias=biased,
+        output_bias=biased,
+        head_norms=True,
+        output_norms=True,
+        gain_offset=1.0,
+        activation=read_activation(fields, "hidden_activation"),
+        embedding_scale=fields.size("hidden_size") ** 0.5,
+        score_scale=fields.required(name, fields.positive(name)) ** -0.5,
+    )
+
+
+# A multimodal checkpoint's text_config lists only what differs from these, sizes included.
+_DEFAULTS = {
+    "vocab_size": 262_208,
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 26,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "hidden_activation": "gelu_pytorch_tanh",
+    "max_position_embeddings": 131_072,
+    "tie_word_embeddings": True,
+    "query_pre_attn_scalar": 256,
+    "rope_theta": 1e6,
+    "rope_local_base_freq": 1e4,
+    "sliding_window": 4096,
+    "sliding_window_pattern": 6,
+}
+
+GEMMA3_TEXT = Family(("Gemma3ForCausalLM",), _DEFAULTS, _read_design)
+GEMMA3 = replace(
+    GEMMA3_TEXT, architectures=("Gemma3ForConditionalGeneration",), text_section="text_config"
+)

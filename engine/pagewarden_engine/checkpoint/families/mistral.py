@@ -1,0 +1,39 @@
+"""Mistral, which adds a sliding window to Llama, and Mixtral, which adds experts too."""
+
+from pagewarden_engine.checkpoint.design import Design, LayerDesign
+from pagewarden_engine.checkpoint.families.family import (
+    Family,
+    read_activation,
+    read_experts,
+    read_sliding,
+)
+from pagewarden_engine.checkpoint.fields import Fields
+from pagewarden_engine.checkpoint.rope import read_shared_rope
+
+
+def _read_mistral(fields: Fields, layers: int) -> Design:
+    rope, window = read_shared_rope(fields), fields.integer("sliding_window")
+    sliding = read_sliding(fields, layers, lambda _: True)
+    return Design(
+        tuple(LayerDesign(rope, window if slides else None) for slides in sliding),
+        activation=read_activation(fields),
+    )
+
+
+def _read_mixtral(fields: Fields, layers: int) -> Design:
+    experts = read_experts(fields, "intermediate_size", renormalized=True)
+    layer = LayerDesign(read_shared_rope(fields), fields.integer("sliding_window"), experts)
+    return Design((layer,) * layers, activation=read_activation(fields))
+
+
+_DEFAULTS = {"max_position_embeddings": 131_072, "num_key_value_heads": 8}
+
+MISTRAL = Family(
+    ("MistralForCausalLM",), _DEFAULTS | {"rope_theta": 1e4, "sliding_window": 4096}, _read_mistral
+)
+MIXTRAL = Family(
+    ("MixtralForCausalLM",),
+    _DEFAULTS
+    | {"rope_theta": 1e6, "rms_norm_eps": 1e-5, "num_experts": 8, "num_experts_per_tok": 2},
+    _read_mixtral,
+)

@@ -1,0 +1,42 @@
+"""Maps the names and layouts that transformers 4 and 5 save to the one that the decoder reads."""
+
+import re
+from collections.abc import Iterator
+
+from pagewarden_engine.checkpoint.design import MOST_EXPERTS
+
+Part = tuple[int, slice] | tuple[()]  # indexes a stored tensor
+
+# Buffers that follow from the config, and the parts of a multimodal model that see images.
+_UNUSED = re.compile(
+    r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$"
+    r"|^(model\.)?(vision_tower|multi_modal_projector)\."
+)
+_RENAMES = (
+    (r"^language_model\.(?=model\.|lm_head\.)", ""),
+    (r"^(model\.)?language_model\.", "model."),
+    (r"\.block_sparse_moe\.", ".mlp."),
+    (r"\.w1\.weight$", ".gate_proj.weight"),
+    (r"\.w3\.weight$", ".up_proj.weight"),
+    (r"\.w2\.weight$", ".down_proj.weight"),
+)
+# Tensors that hold every expert's matrices, and the matrices of one expert, top to bottom.
+_STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+
+
+def parameters_in(name: str, shape: tuple[int, ...]) -> Iterator[tuple[str, tuple[int, ...], Part]]:
+    """The name, shape and place of each parameter that a stored tensor holds."""
+    if _UNUSED.search(name):
+        return
+    for pattern, replacement in _RENAMES:
+        name = re.sub(pattern, replacement, name)
+    module, _, leaf = name.rpartition(".")
+    matrices = _STACKS.get(leaf)
+    if matrices and len(shape) == 3 and shape[0] <= MOST_EXPERTS and shape[1] % len(matrices) == 0:
+        rows = shape[1] // len(matrices)
+        for expert in range(shape[0]):
+            for place, matrix in enumerate(matrices):
+                part = expert, slice(place * rows, (place + 1) * rows)
+                yield f"{module}.{expert}.{matrix}.weight", (rows, shape[2]), part
+    else:
+        yield name, shape, ()

@@ -1,0 +1,82 @@
+"""Every family on the CPU kernels: right, and with bits that depend on nothing but the tokens."""
+
+import numpy as np
+import pytest
+import torch
+
+from pagewarden_engine.backends.cpu import _kernels
+from pagewarden_engine.backends.cpu.backend import CpuBackend, instruction_sets
+from pagewarden_engine.backends.cpu.quantization import quantize
+from pagewarden_engine.backends.interface import PoolShape, StepLayout
+from pagewarden_engine.backends.reference import ReferenceBackend
+from pagewarden_engine.checkpoint.config import read_model_config
+from pagewarden_engine.model.decoder import load_decoder
+from tests.support.families import FAMILIES, write_family
+
+LENGTH, PAGES = 160, 10
+SEQUENCES = np.random.default_rng(0).integers(320, size=(2, LENGTH), dtype=np.int32)
+
+
+def logits_of(folder, backend, chunk, sequences=1):
+    """The first sequence's logits, with all the sequences computed side by side in chunks."""
+    config = read_model_config(folder)
+    decoder = load_decoder(
+        folder, config, backend, dtype="auto", max_context=LENGTH, on_progress=lambda *_: None
+    )
+    backend.allocate_pool(PoolShape(config.layers, 2 * PAGES, 16, config.kv_heads, config.head_dim))
+    tables = np.arange(sequences * PAGES, dtype=np.int32).reshape(sequences, PAGES)
+    forward = decoder.forward
+    if isinstance(backend, CpuBackend):
+        forward = backend.with_replay(forward)
+    logits = []
+    for start in range(0, LENGTH, chunk):
+        tokens = SEQUENCES[:sequences, start : start + chunk]
+        starts, lengths = np.int32([[start] * sequences, [tokens.shape[1]] * sequences])
+        rows = np.arange(lengths[0], dtype=np.int32)
+        layout = StepLayout(tokens.ravel(), starts, lengths, tables, rows)
+        logits.append(forward(backend.prepare(layout)).clone())
+    return torch.cat(logits)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_logits_match_the_reference_with_the_same_bits_always(tmp_path, family):
+    folder = write_family(tmp_path, family, window=20)
+    expected = logits_of(folder, ReferenceBackend(), LENGTH)
+    for instruction_set in instruction_sets():
+        whole = logits_of(folder, CpuBackend(1, instruction_set), LENGTH)
+        torch.testing.assert_close(whole, expected, atol=0.02, rtol=0)
+        assert torch.equal(logits_of(folder, CpuBackend(2, instruction_set), 1), whole)
+        assert torch.equal(logits_of(folder, CpuBackend(3, instruction_set), 7, sequences=2), whole)
+
+
+def test_int8_applies_to_experts_and_keeps_their_bits_stable(tmp_path, monkeypatch):
+    shapes = []
+
+    def recorded(weight):
+        shapes.append(tuple(weight.shape))
+        return quantize(weight)
+
+    monkeypatch.setattr("pagewarden_engine.backends.cpu.backend.quantize", recorded)
+    folder = write_family(tmp_path, "qwen3_moe")
+    whole = logits_of(folder, CpuBackend(1, int8=True), LENGTH)
+    assert (shapes.count((40, 64)), shapes.count((64, 40)), shapes.count((10, 64))) == (20, 10, 0)
+    assert (whole - logits_of(folder, CpuBackend(1), LENGTH)).abs().mean() < 0.1
+    assert torch.equal(logits_of(folder, CpuBackend(3, int8=True), 7, sequences=2), whole)
+
+
+def test_head_norms_must_fit_the_row():
+    with pytest.raises(ValueError, match="every head"):
+        CpuBackend(1).head_norm(torch.ones(3, 4), 1e-6)(np.ones((1, 8), np.float32))
+
+
+def test_routing_breaks_ties_by_id_and_survives_nan():
+    device = _kernels.create_device(1, "portable")
+    logits = np.float32([[0, 1000, 0, 1000], [0, 0, 0, 0], [np.nan] * 4])
+    picks, shares = np.empty((3, 2), np.int32), np.empty((3, 2), np.float32)
+    _kernels.route(device, logits, False, picks, shares)
+    assert picks.tolist() == [[1, 3], [0, 1], [0, 1]]
+    np.testing.assert_equal(shares, [[0.5, 0.5], [0.25, 0.25], [np.nan, np.nan]])
+    with pytest.raises(ValueError, match="at most all"):
+        _kernels.route(device, logits[:, :1].copy(), False, picks, shares)
+    with pytest.raises(ValueError, match="picks and shares"):
+        _kernels.route(device, logits, False, picks, shares[:2])

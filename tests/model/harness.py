@@ -1,0 +1,74 @@
+"""Runs a checkpoint on the reference back end and on transformers, and edits its files."""
+
+import json
+
+import numpy as np
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+from pagewarden_engine.backends.interface import PoolShape, StepLayout
+from pagewarden_engine.backends.reference import ReferenceBackend
+from pagewarden_engine.checkpoint.config import read_model_config
+from pagewarden_engine.model.decoder import load_decoder
+from tests.support.checkpoints import TOKENIZER_SIZE
+
+PAGE_SIZE = 16
+PAGES = 128
+
+
+def load(folder, *, dtype="auto", pool_dtype=torch.float32, on_progress=lambda *_: None):
+    config = read_model_config(folder)
+    backend = ReferenceBackend(pool_dtype=pool_dtype)
+    decoder = load_decoder(
+        folder,
+        config,
+        backend,
+        dtype=dtype,
+        max_context=config.context_window,
+        on_progress=on_progress,
+    )
+    backend.allocate_pool(
+        PoolShape(config.layers, PAGES, PAGE_SIZE, config.kv_heads, config.head_dim)
+    )
+    return backend, decoder
+
+
+def random_tokens(count, seed=0):
+    return np.random.default_rng(seed).integers(TOKENIZER_SIZE, size=count, dtype=np.int32)
+
+
+def our_logits(folder, tokens, **options):
+    backend, decoder = load(folder, **options)
+    layout = StepLayout(
+        tokens,
+        starts=np.int32([0]),
+        lengths=np.int32([len(tokens)]),
+        page_tables=np.int32([range(PAGES)]),
+        logit_rows=np.arange(len(tokens), dtype=np.int32),
+    )
+    return decoder.forward(backend.prepare(layout))
+
+
+@torch.no_grad()
+def their_logits(folder, tokens, rounded_to=torch.float32):
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    for parameter in model.parameters():
+        parameter.copy_(parameter.to(rounded_to))
+    return model(torch.tensor(tokens[None]).long()).logits[0]
+
+
+def assert_close(actual, expected, tolerance=1e-3):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance)
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    config = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: value for key, value in config.items() if value is not None}))
+
+
+def edit_tensors(folder, changes):
+    path = folder / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()} | changes
+    save_file({name: tensor for name, tensor in tensors.items() if tensor is not None}, path)
