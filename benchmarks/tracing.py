@@ -60,7 +60,7 @@ async def _compare(model: str, threads: int, runs: int) -> str:
     rates: list[list[float]] = [[], []]
     cpu: list[list[float]] = [[], []]
     async with AsyncExitStack() as servers:
-        servers.push_async_callback(collector.stop, None)
+        servers.push_async_callback(collector.stop, 1)
         peers = [
             await servers.enter_async_context(start_pagewarden(model, threads, env=env))
             for env in ({"OTEL_TRACES_EXPORTER": "none", "OTEL_METRICS_EXPORTER": "none"}, traced)

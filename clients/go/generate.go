@@ -119,3 +119,23 @@ func Chat(messages ...*pb.ChatMessage) *pb.GenerateRequest_Chat {
 func Prompt(text string) *pb.GenerateRequest_Prompt {
 	return &pb.GenerateRequest_Prompt{Prompt: text}
 }
+
+// JSONSchema makes a constraint from the text of a JSON Schema.
+func JSONSchema(schema string) *pb.Constraint {
+	return &pb.Constraint{Kind: &pb.Constraint_JsonSchema{JsonSchema: schema}}
+}
+
+// Regex makes a constraint from a pattern, which must match the whole answer.
+func Regex(pattern string) *pb.Constraint {
+	return &pb.Constraint{Kind: &pb.Constraint_Regex{Regex: pattern}}
+}
+
+// Grammar makes a constraint from a grammar in llguidance's dialect of Lark.
+func Grammar(lark string) *pb.Constraint {
+	return &pb.Constraint{Kind: &pb.Constraint_Grammar{Grammar: lark}}
+}
+
+// OneOf makes a constraint that allows exactly these answers.
+func OneOf(options ...string) *pb.Constraint {
+	return &pb.Constraint{Kind: &pb.Constraint_Choice{Choice: &pb.Choice{Options: options}}}
+}

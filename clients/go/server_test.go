@@ -82,6 +82,25 @@ func start(t *testing.T, client *pagewarden.Client) (string, func() *pb.Generate
 	}
 }
 
+func TestConstraintsTruncationAndPromptLogprobs(t *testing.T) {
+	client := connect(t, first)
+	for _, constraint := range []*pb.Constraint{
+		pagewarden.JSONSchema(`{"const": 42}`), pagewarden.Regex("4[2]"),
+		pagewarden.Grammar(`start: "4" "2"`), pagewarden.OneOf("42"),
+	} {
+		answer := must(client.Complete(t.Context(), &pb.GenerateRequest{
+			Input:          pagewarden.Prompt(strings.Repeat("x ", 600)),
+			MaxTokens:      new(int32(12)),
+			Constraint:     constraint,
+			Truncation:     pb.Truncation_TRUNCATION_KEEP_END,
+			PromptLogprobs: true,
+		}))[0]
+		if answer.Text != "42" || answer.Usage.TruncatedTokens == 0 || len(answer.PromptLogprobs) != 499 {
+			t.Errorf("%v gave %q, %v and %d scores", constraint, answer.Text, answer.Usage, len(answer.PromptLogprobs))
+		}
+	}
+}
+
 func TestStream(t *testing.T) {
 	client, ctx := connect(t, first), t.Context()
 	sent := request(12)

@@ -48,6 +48,10 @@ class DrainingError(RequestError):
     """The server is shutting down."""
 
 
+class GrammarStuckError(RequestError):
+    """The grammar compiled, but following it outgrew the parser's limits or reached a dead end."""
+
+
 class EngineUnavailableError(RequestError):
     """There is no worker to run the request."""
 

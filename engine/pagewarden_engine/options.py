@@ -21,6 +21,12 @@ class SamplingOptions:
     stop_ids: frozenset[int] = frozenset()
     min_tokens: int = 0  # none of a choice's first min_tokens is in stop_ids
     logprobs: int | None = None  # how many alternatives to report
+    grammar: str | None = None  # for llguidance, and known to compile
+
+    @property
+    def depends_on_output(self) -> bool:
+        """Whether the sampler must have seen a choice's every token before it draws the next."""
+        return self.has_penalties or self.grammar is not None
 
     @property
     def has_penalties(self) -> bool:
@@ -37,6 +43,7 @@ class RequestSpec:
     sampling: SamplingOptions = SamplingOptions()
     cache_scope: bytes = b""  # requests share pages only within one scope
     max_queue_time: float = 0.0  # seconds
+    prompt_logprobs: bool = False
     priority: int = 0
     name: str = ""  # for the log
     has_stop_strings: bool = False  # so its caller may stop a choice before the budget

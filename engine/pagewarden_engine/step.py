@@ -46,6 +46,15 @@ class Draws:
     negative_spans: "array[int]" = field(default_factory=int32s)  # NO_SPAN without guidance
 
 
+class Scoring(NamedTuple):
+    """Asks for the log-probabilities of prompt tokens, from the last rows of a span."""
+
+    span: int
+    targets: "array[int]"  # the token that follows each of those rows
+    rows_after: int  # rows at the span's end that are not scored
+    alternatives: int
+
+
 @dataclass(frozen=True, slots=True)
 class Opening:
     """What the worker must know of a request before its first draw. It crosses the pipe once."""
@@ -60,6 +69,7 @@ class Opening:
 class Plan:
     spans: Spans = field(default_factory=Spans)
     draws: Draws = field(default_factory=Draws)
+    scorings: list[Scoring] = field(default_factory=list)
     opened: list[Opening] = field(default_factory=list)
     closed: list[int] = field(default_factory=list)  # keys to forget, before any is opened
 
@@ -76,6 +86,8 @@ class StepResult:
     logprobs: dict[int, TokenLogprobs] = field(default_factory=dict)  # by draw, where asked for
     # Draws whose logits held a NaN or an infinity. Their tokens are valid ids with no meaning.
     broken: list[int] = field(default_factory=list)
+    stuck: list[int] = field(default_factory=list)  # draws whose grammar failed; likewise
+    scores: list[list[TokenLogprobs]] = field(default_factory=list)  # one list for each scoring
 
 
 @dataclass(frozen=True, slots=True)

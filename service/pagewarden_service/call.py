@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pagewarden.v1 import inference_pb2 as pb
 from pagewarden_engine.engine import Engine
 from pagewarden_engine.scheduling.request import Request, State
-from pagewarden_service.choice_stream import ChoiceStream
+from pagewarden_service.choice_stream import ChoiceStream, prompt_logprob_messages
 from pagewarden_service.errors import ApiError
 from pagewarden_service.preparation import Job, Preparer
 from pagewarden_service.served_model import ServedModel
@@ -58,9 +58,13 @@ class Call:
         request = self.request = engine.submit(spec, deadline, self._on_change)
         codec = self._runtime.model.codec
         self.streams = [ChoiceStream(choice, job, codec) for choice in request.choices]
-        unfinished = self.streams
+        unfinished, owes_scores = self.streams, spec.prompt_logprobs
         while True:
             self._news.clear()
+            if owes_scores and request.first_token_at is not None:
+                owes_scores = False
+                for scores in prompt_logprob_messages(request):
+                    yield self._sign(scores)
             for stream in unfinished:
                 if (response := stream.take()) is None:
                     continue

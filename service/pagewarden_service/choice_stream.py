@@ -1,7 +1,10 @@
 """Turns one choice's tokens into response messages."""
 
+from collections.abc import Iterator, Sequence
+
 from pagewarden.v1 import inference_pb2 as pb
-from pagewarden_engine.scheduling.request import Choice, Finish
+from pagewarden_engine.scheduling.request import Choice, Finish, Request
+from pagewarden_engine.step import TokenLogprobs
 from pagewarden_service.preparation import Job
 from pagewarden_service.text.codec import TextCodec
 from pagewarden_service.text.stream import TextStream
@@ -9,6 +12,7 @@ from pagewarden_service.text.stream import TextStream
 # Together these keep a message far below limits.MAX_RESPONSE_BYTES, with any logprobs.
 MAX_MESSAGE_TOKENS = 256
 MAX_MESSAGE_CHARACTERS = 32_768
+MAX_MESSAGE_SCORES = 1024
 
 _FINISH_REASONS = {
     Finish.STOP: pb.FINISH_REASON_STOP,
@@ -47,13 +51,12 @@ class ChoiceStream:
 
         token_ids = choice.output[start:end]
         response = pb.GenerateResponse(index=choice.index, text=text, token_ids=token_ids)
-        for token_id, found in zip(token_ids, choice.logprobs[start:end], strict=False):
-            entry = response.logprobs.add(token_id=token_id, logprob=found.logprob)
-            for top_id, logprob in zip(found.top_ids, found.top_logprobs, strict=True):
-                entry.top.add(token_id=top_id, logprob=logprob)
+        if choice.logprobs:
+            response.logprobs.extend(_entries(token_ids, choice.logprobs[start:end]))
         if self.finish_reason:
             response.finish_reason = self.finish_reason
             response.usage.completion_tokens = end
+            response.usage.truncated_tokens = self._job.truncated_tokens
             if self.finish_reason == pb.FINISH_REASON_LENGTH:
                 response.length_limit = self._job.length_limit
         return response
@@ -67,3 +70,19 @@ class ChoiceStream:
             if self._text.stopped or len(text) > MAX_MESSAGE_CHARACTERS:
                 break
         return text
+
+
+def prompt_logprob_messages(request: Request) -> Iterator[pb.GenerateResponse]:
+    targets, scores = request.spec.prompts[0][1:], request.prompt_logprobs
+    for start in range(0, len(scores), MAX_MESSAGE_SCORES):
+        part = slice(start, start + MAX_MESSAGE_SCORES)
+        yield pb.GenerateResponse(prompt_logprobs=_entries(targets[part], scores[part]))
+
+
+def _entries(token_ids: Sequence[int], found: Sequence[TokenLogprobs]) -> list[pb.TokenLogprobs]:
+    entries = []
+    for token_id, (logprob, top_ids, top_logprobs) in zip(token_ids, found, strict=True):
+        entries.append(entry := pb.TokenLogprobs(token_id=token_id, logprob=logprob))
+        for top_id, top_logprob in zip(top_ids, top_logprobs, strict=True):
+            entry.top.add(token_id=top_id, logprob=top_logprob)
+    return entries

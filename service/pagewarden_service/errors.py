@@ -31,6 +31,7 @@ REASONS = frozenset(_CODES)
 MIN_RETRY_DELAY, RETRY_DELAY, MAX_RETRY_DELAY = 0.05, 1.0, 30.0
 # gRPC waits out the pushback even to try another replica, which may be idle.
 MAX_PUSHBACK = 1.0
+_MAX_QUOTED_BYTES = 240  # percent-encoding can triple it, and it is in the trailers three times
 _MAX_VIOLATIONS = 6  # keeps the trailers under 4 KB
 
 
@@ -80,20 +81,31 @@ class ApiError(Exception):
         return (("grpc-status-details-bin", status.SerializeToString()), *pushback)
 
 
+def clip(text: str) -> str:
+    """Makes a template's or a grammar's own complaint into the end of a short, plain sentence."""
+    line = " ".join("".join(c if c.isprintable() else " " for c in text[:1000]).split())
+    return line.encode()[:_MAX_QUOTED_BYTES].decode(errors="ignore").rstrip(".")
+
+
 def invalid_request(*violations: Violation) -> ApiError:
     listed = violations[:_MAX_VIOLATIONS]
     message = " ".join(f"{path} {rule}." for path, rule in listed[:3])
     return ApiError("INVALID_REQUEST", message, violations=listed)
 
 
-def prompt_too_long(prompt_tokens: int, context_window: int, *, negative: bool) -> ApiError:
+def prompt_too_long(prompt_tokens: int, context_window: int, room: int, *, what: str) -> ApiError:
     return ApiError(
         "PROMPT_TOO_LONG",
-        f"The {'negative ' * negative}prompt has {prompt_tokens} tokens, and the context window "
-        f"holds {context_window}, the answer included. Shorten it to {context_window - 1} tokens "
-        "or fewer, split the text into parts, or use a server with a longer window.",
+        f"{what} has {prompt_tokens} tokens, and the context window holds {context_window}, the "
+        f"answer included. Shorten it to {room} tokens or fewer, split the text into parts, or set "
+        "truncation to TRUNCATION_KEEP_END.",
         {"prompt_tokens": prompt_tokens, "context_window": context_window},
     )
+
+
+def grammar_stuck() -> ApiError:
+    rule = "reached a dead end, or grew too complex to follow, partway through. Simplify it"
+    return invalid_request(Violation("constraint", rule))
 
 
 def no_chat_template() -> ApiError:

@@ -26,6 +26,8 @@ def to_api_error(error: BaseException) -> ApiError:
             return errors.exceeds_capacity(error)
         case engine.CacheBusyError():
             return errors.cache_busy(error)
+        case engine.GrammarStuckError():
+            return errors.grammar_stuck()
         case engine.DrainingError():
             return errors.draining()
         case engine.EngineUnavailableError():

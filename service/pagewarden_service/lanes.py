@@ -40,7 +40,12 @@ class Lanes:
     def __init__(self, most_waiting: int) -> None:
         self._small = _Lane(2, most_waiting)
         self._large = _Lane(1, MAX_WAITING_LARGE_BYTES)
+        self._constrained = _Lane(1, MAX_WAITING_LARGE_BYTES + most_waiting * LARGE_BYTES)
 
-    def run(self, work: Callable[[], _T], size: int) -> asyncio.Future[_T]:
+    def run(
+        self, work: Callable[[], _T], size: int, *, constrained: bool = False
+    ) -> asyncio.Future[_T]:
         """Raises CACHE_BUSY if the lane is full. Cancelling the future drops work not yet begun."""
+        if constrained:  # compiling one may be slow, and must delay only others like it
+            return self._constrained.run(work, max(size, LARGE_BYTES))
         return self._large.run(work, size) if size > LARGE_BYTES else self._small.run(work, 1)

@@ -3,7 +3,7 @@
 import asyncio
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pagewarden.v1 import inference_pb2 as pb
 from pagewarden_engine.options import RequestSpec
@@ -11,16 +11,17 @@ from pagewarden_engine.scheduling.pages import largest_budget
 from pagewarden_engine.scheduling.scheduler import SchedulerConfig
 from pagewarden_service import errors
 from pagewarden_service.checks import Checks
+from pagewarden_service.constraints import ConstraintCompiler
 from pagewarden_service.errors import Violation
 from pagewarden_service.lanes import Lanes
 from pagewarden_service.served_model import ServedModel
 from pagewarden_service.settings import Settings
 from pagewarden_service.text.chat_template import ChatRejectedError, NoChatTemplateError
 from pagewarden_service.text.stream import StopStrings
+from pagewarden_service.truncation import drop_oldest_turns, keep_end
 from pagewarden_service.validation import Prompt, ValidRequest, check_token_ids
 
 _SPARE_PLACES = 64  # for Quote, Tokenize and Detokenize
-_MAX_REJECTION_BYTES = 200  # percent-encoding can triple it, and it is in the trailers three times
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +29,7 @@ class Job:
     spec: RequestSpec
     length_limit: pb.LengthLimit.ValueType  # what set the budget
     stops: StopStrings
+    truncated_tokens: int
 
 
 class Preparer:
@@ -35,12 +37,15 @@ class Preparer:
         self._model = model
         self._settings = settings
         self._pool = pool
+        self._constraints = ConstraintCompiler(model.vocabulary)
         # A burst that the scheduler could take whole is never refused here.
         self._lanes = Lanes(pool.max_running + pool.max_queue + _SPARE_PLACES)
 
     def prepare(self, request: ValidRequest) -> asyncio.Future[Job]:
         size = sum(prompt.size for prompt in request.prompts)
-        return self._lanes.run(lambda: self._prepare(request), size)
+        return self._lanes.run(
+            lambda: self._prepare(request), size, constrained=bool(request.constraint)
+        )
 
     def tokenize(self, prompt: Prompt) -> asyncio.Future[Sequence[int]]:
         return self._lanes.run(lambda: self._tokenize(prompt), prompt.size)
@@ -49,33 +54,52 @@ class Preparer:
         return self._lanes.run(lambda: self._model.codec.decode(ids), 4 * len(ids))
 
     def _prepare(self, request: ValidRequest) -> Job:
-        prompts = tuple(
-            self._token_ids(prompt, negative=index > 0)
-            for index, prompt in enumerate(request.prompts)
-        )
+        fitted = [self._token_ids(prompt, request) for prompt in request.prompts]
+        prompts = tuple(ids for ids, _ in fitted)
         budget, length_limit = self._budget(request, [len(prompt) for prompt in prompts])
+        sampling = request.sampling
+        if request.constraint:
+            sampling = replace(sampling, grammar=self._constraints.compile(request.constraint))
         wait = request.max_queue_time
         spec = RequestSpec(
             prompts=prompts,
             budget=budget,
             choices=request.choices,
-            sampling=request.sampling,
+            sampling=sampling,
+            prompt_logprobs=request.prompt_logprobs,
             cache_scope=request.cache_scope,
             max_queue_time=self._settings.max_queue_time if wait is None else wait,
             priority=request.priority,
             has_stop_strings=bool(request.stop),
         )
-        return Job(spec, length_limit, StopStrings(request.stop))
+        return Job(spec, length_limit, StopStrings(request.stop), truncated_tokens=fitted[0][1])
 
-    def _token_ids(self, prompt: Prompt, *, negative: bool) -> Sequence[int]:
-        ids, window = self._tokenize(prompt), self._model.context_window
-        if len(ids) >= window:
-            raise errors.prompt_too_long(len(ids), window, negative=negative)
+    def _token_ids(self, prompt: Prompt, request: ValidRequest) -> tuple[Sequence[int], int]:
+        """The ids to compute, and how many were dropped to make them fit."""
+        ids = whole = self._tokenize(prompt)
+        window, room = self._model.context_window, self._room_for_prompt(request)
+        what = "The prompt" if prompt is request.prompts[0] else "The negative prompt"
+        if len(ids) > room and request.truncation == pb.TRUNCATION_KEEP_END:
+            ids = keep_end(ids, room, self._model.codec.bos_id)
+        elif len(ids) > room and request.truncation:
+            assert isinstance(prompt.content, list)
+            ids = drop_oldest_turns(
+                prompt.content, room, lambda chat: self._tokenize(replace(prompt, content=chat))
+            )
+            what += ", cut to its system message and last turn,"
+        if len(ids) > room:
+            raise errors.prompt_too_long(len(ids), window, room, what=what)
         check = Checks()
         check.that(ids, prompt.path, "must come to at least one token")
         check_token_ids(check, ids, prompt.path, self._model)
         check.raise_found()
-        return array("i", ids)
+        return array("i", ids), len(whole) - len(ids)
+
+    def _room_for_prompt(self, request: ValidRequest) -> int:
+        window = self._model.context_window
+        if not request.truncation:
+            return window - 1
+        return window - (request.max_tokens or min(self._settings.default_max_tokens, window // 2))
 
     def _tokenize(self, prompt: Prompt) -> Sequence[int]:
         if isinstance(prompt.content, pb.TokenIds):
@@ -87,8 +111,7 @@ class Preparer:
         except NoChatTemplateError:
             raise errors.no_chat_template() from None
         except ChatRejectedError as error:
-            reason = error.reason.encode()[:_MAX_REJECTION_BYTES].decode(errors="ignore")
-            rule = f"was refused by the model's chat template: {reason.rstrip('.')}"
+            rule = errors.clip(f"was refused by the model's chat template: {error.reason}")
             raise errors.invalid_request(Violation(prompt.path, rule)) from None
 
     def _budget(

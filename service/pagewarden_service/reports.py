@@ -65,11 +65,15 @@ def model_info(runtime: Runtime, settings: Settings) -> pb.ModelInfoResponse:
         max_stop_token_ids=limits.MAX_STOP_TOKEN_IDS,
         max_logit_bias_entries=limits.MAX_LOGIT_BIAS_ENTRIES,
         max_cache_salt_bytes=limits.MAX_CACHE_SALT_BYTES,
+        max_constraint_bytes=limits.MAX_CONSTRAINT_BYTES,
+        max_choice_options=limits.MAX_CHOICE_OPTIONS,
+        max_schema_depth=limits.MAX_SCHEMA_DEPTH,
         max_running=worker.max_running,
         max_queue=settings.max_queue,
         default_max_tokens=settings.default_max_tokens,
     )
     stated.max_queue_time.FromSeconds(limits.MAX_QUEUE_SECONDS)
+    stated.max_compile_time.FromMilliseconds(round(limits.MAX_COMPILE_SECONDS * 1000))
     stated.default_max_queue_time.FromNanoseconds(round(settings.max_queue_time * 1e9))
     return pb.ModelInfoResponse(
         model=model.name,

@@ -11,6 +11,7 @@ from pagewarden_engine.checkpoint.config import (
 )
 from pagewarden_engine.checkpoint.source import locate
 from pagewarden_engine.errors import StartupError
+from pagewarden_engine.grammar import Vocabulary
 from pagewarden_engine.worker.messages import WorkerConfig
 from pagewarden_service.logs import progress_logger
 from pagewarden_service.settings import Settings
@@ -28,6 +29,7 @@ class ServedModel:
     vocab_size: int  # ids that both the tokenizer and the model have are below this
     missing_ids: frozenset[int]
     eos_ids: frozenset[int]
+    vocabulary: Vocabulary
 
     def has_token(self, token_id: int) -> bool:
         return 0 <= token_id < self.vocab_size and token_id not in self.missing_ids
@@ -49,6 +51,7 @@ class ServedModel:
             max_context=self.context_window,
             max_running=settings.max_running,
             step_tokens=settings.step_tokens,
+            vocabulary=self.vocabulary,
         )
 
 
@@ -65,7 +68,8 @@ def open_model(settings: Settings) -> ServedModel:
     codec = TextCodec.load(folder)
     vocab_size = min(codec.vocab_size, config.vocab_size)
     # Checkpoints disagree with themselves about EOS, and missing one means never stopping.
-    eos_ids = config.eos_ids | defaults.eos_ids | codec.eos_ids
+    declared = config.eos_ids | defaults.eos_ids | codec.eos_ids
+    eos_ids = frozenset(each for each in declared if each < vocab_size)
     is_folder = Path(settings.model).expanduser() == folder
     return ServedModel(
         name=folder.resolve().name if is_folder else settings.model,
@@ -76,5 +80,6 @@ def open_model(settings: Settings) -> ServedModel:
         context_window=window,
         vocab_size=vocab_size,
         missing_ids=frozenset(each for each in codec.missing_ids if each < vocab_size),
-        eos_ids=frozenset(each for each in eos_ids if each < vocab_size),
+        eos_ids=eos_ids,
+        vocabulary=Vocabulary(codec.to_json(), tuple(sorted(eos_ids))),
     )

@@ -12,6 +12,7 @@ from pagewarden.v1 import inference_pb2 as pb
 from pagewarden_engine.options import SamplingOptions
 from pagewarden_service import limits
 from pagewarden_service.checks import Checks
+from pagewarden_service.constraints import Constraint, validate_constraint
 from pagewarden_service.served_model import ServedModel
 
 _ROLE = re.compile(rf"[A-Za-z0-9_-]{{1,{limits.MAX_ROLE_BYTES}}}")
@@ -44,6 +45,9 @@ class ValidRequest:
     sampling: SamplingOptions
     stop: tuple[str, ...]
     max_queue_time: float | None
+    constraint: Constraint | None
+    truncation: pb.Truncation.ValueType
+    prompt_logprobs: bool
     priority: int
     cache_scope: bytes
 
@@ -70,6 +74,15 @@ def validate(
         check.that(sequences <= max_running, "n" if choices > 1 else "guidance", rule)
     check.at_most(request.cache_salt.encode(), limits.MAX_CACHE_SALT_BYTES, "cache_salt", "bytes")
 
+    if check.that(request.truncation in pb.Truncation.values(), "truncation", "is not known"):
+        all_chats = all(prompt is None or isinstance(prompt.content, list) for prompt in prompts)
+        drops_turns = request.truncation == pb.TRUNCATION_DROP_OLDEST_TURNS
+        check.that(all_chats or not drops_turns, "truncation", "can drop turns only from a chat")
+    if request.truncation:
+        most = model.context_window - 2
+        rule = f"must be at most {most} with truncation, to leave room for a prompt"
+        check.that((max_tokens or 0) <= most, "max_tokens", rule)
+
     has_queue_time = request.HasField("max_queue_time")
     valid = ValidRequest(
         prompts=tuple(prompt for prompt in prompts if prompt),
@@ -78,6 +91,9 @@ def validate(
         sampling=_sampling(check, request, model),
         stop=_stop_strings(check, request.stop),
         max_queue_time=_queue_time(check, request.max_queue_time) if has_queue_time else None,
+        constraint=validate_constraint(check, request),
+        truncation=request.truncation,
+        prompt_logprobs=request.prompt_logprobs,
         priority=request.priority,
         cache_scope=f"{tenant} {request.cache_salt}".encode(),  # a tenant has no space in it
     )

@@ -29,7 +29,10 @@ def test_every_field_of_the_request_has_a_keyword():
         return set(message.DESCRIPTOR.fields_by_name)
 
     fields = names(pb.GenerateRequest) | names(pb.Sampling) | names(pb.Guidance)
-    expected = fields - {"prompt", "sampling", "guidance", "scale"} | {"guidance_scale"}
+    fields |= names(pb.Constraint)
+    expected = fields - {"prompt", "sampling", "guidance", "scale", "constraint"} | {
+        "guidance_scale"
+    }
     assert set(pagewarden.GenerateOptions.__annotations__) == expected
 
 

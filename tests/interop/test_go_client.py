@@ -90,7 +90,9 @@ def test_with_no_real_server(go_test, name):
     go_test(name)
 
 
-@pytest.mark.parametrize("name", ["Stream", "QuoteAndTokenize", "Refusals"])
+@pytest.mark.parametrize(
+    "name", ["Stream", "ConstraintsTruncationAndPromptLogprobs", "QuoteAndTokenize", "Refusals"]
+)
 def test_one_replica(go_test, pair, name):
     go_test(name, pair[0].server)
 

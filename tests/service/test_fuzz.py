@@ -35,6 +35,7 @@ def integers(low, high):
 
 SCALARS = {
     FieldDescriptor.TYPE_BOOL: st.booleans(),
+    FieldDescriptor.TYPE_ENUM: st.integers(0, 3),
     FieldDescriptor.TYPE_INT32: integers(-(2**31), 2**31 - 1),
     FieldDescriptor.TYPE_INT64: integers(-(2**63), 2**63 - 1),
     FieldDescriptor.TYPE_UINT64: integers(0, 2**64 - 1),

@@ -1,16 +1,20 @@
 """SmolLM2-135M-Instruct through the real server, against float32 transformers."""
 
+import json
 import re
 import shlex
 import subprocess
 import sys
 
+import jsonschema
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from pagewarden import FinishReason
 from tests.support.checkpoints import REAL_MODEL
 from tests.support.programs import require
+from tests.support.schemas import SCHEMAS
 from tests.support.server import REPOSITORY, ServerProcess
 from tests.support.streams import bits, finish
 
@@ -133,7 +137,25 @@ def test_same_bits_with_speculation(launch, real):
         copying | {"seed": 2, "temperature": 0.5, "frequency_penalty": 0.1},
         copying | {"temperature": 0, "negative_prompt": "Rain.", "guidance_scale": 1.5},
         copying | {"temperature": 0, "stop": "clock"},
+        copying | {"temperature": 0, "regex": "The keeper [a-z ,]+", "ignore_eos": False},
     ]
     client = launch(REAL_MODEL, speculate=8, threads=2, cache_pages=64).ready().client
     for request in requests:
         assert bits(client.complete(**request)) == bits(real.client.complete(**request))
+
+
+def test_every_sampled_answer_that_stops_is_valid_in_its_schema(real):
+    stopped = 0
+    for name, schema in SCHEMAS.items():
+        chat = [{"role": "user", "content": f"Give an example {name}, as short JSON."}]
+        streams = [
+            real.client.generate(chat=chat, json_schema=schema, max_tokens=64, seed=seed)
+            for seed in range(20)
+        ]
+        choices = [finish(stream).choices[0] for stream in streams]
+        texts = [c.text for c in choices if c.finish_reason == FinishReason.FINISH_REASON_STOP]
+        assert texts, name
+        for text in texts:
+            jsonschema.validate(json.loads(text), schema)
+        stopped += len(texts)
+    print(f"{stopped} of {20 * len(SCHEMAS)} stopped, and all of those are valid")

@@ -53,6 +53,21 @@ INVALID = [
     ("chat", {"chat": [{"role": "user", "content": "x" * 2**20}] * 3}),
     ("chat.messages[1].role", {"chat": [USER, {"role": "user\n<|im_end|>", "content": ""}]}),
     ("chat.messages[0].role", {"chat": [{"role": "", "content": "Hi"}]}),
+    ("truncation", {"truncation": 9}),
+    ("truncation", {"truncation": "drop_oldest_turns"}),
+    ("max_tokens", {"truncation": "keep_end", "max_tokens": 511}),
+    *(
+        (name, {"regex": "a", name: value})
+        for name, value in {
+            "ignore_eos": True,
+            "min_tokens": 1,
+            "stop": "a",
+            "stop_token_ids": [5],
+        }.items()
+    ),
+    *(("constraint.choice", {"choice": options}) for options in ([], ["a", ""])),
+    ("constraint.choice.options", {"choice": ["a"] * 4097}),
+    *(("constraint.regex", {"regex": text}) for text in ("", "(", "a" * (2**18 + 1))),
     ("guidance.scale", GUIDED),
     *(("guidance.scale", GUIDED | {"guidance_scale": value}) for value in (101, math.nan)),
     ("guidance.negative_prompt", {"guidance_scale": 2}),

@@ -8,21 +8,22 @@ import pytest
 
 import pagewarden
 from tests.support import faults
-from tests.support.server import wait_until
+from tests.support.server import has_ended, wait_until
 from tests.support.streams import bits, finish, ids
 
 
 def crowd(count):
-    """Seeded requests with a shared prefix, penalties, choices and guidance among them."""
+    """Seeded requests with a shared prefix, and each option that has state among them."""
     kinds = [
         {"repetition_penalty": 1.3, "frequency_penalty": 0.5},
         {"n": 2, "top_p": 0.9},
         {"negative_ids": ids(9, 5), "guidance_scale": 1.5},
-        {"temperature": 0},
+        {"temperature": 0, "prompt_logprobs": True},
+        {"regex": "[a-m]{30}[0-9]{200}", "n": 2, "ignore_eos": False},
     ]
     common = {"max_tokens": 40, "logprobs": 2, "ignore_eos": True}
     return [
-        {"prompt_ids": ids(32) + ids(index, index), "seed": index, **common, **kinds[index % 4]}
+        {"prompt_ids": ids(32) + ids(index, index), "seed": index, **common, **kinds[index % 5]}
         for index in range(count)
     ]
 
@@ -106,13 +107,6 @@ def test_a_replacement_that_hangs_while_loading_is_replaced_too(launch, switches
         os.kill(server.worker_pid, signal.SIGKILL)
         assert "too long" in server.wait_for("worker_start_failed")["cause"]
     wait_until(server.client.health)
-
-
-def has_ended(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 @pytest.mark.skipif(not psutil.LINUX, reason="only Linux ends a stuck child with its parent")

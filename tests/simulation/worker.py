@@ -36,6 +36,10 @@ def expected_output(spec, choice):
     return output
 
 
+def expected_scores(prompt):
+    return [_state(prompt[:end]) for end in range(2, len(prompt) + 1)]
+
+
 class StandInWorker:
     def __init__(self, page_size):
         self._page_size = page_size
@@ -67,6 +71,9 @@ class StandInWorker:
         assert next(tokens, None) is None
 
         result, draws = StepResult(array("i")), plan.draws
+        for span, targets, rows_after, _ in plan.scorings:
+            rows = states[span][: len(states[span]) - rows_after][-len(targets) :]
+            result.scores.append([hash(each) for each in zip(rows, targets, strict=True)])
         for draw, key in enumerate(draws.requests):
             spans = [s for s in (draws.spans[draw], draws.negative_spans[draw]) if s != NO_SPAN]
             choice, position = draws.choices[draw], draws.positions[draw]
@@ -75,12 +82,13 @@ class StandInWorker:
             if position == 1 and poisons.get(key) == "nan":
                 result.broken.append(draw)
             sampling = self.open_requests[key]
-            result.tokens.append(_draw([states[s] for s in spans], sampling, choice, position))
+            result.tokens.append(_draw([states[s][-1] for s in spans], sampling, choice, position))
         self._last_tokens = result.tokens
         return result
 
     def _compute(self, tokens, start, end, table):
-        state = _START
+        """Returns the state after each of the span's tokens."""
+        state, states = _START, []
         for position in range(end):
             index, offset = divmod(position, self._page_size)
             slot = table[index], offset
@@ -89,5 +97,5 @@ class StandInWorker:
             assert slot in self._slots, "a sequence reads a slot that was never written"
             before, after = self._slots[slot]
             assert before == state, "a sequence reads a page written for other tokens"
-            state = after
-        return state
+            states.append(state := after)
+        return states[start:]

@@ -8,8 +8,15 @@ from pagewarden_engine.errors import CacheBusyError, ExceedsCapacityError, Reque
 from pagewarden_engine.options import RequestSpec, SamplingOptions
 from pagewarden_engine.scheduling.request import Finish, State
 from pagewarden_engine.scheduling.scheduler import Scheduler, SchedulerConfig
+from pagewarden_engine.step import NO_SPAN
 from tests.simulation.auditor import Auditor
-from tests.simulation.worker import VOCABULARY, PoisonedStepError, StandInWorker, expected_output
+from tests.simulation.worker import (
+    VOCABULARY,
+    PoisonedStepError,
+    StandInWorker,
+    expected_output,
+    expected_scores,
+)
 
 REQUESTS_PER_SEED = 40
 MAX_BUDGET = 12
@@ -98,6 +105,7 @@ class World:
             cache_scope=rng.choice([b"", b"", b"other"]),
             max_queue_time=rng.choice([0, 5, 50, 10_000]),
             priority=rng.choice([0, 0, 0, -2, 3]),
+            prompt_logprobs=rng.random() < 0.15,
             has_stop_strings=rng.random() < 0.5,
         )
 
@@ -139,6 +147,9 @@ class World:
     def step(self):
         plan = self.plans.popleft()
         self.counts["guesses"] += len(self.scheduler.in_flight[0].guesses)
+        rows = {*plan.draws.spans, *plan.draws.negative_spans} - {NO_SPAN}
+        scored = sum(len(s.targets) for s in plan.scorings)
+        assert len(rows) + scored <= self.config.max_running, "a step has too many logits"
         self.auditor.check_step(self.worker.tables(plan), self.live.values())
         try:
             result = self.worker.run(plan, self.poisons)
@@ -172,6 +183,9 @@ class World:
 
     def check_ending(self, request):
         self.counts["resumed"] += request.pauses > 0
+        if request.spec.prompt_logprobs and request.generated:
+            assert request.prompt_logprobs == expected_scores(request.spec.prompts[0])
+            assert request.cached_tokens == 0
         for choice in request.choices:
             expected = expected_output(request.spec, choice.index)
             assert choice.output == expected[: len(choice.output)], "a stream has wrong tokens"

@@ -9,6 +9,8 @@ import tempfile
 import time
 from pathlib import Path
 
+import psutil
+
 import pagewarden
 
 REPOSITORY = Path(__file__).parents[2]
@@ -21,6 +23,13 @@ def wait_until(condition, seconds=60):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.01)
     return value
+
+
+def has_ended(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def refusal_to_start(*arguments, env=None):

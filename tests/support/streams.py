@@ -12,7 +12,7 @@ def bits(completion):
     return [
         (choice.text, choice.token_ids, [entry.SerializeToString() for entry in choice.logprobs])
         for choice in completion.choices
-    ]
+    ] + [entry.SerializeToString() for entry in completion.prompt_logprobs]
 
 
 def ids(count, start=0):

@@ -22,6 +22,61 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+// How a prompt is cut to the context window less max_tokens. An unset max_tokens counts here as
+// limits.default_max_tokens or half the window, whichever is less.
+type Truncation int32
+
+const (
+	// It is not: a prompt that fills the window is refused with PROMPT_TOO_LONG.
+	Truncation_TRUNCATION_UNSPECIFIED Truncation = 0
+	// Drop the oldest tokens, but keep a leading BOS.
+	Truncation_TRUNCATION_KEEP_END Truncation = 1
+	// For chats only. Drop the oldest turns, each a user's message and the replies to it. The opening
+	// system messages and the last turn stay, or the request is refused with PROMPT_TOO_LONG.
+	Truncation_TRUNCATION_DROP_OLDEST_TURNS Truncation = 2
+)
+
+// Enum value maps for Truncation.
+var (
+	Truncation_name = map[int32]string{
+		0: "TRUNCATION_UNSPECIFIED",
+		1: "TRUNCATION_KEEP_END",
+		2: "TRUNCATION_DROP_OLDEST_TURNS",
+	}
+	Truncation_value = map[string]int32{
+		"TRUNCATION_UNSPECIFIED":       0,
+		"TRUNCATION_KEEP_END":          1,
+		"TRUNCATION_DROP_OLDEST_TURNS": 2,
+	}
+)
+
+func (x Truncation) Enum() *Truncation {
+	p := new(Truncation)
+	*p = x
+	return p
+}
+
+func (x Truncation) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (Truncation) Descriptor() protoreflect.EnumDescriptor {
+	return file_pagewarden_v1_inference_proto_enumTypes[0].Descriptor()
+}
+
+func (Truncation) Type() protoreflect.EnumType {
+	return &file_pagewarden_v1_inference_proto_enumTypes[0]
+}
+
+func (x Truncation) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use Truncation.Descriptor instead.
+func (Truncation) EnumDescriptor() ([]byte, []int) {
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{0}
+}
+
 // Why a choice ended.
 type FinishReason int32
 
@@ -63,11 +118,11 @@ func (x FinishReason) String() string {
 }
 
 func (FinishReason) Descriptor() protoreflect.EnumDescriptor {
-	return file_pagewarden_v1_inference_proto_enumTypes[0].Descriptor()
+	return file_pagewarden_v1_inference_proto_enumTypes[1].Descriptor()
 }
 
 func (FinishReason) Type() protoreflect.EnumType {
-	return &file_pagewarden_v1_inference_proto_enumTypes[0]
+	return &file_pagewarden_v1_inference_proto_enumTypes[1]
 }
 
 func (x FinishReason) Number() protoreflect.EnumNumber {
@@ -76,7 +131,7 @@ func (x FinishReason) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use FinishReason.Descriptor instead.
 func (FinishReason) EnumDescriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{0}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{1}
 }
 
 // What set the budget of a choice that used all of it.
@@ -120,11 +175,11 @@ func (x LengthLimit) String() string {
 }
 
 func (LengthLimit) Descriptor() protoreflect.EnumDescriptor {
-	return file_pagewarden_v1_inference_proto_enumTypes[1].Descriptor()
+	return file_pagewarden_v1_inference_proto_enumTypes[2].Descriptor()
 }
 
 func (LengthLimit) Type() protoreflect.EnumType {
-	return &file_pagewarden_v1_inference_proto_enumTypes[1]
+	return &file_pagewarden_v1_inference_proto_enumTypes[2]
 }
 
 func (x LengthLimit) Number() protoreflect.EnumNumber {
@@ -133,7 +188,7 @@ func (x LengthLimit) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use LengthLimit.Descriptor instead.
 func (LengthLimit) EnumDescriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{1}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{2}
 }
 
 // What to continue, and how.
@@ -180,9 +235,18 @@ type GenerateRequest struct {
 	CacheSalt string `protobuf:"bytes,15,opt,name=cache_salt,json=cacheSalt,proto3" json:"cache_salt,omitempty"`
 	// Among waiting requests, higher starts first; any value. Five seconds of waiting count as one
 	// more, so a low priority is not starved. It never displaces a running request. Default: 0.
-	Priority      int32 `protobuf:"varint,16,opt,name=priority,proto3" json:"priority,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Priority int32 `protobuf:"varint,16,opt,name=priority,proto3" json:"priority,omitempty"`
+	// Makes every choice follow a schema, a pattern or a grammar. One that ends with
+	// FINISH_REASON_STOP matches it in full. It cannot go with stop, stop_token_ids, ignore_eos or
+	// min_tokens. Default: off.
+	Constraint *Constraint `protobuf:"bytes,17,opt,name=constraint,proto3" json:"constraint,omitempty"`
+	// What to do with a prompt, or a negative prompt, that is too long. Default: refuse it.
+	Truncation Truncation `protobuf:"varint,18,opt,name=truncation,proto3,enum=pagewarden.v1.Truncation" json:"truncation,omitempty"`
+	// Also return each prompt token's log-probability, with as many alternatives as logprobs asks
+	// for. Such a request takes no cache hits. Default: false.
+	PromptLogprobs bool `protobuf:"varint,19,opt,name=prompt_logprobs,json=promptLogprobs,proto3" json:"prompt_logprobs,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *GenerateRequest) Reset() {
@@ -340,6 +404,27 @@ func (x *GenerateRequest) GetPriority() int32 {
 	return 0
 }
 
+func (x *GenerateRequest) GetConstraint() *Constraint {
+	if x != nil {
+		return x.Constraint
+	}
+	return nil
+}
+
+func (x *GenerateRequest) GetTruncation() Truncation {
+	if x != nil {
+		return x.Truncation
+	}
+	return Truncation_TRUNCATION_UNSPECIFIED
+}
+
+func (x *GenerateRequest) GetPromptLogprobs() bool {
+	if x != nil {
+		return x.PromptLogprobs
+	}
+	return false
+}
+
 type isGenerateRequest_Input interface {
 	isGenerateRequest_Input()
 }
@@ -365,6 +450,174 @@ func (*GenerateRequest_Chat) isGenerateRequest_Input() {}
 
 func (*GenerateRequest_PromptIds) isGenerateRequest_Input() {}
 
+// What the output must be. It applies before top_k and top_p. At most 256 KiB, which must compile
+// in half a second of CPU time. A feature that cannot be enforced is refused by name.
+type Constraint struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Required.
+	//
+	// Types that are valid to be assigned to Kind:
+	//
+	//	*Constraint_JsonSchema
+	//	*Constraint_Regex
+	//	*Constraint_Grammar
+	//	*Constraint_Choice
+	Kind          isConstraint_Kind `protobuf_oneof:"kind"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Constraint) Reset() {
+	*x = Constraint{}
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Constraint) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Constraint) ProtoMessage() {}
+
+func (x *Constraint) ProtoReflect() protoreflect.Message {
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Constraint.ProtoReflect.Descriptor instead.
+func (*Constraint) Descriptor() ([]byte, []int) {
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *Constraint) GetKind() isConstraint_Kind {
+	if x != nil {
+		return x.Kind
+	}
+	return nil
+}
+
+func (x *Constraint) GetJsonSchema() string {
+	if x != nil {
+		if x, ok := x.Kind.(*Constraint_JsonSchema); ok {
+			return x.JsonSchema
+		}
+	}
+	return ""
+}
+
+func (x *Constraint) GetRegex() string {
+	if x != nil {
+		if x, ok := x.Kind.(*Constraint_Regex); ok {
+			return x.Regex
+		}
+	}
+	return ""
+}
+
+func (x *Constraint) GetGrammar() string {
+	if x != nil {
+		if x, ok := x.Kind.(*Constraint_Grammar); ok {
+			return x.Grammar
+		}
+	}
+	return ""
+}
+
+func (x *Constraint) GetChoice() *Choice {
+	if x != nil {
+		if x, ok := x.Kind.(*Constraint_Choice); ok {
+			return x.Choice
+		}
+	}
+	return nil
+}
+
+type isConstraint_Kind interface {
+	isConstraint_Kind()
+}
+
+type Constraint_JsonSchema struct {
+	// A JSON Schema, as the text of a JSON object nested at most 64 deep.
+	JsonSchema string `protobuf:"bytes,1,opt,name=json_schema,json=jsonSchema,proto3,oneof"`
+}
+
+type Constraint_Regex struct {
+	// A regular expression in Rust's syntax, which must match the whole output.
+	Regex string `protobuf:"bytes,2,opt,name=regex,proto3,oneof"`
+}
+
+type Constraint_Grammar struct {
+	// A context-free grammar in llguidance's dialect of Lark, with a rule named "start".
+	Grammar string `protobuf:"bytes,3,opt,name=grammar,proto3,oneof"`
+}
+
+type Constraint_Choice struct {
+	// One of a list of texts.
+	Choice *Choice `protobuf:"bytes,4,opt,name=choice,proto3,oneof"`
+}
+
+func (*Constraint_JsonSchema) isConstraint_Kind() {}
+
+func (*Constraint_Regex) isConstraint_Kind() {}
+
+func (*Constraint_Grammar) isConstraint_Kind() {}
+
+func (*Constraint_Choice) isConstraint_Kind() {}
+
+// The texts that an output may be.
+type Choice struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// 1 to 4,096 of them, none empty.
+	Options       []string `protobuf:"bytes,1,rep,name=options,proto3" json:"options,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Choice) Reset() {
+	*x = Choice{}
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Choice) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Choice) ProtoMessage() {}
+
+func (x *Choice) ProtoReflect() protoreflect.Message {
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Choice.ProtoReflect.Descriptor instead.
+func (*Choice) Descriptor() ([]byte, []int) {
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *Choice) GetOptions() []string {
+	if x != nil {
+		return x.Options
+	}
+	return nil
+}
+
 // A conversation. The model writes the next assistant turn.
 type Chat struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -376,7 +629,7 @@ type Chat struct {
 
 func (x *Chat) Reset() {
 	*x = Chat{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[1]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -388,7 +641,7 @@ func (x *Chat) String() string {
 func (*Chat) ProtoMessage() {}
 
 func (x *Chat) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[1]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -401,7 +654,7 @@ func (x *Chat) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Chat.ProtoReflect.Descriptor instead.
 func (*Chat) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{1}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *Chat) GetMessages() []*ChatMessage {
@@ -424,7 +677,7 @@ type ChatMessage struct {
 
 func (x *ChatMessage) Reset() {
 	*x = ChatMessage{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[2]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -436,7 +689,7 @@ func (x *ChatMessage) String() string {
 func (*ChatMessage) ProtoMessage() {}
 
 func (x *ChatMessage) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[2]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -449,7 +702,7 @@ func (x *ChatMessage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ChatMessage.ProtoReflect.Descriptor instead.
 func (*ChatMessage) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{2}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *ChatMessage) GetRole() string {
@@ -477,7 +730,7 @@ type TokenIds struct {
 
 func (x *TokenIds) Reset() {
 	*x = TokenIds{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[3]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -489,7 +742,7 @@ func (x *TokenIds) String() string {
 func (*TokenIds) ProtoMessage() {}
 
 func (x *TokenIds) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[3]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -502,7 +755,7 @@ func (x *TokenIds) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TokenIds.ProtoReflect.Descriptor instead.
 func (*TokenIds) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{3}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *TokenIds) GetIds() []int32 {
@@ -512,9 +765,9 @@ func (x *TokenIds) GetIds() []int32 {
 	return nil
 }
 
-// Options apply in this order: guidance, logit_bias, the penalties, temperature, top_k, top_p,
-// min_p. An unset one takes its value from the model's generation_config.json, else the default
-// that is named here.
+// Options apply in this order: guidance, logit_bias, the penalties, a constraint, temperature,
+// top_k, top_p, min_p. An unset one takes its value from the model's generation_config.json, else
+// the default that is named here.
 type Sampling struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Divides the logits; 0 to 100. 0 is greedy. Default: 1.
@@ -544,7 +797,7 @@ type Sampling struct {
 
 func (x *Sampling) Reset() {
 	*x = Sampling{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[4]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -556,7 +809,7 @@ func (x *Sampling) String() string {
 func (*Sampling) ProtoMessage() {}
 
 func (x *Sampling) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[4]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -569,7 +822,7 @@ func (x *Sampling) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Sampling.ProtoReflect.Descriptor instead.
 func (*Sampling) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{4}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Sampling) GetTemperature() float32 {
@@ -655,7 +908,7 @@ type Guidance struct {
 
 func (x *Guidance) Reset() {
 	*x = Guidance{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[5]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -667,7 +920,7 @@ func (x *Guidance) String() string {
 func (*Guidance) ProtoMessage() {}
 
 func (x *Guidance) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[5]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -680,7 +933,7 @@ func (x *Guidance) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Guidance.ProtoReflect.Descriptor instead.
 func (*Guidance) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{5}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Guidance) GetScale() float32 {
@@ -771,14 +1024,17 @@ type GenerateResponse struct {
 	// The seed that was used. Send it as sampling.seed to replay the answer.
 	Seed *uint64 `protobuf:"varint,9,opt,name=seed,proto3,oneof" json:"seed,omitempty"`
 	// The replica that answered.
-	ReplicaId     string `protobuf:"bytes,10,opt,name=replica_id,json=replicaId,proto3" json:"replica_id,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	ReplicaId string `protobuf:"bytes,10,opt,name=replica_id,json=replicaId,proto3" json:"replica_id,omitempty"`
+	// If the request set prompt_logprobs: an entry for each prompt token but the first, which follows
+	// nothing. They come once, on choice 0, by its first token. A long prompt's take several messages.
+	PromptLogprobs []*TokenLogprobs `protobuf:"bytes,11,rep,name=prompt_logprobs,json=promptLogprobs,proto3" json:"prompt_logprobs,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *GenerateResponse) Reset() {
 	*x = GenerateResponse{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[6]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -790,7 +1046,7 @@ func (x *GenerateResponse) String() string {
 func (*GenerateResponse) ProtoMessage() {}
 
 func (x *GenerateResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[6]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -803,7 +1059,7 @@ func (x *GenerateResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GenerateResponse.ProtoReflect.Descriptor instead.
 func (*GenerateResponse) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{6}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *GenerateResponse) GetRequestId() string {
@@ -876,10 +1132,17 @@ func (x *GenerateResponse) GetReplicaId() string {
 	return ""
 }
 
-// A generated token and the likeliest tokens at its position.
+func (x *GenerateResponse) GetPromptLogprobs() []*TokenLogprobs {
+	if x != nil {
+		return x.PromptLogprobs
+	}
+	return nil
+}
+
+// A token and the likeliest tokens at its position.
 type TokenLogprobs struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The generated token.
+	// The token.
 	TokenId int32 `protobuf:"varint,1,opt,name=token_id,json=tokenId,proto3" json:"token_id,omitempty"`
 	// The natural logarithm of its probability.
 	Logprob float32 `protobuf:"fixed32,2,opt,name=logprob,proto3" json:"logprob,omitempty"`
@@ -891,7 +1154,7 @@ type TokenLogprobs struct {
 
 func (x *TokenLogprobs) Reset() {
 	*x = TokenLogprobs{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[7]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -903,7 +1166,7 @@ func (x *TokenLogprobs) String() string {
 func (*TokenLogprobs) ProtoMessage() {}
 
 func (x *TokenLogprobs) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[7]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -916,7 +1179,7 @@ func (x *TokenLogprobs) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TokenLogprobs.ProtoReflect.Descriptor instead.
 func (*TokenLogprobs) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{7}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *TokenLogprobs) GetTokenId() int32 {
@@ -953,7 +1216,7 @@ type TopLogprob struct {
 
 func (x *TopLogprob) Reset() {
 	*x = TopLogprob{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[8]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -965,7 +1228,7 @@ func (x *TopLogprob) String() string {
 func (*TopLogprob) ProtoMessage() {}
 
 func (x *TopLogprob) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[8]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -978,7 +1241,7 @@ func (x *TopLogprob) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TopLogprob.ProtoReflect.Descriptor instead.
 func (*TopLogprob) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{8}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *TopLogprob) GetTokenId() int32 {
@@ -1005,14 +1268,16 @@ type Usage struct {
 	// Tokens generated for this choice: as many as its token_ids.
 	CompletionTokens int32 `protobuf:"varint,3,opt,name=completion_tokens,json=completionTokens,proto3" json:"completion_tokens,omitempty"`
 	// How long the request waited for pages.
-	QueueTime     *durationpb.Duration `protobuf:"bytes,4,opt,name=queue_time,json=queueTime,proto3" json:"queue_time,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	QueueTime *durationpb.Duration `protobuf:"bytes,4,opt,name=queue_time,json=queueTime,proto3" json:"queue_time,omitempty"`
+	// Tokens that truncation dropped from the prompt. They are not among prompt_tokens.
+	TruncatedTokens int32 `protobuf:"varint,5,opt,name=truncated_tokens,json=truncatedTokens,proto3" json:"truncated_tokens,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
 }
 
 func (x *Usage) Reset() {
 	*x = Usage{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[9]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1024,7 +1289,7 @@ func (x *Usage) String() string {
 func (*Usage) ProtoMessage() {}
 
 func (x *Usage) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[9]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1037,7 +1302,7 @@ func (x *Usage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Usage.ProtoReflect.Descriptor instead.
 func (*Usage) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{9}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Usage) GetPromptTokens() int32 {
@@ -1068,6 +1333,13 @@ func (x *Usage) GetQueueTime() *durationpb.Duration {
 	return nil
 }
 
+func (x *Usage) GetTruncatedTokens() int32 {
+	if x != nil {
+		return x.TruncatedTokens
+	}
+	return 0
+}
+
 // Names the request to end.
 type CancelRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1079,7 +1351,7 @@ type CancelRequest struct {
 
 func (x *CancelRequest) Reset() {
 	*x = CancelRequest{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[10]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1091,7 +1363,7 @@ func (x *CancelRequest) String() string {
 func (*CancelRequest) ProtoMessage() {}
 
 func (x *CancelRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[10]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1104,7 +1376,7 @@ func (x *CancelRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CancelRequest.ProtoReflect.Descriptor instead.
 func (*CancelRequest) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{10}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *CancelRequest) GetRequestId() string {
@@ -1130,7 +1402,7 @@ type CancelResponse struct {
 
 func (x *CancelResponse) Reset() {
 	*x = CancelResponse{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[11]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1142,7 +1414,7 @@ func (x *CancelResponse) String() string {
 func (*CancelResponse) ProtoMessage() {}
 
 func (x *CancelResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[11]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1155,7 +1427,7 @@ func (x *CancelResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CancelResponse.ProtoReflect.Descriptor instead.
 func (*CancelResponse) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{11}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *CancelResponse) GetFound() bool {
@@ -1188,7 +1460,7 @@ type CacheStatsRequest struct {
 
 func (x *CacheStatsRequest) Reset() {
 	*x = CacheStatsRequest{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[12]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1200,7 +1472,7 @@ func (x *CacheStatsRequest) String() string {
 func (*CacheStatsRequest) ProtoMessage() {}
 
 func (x *CacheStatsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[12]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1213,7 +1485,7 @@ func (x *CacheStatsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CacheStatsRequest.ProtoReflect.Descriptor instead.
 func (*CacheStatsRequest) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{12}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{14}
 }
 
 // The page ledger. Always, free + cached + used = total. A new request can count on
@@ -1257,7 +1529,7 @@ type CacheStatsResponse struct {
 
 func (x *CacheStatsResponse) Reset() {
 	*x = CacheStatsResponse{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[13]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1269,7 +1541,7 @@ func (x *CacheStatsResponse) String() string {
 func (*CacheStatsResponse) ProtoMessage() {}
 
 func (x *CacheStatsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[13]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1282,7 +1554,7 @@ func (x *CacheStatsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CacheStatsResponse.ProtoReflect.Descriptor instead.
 func (*CacheStatsResponse) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{13}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *CacheStatsResponse) GetPageSize() int32 {
@@ -1401,7 +1673,7 @@ type QuoteRequest struct {
 
 func (x *QuoteRequest) Reset() {
 	*x = QuoteRequest{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[14]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1413,7 +1685,7 @@ func (x *QuoteRequest) String() string {
 func (*QuoteRequest) ProtoMessage() {}
 
 func (x *QuoteRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[14]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1426,7 +1698,7 @@ func (x *QuoteRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use QuoteRequest.ProtoReflect.Descriptor instead.
 func (*QuoteRequest) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{14}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *QuoteRequest) GetRequest() *GenerateRequest {
@@ -1460,7 +1732,7 @@ type QuoteResponse struct {
 
 func (x *QuoteResponse) Reset() {
 	*x = QuoteResponse{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[15]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1472,7 +1744,7 @@ func (x *QuoteResponse) String() string {
 func (*QuoteResponse) ProtoMessage() {}
 
 func (x *QuoteResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[15]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1485,7 +1757,7 @@ func (x *QuoteResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use QuoteResponse.ProtoReflect.Descriptor instead.
 func (*QuoteResponse) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{15}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *QuoteResponse) GetPromptTokens() int32 {
@@ -1553,7 +1825,7 @@ type TokenizeRequest struct {
 
 func (x *TokenizeRequest) Reset() {
 	*x = TokenizeRequest{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[16]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1565,7 +1837,7 @@ func (x *TokenizeRequest) String() string {
 func (*TokenizeRequest) ProtoMessage() {}
 
 func (x *TokenizeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[16]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1578,7 +1850,7 @@ func (x *TokenizeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TokenizeRequest.ProtoReflect.Descriptor instead.
 func (*TokenizeRequest) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{16}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *TokenizeRequest) GetInput() isTokenizeRequest_Input {
@@ -1635,7 +1907,7 @@ type TokenizeResponse struct {
 
 func (x *TokenizeResponse) Reset() {
 	*x = TokenizeResponse{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[17]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1647,7 +1919,7 @@ func (x *TokenizeResponse) String() string {
 func (*TokenizeResponse) ProtoMessage() {}
 
 func (x *TokenizeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[17]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1660,7 +1932,7 @@ func (x *TokenizeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TokenizeResponse.ProtoReflect.Descriptor instead.
 func (*TokenizeResponse) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{17}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *TokenizeResponse) GetTokenIds() []int32 {
@@ -1681,7 +1953,7 @@ type DetokenizeRequest struct {
 
 func (x *DetokenizeRequest) Reset() {
 	*x = DetokenizeRequest{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[18]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1693,7 +1965,7 @@ func (x *DetokenizeRequest) String() string {
 func (*DetokenizeRequest) ProtoMessage() {}
 
 func (x *DetokenizeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[18]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1706,7 +1978,7 @@ func (x *DetokenizeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DetokenizeRequest.ProtoReflect.Descriptor instead.
 func (*DetokenizeRequest) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{18}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *DetokenizeRequest) GetTokenIds() []int32 {
@@ -1727,7 +1999,7 @@ type DetokenizeResponse struct {
 
 func (x *DetokenizeResponse) Reset() {
 	*x = DetokenizeResponse{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[19]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1739,7 +2011,7 @@ func (x *DetokenizeResponse) String() string {
 func (*DetokenizeResponse) ProtoMessage() {}
 
 func (x *DetokenizeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[19]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1752,7 +2024,7 @@ func (x *DetokenizeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DetokenizeResponse.ProtoReflect.Descriptor instead.
 func (*DetokenizeResponse) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{19}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *DetokenizeResponse) GetText() string {
@@ -1771,7 +2043,7 @@ type ModelInfoRequest struct {
 
 func (x *ModelInfoRequest) Reset() {
 	*x = ModelInfoRequest{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[20]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1783,7 +2055,7 @@ func (x *ModelInfoRequest) String() string {
 func (*ModelInfoRequest) ProtoMessage() {}
 
 func (x *ModelInfoRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[20]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1796,7 +2068,7 @@ func (x *ModelInfoRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ModelInfoRequest.ProtoReflect.Descriptor instead.
 func (*ModelInfoRequest) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{20}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{22}
 }
 
 // The model, and how this replica runs it.
@@ -1824,7 +2096,7 @@ type ModelInfoResponse struct {
 
 func (x *ModelInfoResponse) Reset() {
 	*x = ModelInfoResponse{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[21]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1836,7 +2108,7 @@ func (x *ModelInfoResponse) String() string {
 func (*ModelInfoResponse) ProtoMessage() {}
 
 func (x *ModelInfoResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[21]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1849,7 +2121,7 @@ func (x *ModelInfoResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ModelInfoResponse.ProtoReflect.Descriptor instead.
 func (*ModelInfoResponse) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{21}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *ModelInfoResponse) GetModel() string {
@@ -1951,13 +2223,21 @@ type Limits struct {
 	DefaultMaxQueueTime *durationpb.Duration `protobuf:"bytes,19,opt,name=default_max_queue_time,json=defaultMaxQueueTime,proto3" json:"default_max_queue_time,omitempty"`
 	// Ids in a DetokenizeRequest.
 	MaxDetokenizeIds int32 `protobuf:"varint,20,opt,name=max_detokenize_ids,json=maxDetokenizeIds,proto3" json:"max_detokenize_ids,omitempty"`
-	unknownFields    protoimpl.UnknownFields
-	sizeCache        protoimpl.SizeCache
+	// UTF-8 bytes in a constraint.
+	MaxConstraintBytes int32 `protobuf:"varint,21,opt,name=max_constraint_bytes,json=maxConstraintBytes,proto3" json:"max_constraint_bytes,omitempty"`
+	// Options in constraint.choice.
+	MaxChoiceOptions int32 `protobuf:"varint,22,opt,name=max_choice_options,json=maxChoiceOptions,proto3" json:"max_choice_options,omitempty"`
+	// Levels of objects and arrays in constraint.json_schema.
+	MaxSchemaDepth int32 `protobuf:"varint,23,opt,name=max_schema_depth,json=maxSchemaDepth,proto3" json:"max_schema_depth,omitempty"`
+	// The CPU time in which a constraint must compile.
+	MaxCompileTime *durationpb.Duration `protobuf:"bytes,24,opt,name=max_compile_time,json=maxCompileTime,proto3" json:"max_compile_time,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *Limits) Reset() {
 	*x = Limits{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[22]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1969,7 +2249,7 @@ func (x *Limits) String() string {
 func (*Limits) ProtoMessage() {}
 
 func (x *Limits) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[22]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1982,7 +2262,7 @@ func (x *Limits) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Limits.ProtoReflect.Descriptor instead.
 func (*Limits) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{22}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *Limits) GetMaxRequestBytes() int32 {
@@ -2125,11 +2405,39 @@ func (x *Limits) GetMaxDetokenizeIds() int32 {
 	return 0
 }
 
+func (x *Limits) GetMaxConstraintBytes() int32 {
+	if x != nil {
+		return x.MaxConstraintBytes
+	}
+	return 0
+}
+
+func (x *Limits) GetMaxChoiceOptions() int32 {
+	if x != nil {
+		return x.MaxChoiceOptions
+	}
+	return 0
+}
+
+func (x *Limits) GetMaxSchemaDepth() int32 {
+	if x != nil {
+		return x.MaxSchemaDepth
+	}
+	return 0
+}
+
+func (x *Limits) GetMaxCompileTime() *durationpb.Duration {
+	if x != nil {
+		return x.MaxCompileTime
+	}
+	return nil
+}
+
 var File_pagewarden_v1_inference_proto protoreflect.FileDescriptor
 
 const file_pagewarden_v1_inference_proto_rawDesc = "" +
 	"\n" +
-	"\x1dpagewarden/v1/inference.proto\x12\rpagewarden.v1\x1a\x1egoogle/protobuf/duration.proto\"\x90\x05\n" +
+	"\x1dpagewarden/v1/inference.proto\x12\rpagewarden.v1\x1a\x1egoogle/protobuf/duration.proto\"\xaf\x06\n" +
 	"\x0fGenerateRequest\x12\x1d\n" +
 	"\n" +
 	"request_id\x18\x01 \x01(\tR\trequestId\x12\x18\n" +
@@ -2153,11 +2461,28 @@ const file_pagewarden_v1_inference_proto_rawDesc = "" +
 	"\x0emax_queue_time\x18\x0e \x01(\v2\x19.google.protobuf.DurationR\fmaxQueueTime\x12\x1d\n" +
 	"\n" +
 	"cache_salt\x18\x0f \x01(\tR\tcacheSalt\x12\x1a\n" +
-	"\bpriority\x18\x10 \x01(\x05R\bpriorityB\a\n" +
+	"\bpriority\x18\x10 \x01(\x05R\bpriority\x129\n" +
+	"\n" +
+	"constraint\x18\x11 \x01(\v2\x19.pagewarden.v1.ConstraintR\n" +
+	"constraint\x129\n" +
+	"\n" +
+	"truncation\x18\x12 \x01(\x0e2\x19.pagewarden.v1.TruncationR\n" +
+	"truncation\x12'\n" +
+	"\x0fprompt_logprobs\x18\x13 \x01(\bR\x0epromptLogprobsB\a\n" +
 	"\x05inputB\r\n" +
 	"\v_max_tokensB\x04\n" +
 	"\x02_nB\v\n" +
-	"\t_logprobs\">\n" +
+	"\t_logprobs\"\x9c\x01\n" +
+	"\n" +
+	"Constraint\x12!\n" +
+	"\vjson_schema\x18\x01 \x01(\tH\x00R\n" +
+	"jsonSchema\x12\x16\n" +
+	"\x05regex\x18\x02 \x01(\tH\x00R\x05regex\x12\x1a\n" +
+	"\agrammar\x18\x03 \x01(\tH\x00R\agrammar\x12/\n" +
+	"\x06choice\x18\x04 \x01(\v2\x15.pagewarden.v1.ChoiceH\x00R\x06choiceB\x06\n" +
+	"\x04kind\"\"\n" +
+	"\x06Choice\x12\x18\n" +
+	"\aoptions\x18\x01 \x03(\tR\aoptions\">\n" +
 	"\x04Chat\x126\n" +
 	"\bmessages\x18\x01 \x03(\v2\x1a.pagewarden.v1.ChatMessageR\bmessages\";\n" +
 	"\vChatMessage\x12\x12\n" +
@@ -2194,7 +2519,7 @@ const file_pagewarden_v1_inference_proto_rawDesc = "" +
 	"\fnegative_ids\x18\x04 \x01(\v2\x17.pagewarden.v1.TokenIdsH\x00R\vnegativeIdsB\n" +
 	"\n" +
 	"\bnegativeB\b\n" +
-	"\x06_scale\"\xa0\x03\n" +
+	"\x06_scale\"\xe7\x03\n" +
 	"\x10GenerateResponse\x12\x1d\n" +
 	"\n" +
 	"request_id\x18\x01 \x01(\tR\trequestId\x12\x14\n" +
@@ -2208,7 +2533,8 @@ const file_pagewarden_v1_inference_proto_rawDesc = "" +
 	"\x04seed\x18\t \x01(\x04H\x00R\x04seed\x88\x01\x01\x12\x1d\n" +
 	"\n" +
 	"replica_id\x18\n" +
-	" \x01(\tR\treplicaIdB\a\n" +
+	" \x01(\tR\treplicaId\x12E\n" +
+	"\x0fprompt_logprobs\x18\v \x03(\v2\x1c.pagewarden.v1.TokenLogprobsR\x0epromptLogprobsB\a\n" +
 	"\x05_seed\"q\n" +
 	"\rTokenLogprobs\x12\x19\n" +
 	"\btoken_id\x18\x01 \x01(\x05R\atokenId\x12\x18\n" +
@@ -2217,13 +2543,14 @@ const file_pagewarden_v1_inference_proto_rawDesc = "" +
 	"\n" +
 	"TopLogprob\x12\x19\n" +
 	"\btoken_id\x18\x01 \x01(\x05R\atokenId\x12\x18\n" +
-	"\alogprob\x18\x02 \x01(\x02R\alogprob\"\xb8\x01\n" +
+	"\alogprob\x18\x02 \x01(\x02R\alogprob\"\xe3\x01\n" +
 	"\x05Usage\x12#\n" +
 	"\rprompt_tokens\x18\x01 \x01(\x05R\fpromptTokens\x12#\n" +
 	"\rcached_tokens\x18\x02 \x01(\x05R\fcachedTokens\x12+\n" +
 	"\x11completion_tokens\x18\x03 \x01(\x05R\x10completionTokens\x128\n" +
 	"\n" +
-	"queue_time\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\tqueueTime\".\n" +
+	"queue_time\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\tqueueTime\x12)\n" +
+	"\x10truncated_tokens\x18\x05 \x01(\x05R\x0ftruncatedTokens\".\n" +
 	"\rCancelRequest\x12\x1d\n" +
 	"\n" +
 	"request_id\x18\x01 \x01(\tR\trequestId\"l\n" +
@@ -2286,7 +2613,7 @@ const file_pagewarden_v1_inference_proto_rawDesc = "" +
 	"\tattention\x18\x05 \x01(\tR\tattention\x12\"\n" +
 	"\freproducible\x18\x06 \x01(\bR\freproducible\x12%\n" +
 	"\x0eserver_version\x18\a \x01(\tR\rserverVersion\x12-\n" +
-	"\x06limits\x18\b \x01(\v2\x15.pagewarden.v1.LimitsR\x06limits\"\x87\a\n" +
+	"\x06limits\x18\b \x01(\v2\x15.pagewarden.v1.LimitsR\x06limits\"\xd6\b\n" +
 	"\x06Limits\x12*\n" +
 	"\x11max_request_bytes\x18\x01 \x01(\x05R\x0fmaxRequestBytes\x12,\n" +
 	"\x12max_response_bytes\x18\x02 \x01(\x05R\x10maxResponseBytes\x12/\n" +
@@ -2310,7 +2637,16 @@ const file_pagewarden_v1_inference_proto_rawDesc = "" +
 	"\tmax_queue\x18\x11 \x01(\x05R\bmaxQueue\x12,\n" +
 	"\x12default_max_tokens\x18\x12 \x01(\x05R\x10defaultMaxTokens\x12N\n" +
 	"\x16default_max_queue_time\x18\x13 \x01(\v2\x19.google.protobuf.DurationR\x13defaultMaxQueueTime\x12,\n" +
-	"\x12max_detokenize_ids\x18\x14 \x01(\x05R\x10maxDetokenizeIds*|\n" +
+	"\x12max_detokenize_ids\x18\x14 \x01(\x05R\x10maxDetokenizeIds\x120\n" +
+	"\x14max_constraint_bytes\x18\x15 \x01(\x05R\x12maxConstraintBytes\x12,\n" +
+	"\x12max_choice_options\x18\x16 \x01(\x05R\x10maxChoiceOptions\x12(\n" +
+	"\x10max_schema_depth\x18\x17 \x01(\x05R\x0emaxSchemaDepth\x12C\n" +
+	"\x10max_compile_time\x18\x18 \x01(\v2\x19.google.protobuf.DurationR\x0emaxCompileTime*c\n" +
+	"\n" +
+	"Truncation\x12\x1a\n" +
+	"\x16TRUNCATION_UNSPECIFIED\x10\x00\x12\x17\n" +
+	"\x13TRUNCATION_KEEP_END\x10\x01\x12 \n" +
+	"\x1cTRUNCATION_DROP_OLDEST_TURNS\x10\x02*|\n" +
 	"\fFinishReason\x12\x1d\n" +
 	"\x19FINISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n" +
 	"\x12FINISH_REASON_STOP\x10\x01\x12\x18\n" +
@@ -2344,78 +2680,86 @@ func file_pagewarden_v1_inference_proto_rawDescGZIP() []byte {
 	return file_pagewarden_v1_inference_proto_rawDescData
 }
 
-var file_pagewarden_v1_inference_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_pagewarden_v1_inference_proto_msgTypes = make([]protoimpl.MessageInfo, 24)
+var file_pagewarden_v1_inference_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
+var file_pagewarden_v1_inference_proto_msgTypes = make([]protoimpl.MessageInfo, 26)
 var file_pagewarden_v1_inference_proto_goTypes = []any{
-	(FinishReason)(0),           // 0: pagewarden.v1.FinishReason
-	(LengthLimit)(0),            // 1: pagewarden.v1.LengthLimit
-	(*GenerateRequest)(nil),     // 2: pagewarden.v1.GenerateRequest
-	(*Chat)(nil),                // 3: pagewarden.v1.Chat
-	(*ChatMessage)(nil),         // 4: pagewarden.v1.ChatMessage
-	(*TokenIds)(nil),            // 5: pagewarden.v1.TokenIds
-	(*Sampling)(nil),            // 6: pagewarden.v1.Sampling
-	(*Guidance)(nil),            // 7: pagewarden.v1.Guidance
-	(*GenerateResponse)(nil),    // 8: pagewarden.v1.GenerateResponse
-	(*TokenLogprobs)(nil),       // 9: pagewarden.v1.TokenLogprobs
-	(*TopLogprob)(nil),          // 10: pagewarden.v1.TopLogprob
-	(*Usage)(nil),               // 11: pagewarden.v1.Usage
-	(*CancelRequest)(nil),       // 12: pagewarden.v1.CancelRequest
-	(*CancelResponse)(nil),      // 13: pagewarden.v1.CancelResponse
-	(*CacheStatsRequest)(nil),   // 14: pagewarden.v1.CacheStatsRequest
-	(*CacheStatsResponse)(nil),  // 15: pagewarden.v1.CacheStatsResponse
-	(*QuoteRequest)(nil),        // 16: pagewarden.v1.QuoteRequest
-	(*QuoteResponse)(nil),       // 17: pagewarden.v1.QuoteResponse
-	(*TokenizeRequest)(nil),     // 18: pagewarden.v1.TokenizeRequest
-	(*TokenizeResponse)(nil),    // 19: pagewarden.v1.TokenizeResponse
-	(*DetokenizeRequest)(nil),   // 20: pagewarden.v1.DetokenizeRequest
-	(*DetokenizeResponse)(nil),  // 21: pagewarden.v1.DetokenizeResponse
-	(*ModelInfoRequest)(nil),    // 22: pagewarden.v1.ModelInfoRequest
-	(*ModelInfoResponse)(nil),   // 23: pagewarden.v1.ModelInfoResponse
-	(*Limits)(nil),              // 24: pagewarden.v1.Limits
-	nil,                         // 25: pagewarden.v1.Sampling.LogitBiasEntry
-	(*durationpb.Duration)(nil), // 26: google.protobuf.Duration
+	(Truncation)(0),             // 0: pagewarden.v1.Truncation
+	(FinishReason)(0),           // 1: pagewarden.v1.FinishReason
+	(LengthLimit)(0),            // 2: pagewarden.v1.LengthLimit
+	(*GenerateRequest)(nil),     // 3: pagewarden.v1.GenerateRequest
+	(*Constraint)(nil),          // 4: pagewarden.v1.Constraint
+	(*Choice)(nil),              // 5: pagewarden.v1.Choice
+	(*Chat)(nil),                // 6: pagewarden.v1.Chat
+	(*ChatMessage)(nil),         // 7: pagewarden.v1.ChatMessage
+	(*TokenIds)(nil),            // 8: pagewarden.v1.TokenIds
+	(*Sampling)(nil),            // 9: pagewarden.v1.Sampling
+	(*Guidance)(nil),            // 10: pagewarden.v1.Guidance
+	(*GenerateResponse)(nil),    // 11: pagewarden.v1.GenerateResponse
+	(*TokenLogprobs)(nil),       // 12: pagewarden.v1.TokenLogprobs
+	(*TopLogprob)(nil),          // 13: pagewarden.v1.TopLogprob
+	(*Usage)(nil),               // 14: pagewarden.v1.Usage
+	(*CancelRequest)(nil),       // 15: pagewarden.v1.CancelRequest
+	(*CancelResponse)(nil),      // 16: pagewarden.v1.CancelResponse
+	(*CacheStatsRequest)(nil),   // 17: pagewarden.v1.CacheStatsRequest
+	(*CacheStatsResponse)(nil),  // 18: pagewarden.v1.CacheStatsResponse
+	(*QuoteRequest)(nil),        // 19: pagewarden.v1.QuoteRequest
+	(*QuoteResponse)(nil),       // 20: pagewarden.v1.QuoteResponse
+	(*TokenizeRequest)(nil),     // 21: pagewarden.v1.TokenizeRequest
+	(*TokenizeResponse)(nil),    // 22: pagewarden.v1.TokenizeResponse
+	(*DetokenizeRequest)(nil),   // 23: pagewarden.v1.DetokenizeRequest
+	(*DetokenizeResponse)(nil),  // 24: pagewarden.v1.DetokenizeResponse
+	(*ModelInfoRequest)(nil),    // 25: pagewarden.v1.ModelInfoRequest
+	(*ModelInfoResponse)(nil),   // 26: pagewarden.v1.ModelInfoResponse
+	(*Limits)(nil),              // 27: pagewarden.v1.Limits
+	nil,                         // 28: pagewarden.v1.Sampling.LogitBiasEntry
+	(*durationpb.Duration)(nil), // 29: google.protobuf.Duration
 }
 var file_pagewarden_v1_inference_proto_depIdxs = []int32{
-	3,  // 0: pagewarden.v1.GenerateRequest.chat:type_name -> pagewarden.v1.Chat
-	5,  // 1: pagewarden.v1.GenerateRequest.prompt_ids:type_name -> pagewarden.v1.TokenIds
-	6,  // 2: pagewarden.v1.GenerateRequest.sampling:type_name -> pagewarden.v1.Sampling
-	7,  // 3: pagewarden.v1.GenerateRequest.guidance:type_name -> pagewarden.v1.Guidance
-	26, // 4: pagewarden.v1.GenerateRequest.max_queue_time:type_name -> google.protobuf.Duration
-	4,  // 5: pagewarden.v1.Chat.messages:type_name -> pagewarden.v1.ChatMessage
-	25, // 6: pagewarden.v1.Sampling.logit_bias:type_name -> pagewarden.v1.Sampling.LogitBiasEntry
-	3,  // 7: pagewarden.v1.Guidance.negative_chat:type_name -> pagewarden.v1.Chat
-	5,  // 8: pagewarden.v1.Guidance.negative_ids:type_name -> pagewarden.v1.TokenIds
-	9,  // 9: pagewarden.v1.GenerateResponse.logprobs:type_name -> pagewarden.v1.TokenLogprobs
-	0,  // 10: pagewarden.v1.GenerateResponse.finish_reason:type_name -> pagewarden.v1.FinishReason
-	1,  // 11: pagewarden.v1.GenerateResponse.length_limit:type_name -> pagewarden.v1.LengthLimit
-	11, // 12: pagewarden.v1.GenerateResponse.usage:type_name -> pagewarden.v1.Usage
-	10, // 13: pagewarden.v1.TokenLogprobs.top:type_name -> pagewarden.v1.TopLogprob
-	26, // 14: pagewarden.v1.Usage.queue_time:type_name -> google.protobuf.Duration
-	2,  // 15: pagewarden.v1.QuoteRequest.request:type_name -> pagewarden.v1.GenerateRequest
-	26, // 16: pagewarden.v1.QuoteResponse.estimated_wait:type_name -> google.protobuf.Duration
-	3,  // 17: pagewarden.v1.TokenizeRequest.chat:type_name -> pagewarden.v1.Chat
-	24, // 18: pagewarden.v1.ModelInfoResponse.limits:type_name -> pagewarden.v1.Limits
-	26, // 19: pagewarden.v1.Limits.max_queue_time:type_name -> google.protobuf.Duration
-	26, // 20: pagewarden.v1.Limits.default_max_queue_time:type_name -> google.protobuf.Duration
-	2,  // 21: pagewarden.v1.InferenceService.Generate:input_type -> pagewarden.v1.GenerateRequest
-	12, // 22: pagewarden.v1.InferenceService.Cancel:input_type -> pagewarden.v1.CancelRequest
-	14, // 23: pagewarden.v1.InferenceService.CacheStats:input_type -> pagewarden.v1.CacheStatsRequest
-	16, // 24: pagewarden.v1.InferenceService.Quote:input_type -> pagewarden.v1.QuoteRequest
-	18, // 25: pagewarden.v1.InferenceService.Tokenize:input_type -> pagewarden.v1.TokenizeRequest
-	20, // 26: pagewarden.v1.InferenceService.Detokenize:input_type -> pagewarden.v1.DetokenizeRequest
-	22, // 27: pagewarden.v1.InferenceService.ModelInfo:input_type -> pagewarden.v1.ModelInfoRequest
-	8,  // 28: pagewarden.v1.InferenceService.Generate:output_type -> pagewarden.v1.GenerateResponse
-	13, // 29: pagewarden.v1.InferenceService.Cancel:output_type -> pagewarden.v1.CancelResponse
-	15, // 30: pagewarden.v1.InferenceService.CacheStats:output_type -> pagewarden.v1.CacheStatsResponse
-	17, // 31: pagewarden.v1.InferenceService.Quote:output_type -> pagewarden.v1.QuoteResponse
-	19, // 32: pagewarden.v1.InferenceService.Tokenize:output_type -> pagewarden.v1.TokenizeResponse
-	21, // 33: pagewarden.v1.InferenceService.Detokenize:output_type -> pagewarden.v1.DetokenizeResponse
-	23, // 34: pagewarden.v1.InferenceService.ModelInfo:output_type -> pagewarden.v1.ModelInfoResponse
-	28, // [28:35] is the sub-list for method output_type
-	21, // [21:28] is the sub-list for method input_type
-	21, // [21:21] is the sub-list for extension type_name
-	21, // [21:21] is the sub-list for extension extendee
-	0,  // [0:21] is the sub-list for field type_name
+	6,  // 0: pagewarden.v1.GenerateRequest.chat:type_name -> pagewarden.v1.Chat
+	8,  // 1: pagewarden.v1.GenerateRequest.prompt_ids:type_name -> pagewarden.v1.TokenIds
+	9,  // 2: pagewarden.v1.GenerateRequest.sampling:type_name -> pagewarden.v1.Sampling
+	10, // 3: pagewarden.v1.GenerateRequest.guidance:type_name -> pagewarden.v1.Guidance
+	29, // 4: pagewarden.v1.GenerateRequest.max_queue_time:type_name -> google.protobuf.Duration
+	4,  // 5: pagewarden.v1.GenerateRequest.constraint:type_name -> pagewarden.v1.Constraint
+	0,  // 6: pagewarden.v1.GenerateRequest.truncation:type_name -> pagewarden.v1.Truncation
+	5,  // 7: pagewarden.v1.Constraint.choice:type_name -> pagewarden.v1.Choice
+	7,  // 8: pagewarden.v1.Chat.messages:type_name -> pagewarden.v1.ChatMessage
+	28, // 9: pagewarden.v1.Sampling.logit_bias:type_name -> pagewarden.v1.Sampling.LogitBiasEntry
+	6,  // 10: pagewarden.v1.Guidance.negative_chat:type_name -> pagewarden.v1.Chat
+	8,  // 11: pagewarden.v1.Guidance.negative_ids:type_name -> pagewarden.v1.TokenIds
+	12, // 12: pagewarden.v1.GenerateResponse.logprobs:type_name -> pagewarden.v1.TokenLogprobs
+	1,  // 13: pagewarden.v1.GenerateResponse.finish_reason:type_name -> pagewarden.v1.FinishReason
+	2,  // 14: pagewarden.v1.GenerateResponse.length_limit:type_name -> pagewarden.v1.LengthLimit
+	14, // 15: pagewarden.v1.GenerateResponse.usage:type_name -> pagewarden.v1.Usage
+	12, // 16: pagewarden.v1.GenerateResponse.prompt_logprobs:type_name -> pagewarden.v1.TokenLogprobs
+	13, // 17: pagewarden.v1.TokenLogprobs.top:type_name -> pagewarden.v1.TopLogprob
+	29, // 18: pagewarden.v1.Usage.queue_time:type_name -> google.protobuf.Duration
+	3,  // 19: pagewarden.v1.QuoteRequest.request:type_name -> pagewarden.v1.GenerateRequest
+	29, // 20: pagewarden.v1.QuoteResponse.estimated_wait:type_name -> google.protobuf.Duration
+	6,  // 21: pagewarden.v1.TokenizeRequest.chat:type_name -> pagewarden.v1.Chat
+	27, // 22: pagewarden.v1.ModelInfoResponse.limits:type_name -> pagewarden.v1.Limits
+	29, // 23: pagewarden.v1.Limits.max_queue_time:type_name -> google.protobuf.Duration
+	29, // 24: pagewarden.v1.Limits.default_max_queue_time:type_name -> google.protobuf.Duration
+	29, // 25: pagewarden.v1.Limits.max_compile_time:type_name -> google.protobuf.Duration
+	3,  // 26: pagewarden.v1.InferenceService.Generate:input_type -> pagewarden.v1.GenerateRequest
+	15, // 27: pagewarden.v1.InferenceService.Cancel:input_type -> pagewarden.v1.CancelRequest
+	17, // 28: pagewarden.v1.InferenceService.CacheStats:input_type -> pagewarden.v1.CacheStatsRequest
+	19, // 29: pagewarden.v1.InferenceService.Quote:input_type -> pagewarden.v1.QuoteRequest
+	21, // 30: pagewarden.v1.InferenceService.Tokenize:input_type -> pagewarden.v1.TokenizeRequest
+	23, // 31: pagewarden.v1.InferenceService.Detokenize:input_type -> pagewarden.v1.DetokenizeRequest
+	25, // 32: pagewarden.v1.InferenceService.ModelInfo:input_type -> pagewarden.v1.ModelInfoRequest
+	11, // 33: pagewarden.v1.InferenceService.Generate:output_type -> pagewarden.v1.GenerateResponse
+	16, // 34: pagewarden.v1.InferenceService.Cancel:output_type -> pagewarden.v1.CancelResponse
+	18, // 35: pagewarden.v1.InferenceService.CacheStats:output_type -> pagewarden.v1.CacheStatsResponse
+	20, // 36: pagewarden.v1.InferenceService.Quote:output_type -> pagewarden.v1.QuoteResponse
+	22, // 37: pagewarden.v1.InferenceService.Tokenize:output_type -> pagewarden.v1.TokenizeResponse
+	24, // 38: pagewarden.v1.InferenceService.Detokenize:output_type -> pagewarden.v1.DetokenizeResponse
+	26, // 39: pagewarden.v1.InferenceService.ModelInfo:output_type -> pagewarden.v1.ModelInfoResponse
+	33, // [33:40] is the sub-list for method output_type
+	26, // [26:33] is the sub-list for method input_type
+	26, // [26:26] is the sub-list for extension type_name
+	26, // [26:26] is the sub-list for extension extendee
+	0,  // [0:26] is the sub-list for field type_name
 }
 
 func init() { file_pagewarden_v1_inference_proto_init() }
@@ -2428,14 +2772,20 @@ func file_pagewarden_v1_inference_proto_init() {
 		(*GenerateRequest_Chat)(nil),
 		(*GenerateRequest_PromptIds)(nil),
 	}
-	file_pagewarden_v1_inference_proto_msgTypes[4].OneofWrappers = []any{}
-	file_pagewarden_v1_inference_proto_msgTypes[5].OneofWrappers = []any{
+	file_pagewarden_v1_inference_proto_msgTypes[1].OneofWrappers = []any{
+		(*Constraint_JsonSchema)(nil),
+		(*Constraint_Regex)(nil),
+		(*Constraint_Grammar)(nil),
+		(*Constraint_Choice)(nil),
+	}
+	file_pagewarden_v1_inference_proto_msgTypes[6].OneofWrappers = []any{}
+	file_pagewarden_v1_inference_proto_msgTypes[7].OneofWrappers = []any{
 		(*Guidance_NegativePrompt)(nil),
 		(*Guidance_NegativeChat)(nil),
 		(*Guidance_NegativeIds)(nil),
 	}
-	file_pagewarden_v1_inference_proto_msgTypes[6].OneofWrappers = []any{}
-	file_pagewarden_v1_inference_proto_msgTypes[16].OneofWrappers = []any{
+	file_pagewarden_v1_inference_proto_msgTypes[8].OneofWrappers = []any{}
+	file_pagewarden_v1_inference_proto_msgTypes[18].OneofWrappers = []any{
 		(*TokenizeRequest_Prompt)(nil),
 		(*TokenizeRequest_Chat)(nil),
 	}
@@ -2444,8 +2794,8 @@ func file_pagewarden_v1_inference_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_pagewarden_v1_inference_proto_rawDesc), len(file_pagewarden_v1_inference_proto_rawDesc)),
-			NumEnums:      2,
-			NumMessages:   24,
+			NumEnums:      3,
+			NumMessages:   26,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

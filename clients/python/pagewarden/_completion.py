@@ -34,6 +34,7 @@ class Completion:
 
     request_id: str
     choices: list[Choice]
+    prompt_logprobs: list[TokenLogprobs]  # if asked for: one for each token but the first
 
     @property
     def text(self) -> str:
@@ -46,7 +47,8 @@ def gather(request_id: str, messages: Iterable[GenerateResponse]) -> Completion:
     for message in messages:
         by_index[message.index].append(message)
     choices = [_join(by_index[index]) for index in sorted(by_index)]
-    return Completion(request_id=request_id, choices=choices)
+    scores = [entry for message in by_index[0] for entry in message.prompt_logprobs]
+    return Completion(request_id=request_id, choices=choices, prompt_logprobs=scores)
 
 
 def _join(messages: list[GenerateResponse]) -> Choice:

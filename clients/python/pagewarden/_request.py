@@ -1,8 +1,9 @@
 """Turns a call's arguments into its request message."""
 
+import json
 import uuid
 from collections.abc import Mapping, Sequence
-from typing import Any, TypedDict
+from typing import Any, Literal, Protocol, TypedDict
 
 import grpc
 from google.protobuf.duration_pb2 import Duration
@@ -14,6 +15,13 @@ from pagewarden.v1.inference_pb2 import (
     GenerateRequest,
     TokenizeRequest,
 )
+
+
+class SchemaModel(Protocol):
+    """A Pydantic model, known by its method so that the client does not need Pydantic."""
+
+    @classmethod
+    def model_json_schema(cls) -> dict[str, Any]: ...
 
 
 class GenerateOptions(TypedDict, total=False):
@@ -44,12 +52,19 @@ class GenerateOptions(TypedDict, total=False):
     logprobs: int | None
     max_queue_time: float | None  # seconds
     cache_salt: str | None
+    json_schema: str | Mapping[str, Any] | type[SchemaModel] | None
+    regex: str | None
+    grammar: str | None
+    choice: Sequence[str] | None
+    truncation: Literal["keep_end", "drop_oldest_turns"] | None
+    prompt_logprobs: bool | None
     priority: int | None
 
 
 _KEYWORDS = GenerateOptions.__optional_keys__
 _INPUTS = ("prompt", "chat", "prompt_ids")
 _NEGATIVES = ("negative_prompt", "negative_chat", "negative_ids")
+_CONSTRAINTS = ("json_schema", "regex", "grammar", "choice")
 
 # Any other keyword names a field of the request itself.
 _FIELD_PATHS = {
@@ -68,6 +83,10 @@ _FIELD_PATHS = {
     "negative_prompt": "guidance.negative_prompt",
     "negative_chat": "guidance.negative_chat.messages",
     "negative_ids": "guidance.negative_ids.ids",
+    "json_schema": "constraint.json_schema",
+    "regex": "constraint.regex",
+    "grammar": "constraint.grammar",
+    "choice": "constraint.choice.options",
 }
 
 
@@ -81,8 +100,9 @@ def generate_request(prompt: str | None, options: GenerateOptions) -> GenerateRe
     # Protobuf would quietly keep only the last member of a oneof.
     if len(given.keys() & _INPUTS) != 1:
         raise TypeError(f"give exactly one of {', '.join(_INPUTS)}")
-    if len(given.keys() & _NEGATIVES) > 1:
-        raise TypeError(f"give at most one of {', '.join(_NEGATIVES)}")
+    for rivals in (_NEGATIVES, _CONSTRAINTS):
+        if len(given.keys() & rivals) > 1:
+            raise TypeError(f"give at most one of {', '.join(rivals)}")
 
     request = GenerateRequest(request_id=uuid.uuid4().hex)
     for keyword, value in given.items():
@@ -147,6 +167,13 @@ def _field_value(keyword: str, value: Any) -> Any:
             if isinstance(value, str) or not all(isinstance(each, Mapping) for each in messages):
                 raise TypeError('expected a list of {"role": ..., "content": ...} mappings')
             return [dict(message) for message in messages]
+        case "json_schema" if not isinstance(value, str):
+            schema = value.model_json_schema() if hasattr(value, "model_json_schema") else value
+            return json.dumps(dict(schema), ensure_ascii=False, allow_nan=False)
+        case "choice" if isinstance(value, str):
+            raise TypeError("expected a list of strings")
+        case "truncation" if isinstance(value, str):
+            return "TRUNCATION_" + value.upper().removeprefix("TRUNCATION_")
         case "logit_bias":
             return dict(value)
         case "max_queue_time":

@@ -1,4 +1,4 @@
-"""The options that change scores before temperature: guidance, bias, penalties and min_tokens.
+"""What changes scores before temperature: guidance, bias, penalties, min_tokens, grammar.
 
 Each works in place, and only on the draws that use it.
 """
@@ -98,6 +98,20 @@ def suppress_early_stops(scores: Tensor, batch: DrawBatch) -> None:
         return
     cells = _cells(scores, draws, [batch.requests[draw].stop_ids for draw in draws.tolist()])
     scores.view(-1).index_fill_(0, upload(cells, scores), _SUPPRESSED)
+
+
+def follow_grammars(scores: Tensor, batch: DrawBatch) -> list[int]:
+    """Returns the draws whose grammar has failed, and leaves their scores as they are."""
+    stuck = []
+    for draw in batch.options["constrained"].nonzero()[0].tolist():
+        matcher = batch.requests[draw].matchers[batch.choices[draw]]
+        bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+        if matcher.is_error():
+            stuck.append(draw)
+        else:
+            allowed = np.unpackbits(bits, count=scores.shape[1], bitorder="little")
+            scores[draw].masked_fill_(upload(allowed == 0, scores), -torch.inf)
+    return stuck
 
 
 def _cells(

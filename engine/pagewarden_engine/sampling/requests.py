@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from pagewarden_engine.grammar import Grammars
 from pagewarden_engine.step import Opening, int32s
 
 NO_LOGPROBS = -1
@@ -26,6 +27,7 @@ _RECORD = np.dtype(
         ("min_tokens", np.int64),
         ("logprobs", np.int64),
         ("biased", np.bool_),
+        ("constrained", np.bool_),
     ]
 )
 
@@ -34,9 +36,9 @@ _LOWEST_TEMPERATURE = float(np.finfo(np.float32).tiny)
 
 
 class Request:
-    """A request's options, and the tokens that its penalties need."""
+    """A request's options, and what its penalties and its grammar need of the tokens so far."""
 
-    def __init__(self, opening: Opening, vocab_size: int) -> None:
+    def __init__(self, opening: Opening, vocab_size: int, grammars: Grammars | None) -> None:
         options = opening.sampling
         record = (
             options.seed,
@@ -51,6 +53,7 @@ class Request:
             options.min_tokens,
             NO_LOGPROBS if options.logprobs is None else options.logprobs,
             bool(options.logit_bias),
+            options.grammar is not None,
         )
         self.record = np.array(record, _RECORD).tobytes()
 
@@ -68,11 +71,23 @@ class Request:
         self.penalized = options.has_penalties
         # Whether its token is the highest logit's, with nothing to adjust or report.
         self.plain_greedy = options.logprobs is None and not (
-            options.temperature or options.has_penalties or options.logit_bias or options.min_tokens
+            options.temperature
+            or options.depends_on_output
+            or options.logit_bias
+            or options.min_tokens
         )
         self._outputs: defaultdict[int, array[int]] = defaultdict(int32s)
         if self.penalized:
             self._outputs.update(enumerate(array("i", output) for output in opening.outputs))
+
+        self.matchers = []  # one for each choice, if there is a grammar
+        if options.grammar is not None:
+            if grammars is None:
+                raise ValueError("this worker has no vocabulary for grammars")
+            start = grammars.matcher(options.grammar)
+            for output in opening.outputs:
+                self.matchers.append(start.deep_copy())
+                self.matchers[-1].consume_tokens(list(output))
 
     def output(self, choice: int, position: int) -> NDArray[np.int32]:
         """What a penalized request's choice drew before this position."""

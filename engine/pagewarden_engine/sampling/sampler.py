@@ -2,12 +2,14 @@
 
 import math
 from array import array
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from pagewarden_engine.grammar import Grammars
 from pagewarden_engine.sampling import adjustments, tensors
 from pagewarden_engine.sampling.adjustments import DrawBatch
 from pagewarden_engine.sampling.randomness import uniform_pairs
@@ -30,16 +32,17 @@ class Sampler:
     the device once.
     """
 
-    def __init__(self, valid_ids: Tensor) -> None:
+    def __init__(self, valid_ids: Tensor, grammars: Grammars | None = None) -> None:
         """valid_ids is bool [model's vocabulary], on the logits' device: what may be drawn."""
         self._vocab_size = len(valid_ids)
         self._invalid_ids = (~valid_ids).nonzero().flatten()
         self._is_valid = valid_ids.cpu().numpy()
         self._any_valid_id = int(valid_ids.nonzero()[0])
+        self._grammars = grammars
         self._requests: dict[int, Request] = {}
 
     def open(self, opening: Opening) -> None:
-        self._requests[opening.key] = Request(opening, self._vocab_size)
+        self._requests[opening.key] = Request(opening, self._vocab_size, self._grammars)
 
     def close(self, key: int) -> None:
         self._requests.pop(key, None)
@@ -79,6 +82,8 @@ class Sampler:
         for draw, request in enumerate(requests):
             if request.penalized:
                 request.remember(draws.choices[draw], draws.positions[draw], result.tokens[draw])
+            if request.matchers:
+                request.matchers[draws.choices[draw]].consume_token(result.tokens[draw])
         return result
 
     def _highest(self, logits: Tensor, rows: list[int]) -> list[int] | None:
@@ -95,6 +100,16 @@ class Sampler:
             tokens.append(token)
         return tokens
 
+    @torch.inference_mode()
+    def score(
+        self, logits: Tensor, targets: Sequence[int], alternatives: int
+    ) -> list[TokenLogprobs]:
+        """The log-probability of each row's target, as a draw of it would report."""
+        tokens = upload(np.array(targets, np.int64)[:, None], logits)
+        ids, values = _download(self._rank(logits.log_softmax(1), tokens, alternatives))
+        rows = zip(ids.tolist(), values.tolist(), strict=True)
+        return [_token_logprobs(*row, alternatives) for row in rows]
+
     def _sample_batch(self, logits: Tensor, batch: DrawBatch, result: StepResult) -> None:
         scores = logits.index_select(0, upload(batch.rows, logits))  # [draws, vocabulary]
         checksums = scores.sum(1)  # finite only if every logit is
@@ -106,6 +121,7 @@ class Sampler:
         adjustments.penalize_repetition(scores, batch)
         adjustments.penalize_output(scores, batch)
         adjustments.suppress_early_stops(scores, batch)
+        stuck = adjustments.follow_grammars(scores, batch)
         tokens, peaks = _choose(self._exclude_invalid(scores), batch)
 
         # The peak joins in because an option can make a huge logit overflow.
@@ -120,6 +136,7 @@ class Sampler:
         drawn[broken] = self._any_valid_id
         result.tokens.extend(drawn[:, 0].tolist())
         result.broken += (broken.nonzero()[0] + first).tolist()
+        result.stuck += [first + draw for draw in stuck]
         if ranking:
             wanted = batch.options["logprobs"][reporting]
             for draw, count, ids, values in zip(

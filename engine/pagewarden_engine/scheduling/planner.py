@@ -10,7 +10,7 @@ from pagewarden_engine.scheduling.drafts import draft
 from pagewarden_engine.scheduling.ledger import Ledger
 from pagewarden_engine.scheduling.request import Choice, Request
 from pagewarden_engine.scheduling.sequence import TokenSequence
-from pagewarden_engine.step import NO_SPAN, Opening, Plan, pending_token
+from pagewarden_engine.step import NO_SPAN, Opening, Plan, Scoring, pending_token
 
 _NO_LIMIT = sys.maxsize
 # Beside running streams, a prompt gets a smaller share of the budget for each of these lengths that
@@ -30,23 +30,25 @@ class Step:
     # The pages that it completes, each by its index in a sequence.
     fills: list[tuple[Request, TokenSequence, int]] = field(default_factory=list)
     prefill_digests: set[bytes] = field(default_factory=set)  # of the fills that prefill makes
+    scorings: list[Request] = field(default_factory=list)
     guesses: dict[int, int] = field(default_factory=dict)  # draw: the token assumed before it
 
 
 class Planner:
     """Builds one step, drawing pages from the requests' leases as it goes."""
 
-    def __init__(self, number: int, ledger: Ledger, in_flight: Iterable[Step]) -> None:
+    def __init__(
+        self, number: int, ledger: Ledger, in_flight: Iterable[Step], spare_rows: int
+    ) -> None:
+        """Drafts and scoring may use `spare_rows` of logits, beyond one for each sequence."""
+        self._spare_rows = spare_rows
         self.step = Step(number)
         self.found_hits = False
         self.cached_tokens = 0
         self._ledger = ledger
         self._unfinished_steps = [*in_flight, self.step]
 
-    def fill(
-        self, requests: Iterable[Request], step_tokens: int, draft_length: int, spare_draws: int
-    ) -> None:
-        """Drafts are at most `draft_length` each, and `spare_draws` together."""
+    def fill(self, requests: Iterable[Request], step_tokens: int, draft_length: int) -> None:
         behind: list[tuple[Request, Choice | None]] = []
         for request in requests:
             if request.trunks:
@@ -64,7 +66,7 @@ class Planner:
                     ]
                     self._add_draw(request, choice, spans)
                     if draft_length:
-                        spare_draws -= self._guess(request, choice, min(draft_length, spare_draws))
+                        self._guess(request, choice, draft_length)
                 else:
                     behind.append((request, choice))
 
@@ -78,27 +80,29 @@ class Planner:
             weight = min(1 + length // _LONG_PROMPT, _MAX_PROMPT_WEIGHT) if decodes else 1
             room -= weight * self._prefill(request, lagging, max(room // weight, 1))
 
-    def _guess(self, request: Request, choice: Choice, most: int) -> int:
-        """Adds a decode for each drafted token, as if it had been drawn. Returns how many.
+    def _guess(self, request: Request, choice: Choice, most: int) -> None:
+        """Adds a decode for each drafted token, as if it had been drawn.
 
         Each draw is the one that its position would get anyway, so the output cannot change.
         """
-        most = min(most, request.covered_budget - choice.drawn)
-        # A penalty depends on the token before, which the sampler would not have yet.
-        if most <= 0 or request.spec.sampling.has_penalties:
-            return 0
-        drafted = draft(choice.sequences[0].tokens, most)
-        for token in drafted:
+        most = min(
+            most, request.covered_budget - choice.drawn, self._spare_rows // len(choice.sequences)
+        )
+        if most <= 0 or request.spec.sampling.depends_on_output:
+            return
+        for token in draft(choice.sequences[0].tokens, most):
+            self._spare_rows -= len(choice.sequences)
             self.step.guesses[len(self.step.draws)] = token
             spans = [self._add_span(request, s, array("i", [token])) for s in choice.sequences]
             self._add_draw(request, choice, spans)
-        return len(drafted)
 
     def _prefill(self, request: Request, choice: Choice | None, room: int) -> int:
         """Advances a choice's sequences, or with no choice the trunks. Returns the tokens used."""
         sequences = choice.sequences if choice else request.trunks
         limits = [self._take_hits(request, sequence) for sequence in sequences]
         remaining = [_remaining(sequence, choice) for sequence in sequences]
+        if request.tokens_to_score:
+            limits[0] = request.scored - sequences[0].planned + self._spare_rows + 1
 
         if all(map(le, remaining, limits)) and sum(remaining) <= max(room, len(sequences)):
             spans = [
@@ -148,7 +152,22 @@ class Planner:
         known_end = min(start + length, len(sequence.tokens))
         filled = range(start // size, known_end // size)
         self.step.prefill_digests.update(map(sequence.digest, filled))
-        return self._add_span(request, sequence, _next_tokens(sequence, length, choice))
+        span = self._add_span(request, sequence, _next_tokens(sequence, length, choice))
+        if request.tokens_to_score and sequence is request.trunks[0]:
+            self._add_scoring(request, sequence, span)
+        return span
+
+    def _add_scoring(self, request: Request, prompt: TokenSequence, span: int) -> None:
+        """Scores the tokens that follow the span's rows, but none scored before a pause."""
+        if targets := prompt.tokens[request.scored + 1 : prompt.planned + 1]:
+            self._spare_rows -= prompt.planned - request.scored - 1
+            request.scored += len(targets)
+            rows_after, alternatives = (
+                prompt.planned - request.scored,
+                request.spec.sampling.logprobs,
+            )
+            self.step.plan.scorings.append(Scoring(span, targets, rows_after, alternatives or 0))
+            self.step.scorings.append(request)
 
     def _add_span(self, request: Request, sequence: TokenSequence, tokens: "array[int]") -> int:
         step, spans = self.step, self.step.plan.spans

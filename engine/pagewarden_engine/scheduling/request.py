@@ -76,6 +76,8 @@ class Request:
     overtaken: int = 0  # times that a later request was admitted first
     strikes: int = 0  # failed steps that it was in, since its last token
 
+    prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)  # from its second token
+    scored: int = 0  # their number once the steps in flight return
     verdict: Verdict | None = None
     admitted_at: float | None = None
     first_token_at: float | None = None
@@ -101,6 +103,10 @@ class Request:
         return max(len(choice.output) for choice in self.choices)
 
     @property
+    def tokens_to_score(self) -> int:
+        return len(self.spec.prompts[0]) - 1 - self.scored if self.spec.prompt_logprobs else 0
+
+    @property
     def promised_pages(self) -> int:
         return len(self.held_lease.pages) + self.held_lease.reserved
 
@@ -119,6 +125,9 @@ class Request:
         """Leaves the request with its tokens and nothing computed."""
         spec = self.spec
         self.trunks = [TokenSequence(ids, spec.cache_scope, page_size) for ids in spec.prompts]
+        self.scored = len(self.prompt_logprobs)
+        for trunk in self.trunks:
+            trunk.takes_hits = not self.tokens_to_score  # a cached page has no logits
         for choice in self.choices:
             choice.sequences = []
             choice.drawn = len(choice.output)

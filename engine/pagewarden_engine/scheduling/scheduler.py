@@ -5,7 +5,13 @@ from collections import deque
 from dataclasses import dataclass
 from itertools import count
 
-from pagewarden_engine.errors import BusyCause, InvariantError, RequestError, RequestFaultError
+from pagewarden_engine.errors import (
+    BusyCause,
+    GrammarStuckError,
+    InvariantError,
+    RequestError,
+    RequestFaultError,
+)
 from pagewarden_engine.options import RequestSpec
 from pagewarden_engine.scheduling.admission import Admission, Quote, SchedulerConfig
 from pagewarden_engine.scheduling.planner import Planner, Step
@@ -98,12 +104,11 @@ class Scheduler:
         requests = [r for r in self.running.values() if r.state is State.RUNNING]
         # After two failed steps a request runs apart, until it gets a token or fails alone.
         suspect = next((r for r in requests if r.strikes >= 2), None)
-        planner = Planner(next(self._step_numbers), self.ledger, self.in_flight)
+        # The worker has room for max_running rows of logits.
+        spare_rows = self._admission.spare_sequences
+        planner = Planner(next(self._step_numbers), self.ledger, self.in_flight, spare_rows)
         planner.fill(
-            [suspect] if suspect else requests,
-            self.config.step_tokens,
-            self.config.speculate,
-            self._admission.spare_sequences,  # the worker has room for max_running rows of logits
+            [suspect] if suspect else requests, self.config.step_tokens, self.config.speculate
         )
         self.totals.cached_tokens += planner.cached_tokens
         self._admission_due |= planner.found_hits
@@ -125,6 +130,8 @@ class Scheduler:
         step = self.in_flight[0]
         self._admission.pace.observe(now - self._busy_since)
         self._busy_since = now
+        for request, scores in zip(step.scorings, result.scores, strict=True):
+            request.prompt_logprobs += scores
         self._take_tokens(step, result, now)
 
         for request, sequence, index in step.fills:
@@ -213,10 +220,13 @@ class Scheduler:
                 self.ledger.retract(request.held_lease)  # the NaN may have come from any page
                 request.error = RequestFaultError("the logits hold a NaN or an infinity")
                 self._end(request, now)
-                continue
-            if request.spec.sampling.logprobs is not None:
-                choice.logprobs.append(result.logprobs[draw])
-            self._append(request, choice, result.tokens[draw], now)
+            elif draw in result.stuck:
+                request.error = GrammarStuckError()
+                self._end(request, now)
+            else:
+                if request.spec.sampling.logprobs is not None:
+                    choice.logprobs.append(result.logprobs[draw])
+                self._append(request, choice, result.tokens[draw], now)
         for draw in guesses:
             step.draws[draw][1].drop_rejected_draft()
 

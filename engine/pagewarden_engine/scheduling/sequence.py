@@ -9,13 +9,14 @@ from pagewarden_engine.step import int32s
 
 
 class TokenSequence:
-    __slots__ = ("_digests", "_root", "page_size", "pages", "planned", "tokens")
+    __slots__ = ("_digests", "_root", "page_size", "pages", "planned", "takes_hits", "tokens")
 
     def __init__(self, tokens: Iterable[int], cache_scope: bytes, page_size: int) -> None:
         self.tokens = array("i", tokens)
         self.pages = int32s()
         self.planned = 0  # tokens that are in the pages, or will be when the steps in flight return
         self.page_size = page_size
+        self.takes_hits = True
         # The tag keeps a crafted scope from hashing to the digest of another scope's page.
         self._root = sha256(b"scope" + cache_scope).digest()
         self._digests: list[bytes] = []
@@ -35,7 +36,8 @@ class TokenSequence:
         The last token's page is never one: that token must be computed for its logits, and a
         shared page must not be written.
         """
-        return map(self.digest, range(len(self.pages), (len(self.tokens) - 1) // self.page_size))
+        end = (len(self.tokens) - 1) // self.page_size if self.takes_hits else 0
+        return map(self.digest, range(len(self.pages), end))
 
     def extend_from_cache(self, hits: list[int]) -> None:
         self.pages.extend(hits)

@@ -13,11 +13,10 @@ from pagewarden_engine.checkpoint.shards import local_shards
 from pagewarden_engine.errors import StartupError
 from pagewarden_engine.model.decoder import load_decoder
 from pagewarden_engine.resources import free_memory, usable_cpus
-from pagewarden_engine.sampling.sampler import Sampler
 from pagewarden_engine.worker.gpu_assembly import assemble_on_gpu
 from pagewarden_engine.worker.messages import Ready, WorkerConfig
 from pagewarden_engine.worker.pool_size import pool_pages
-from pagewarden_engine.worker.runner import Runner, valid_ids
+from pagewarden_engine.worker.runner import Runner, make_sampler
 
 if TYPE_CHECKING:
     from pagewarden_engine.backends.cpu.backend import CpuBackend
@@ -98,7 +97,7 @@ def _assemble_on_cpu(
         steps_in_flight=1,
         warnings=(f"Running many times slower, because {_NO_KERNELS}.",) if fell_back else (),
     )
-    return Runner(forward, Sampler(valid_ids(config)), page_size), ready
+    return Runner(forward, make_sampler(config, "cpu"), page_size), ready
 
 
 def _choose_backend(

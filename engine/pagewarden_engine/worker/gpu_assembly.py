@@ -13,12 +13,11 @@ from pagewarden_engine.backends.interface import PoolShape, StepLayout
 from pagewarden_engine.errors import StartupError
 from pagewarden_engine.model.decoder import Decoder, load_decoder
 from pagewarden_engine.model.parameters import parameter_shapes
-from pagewarden_engine.sampling.sampler import Sampler
 from pagewarden_engine.worker.gpu_choice import Chosen, choose_backend, compute_type
 from pagewarden_engine.worker.messages import Ready, WorkerConfig
 from pagewarden_engine.worker.pool_size import GpuMemory, gpu_pool_pages
 from pagewarden_engine.worker.rehearsal import StepLimits, rehearse
-from pagewarden_engine.worker.runner import Runner, valid_ids
+from pagewarden_engine.worker.runner import Runner, make_sampler
 
 MAX_RUNNING = 256
 STEP_TOKENS = 2048
@@ -129,5 +128,5 @@ def _build_runner(
             return graphs.run(layout)
         return decoder.forward(backend.prepare(layout))
 
-    sampler = Sampler(valid_ids(config).to(gpu.device))
+    sampler = make_sampler(config, gpu.device)
     return Runner(forward, sampler, page_size, gpu.wait), warnings

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pagewarden_engine.checkpoint.config import ModelConfig
+from pagewarden_engine.grammar import Vocabulary
 
 # Pickle is safe here: the socket is an unnamed pair, and both ends are this program.
 HEADER = struct.Struct("=Q")  # the length of the pickle that follows
@@ -35,6 +36,7 @@ class WorkerConfig:
     max_running: int | None
     step_tokens: int | None
     quantize: str = "none"
+    vocabulary: Vocabulary | None = None  # without it, there are no grammars
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,22 +1,27 @@
 """Runs a plan: the model over its spans, then the sampler over its draws."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
 from pagewarden_engine.backends.interface import StepLayout
+from pagewarden_engine.grammar import Grammars
 from pagewarden_engine.sampling.sampler import Sampler
-from pagewarden_engine.step import NO_SPAN, Plan, Spans, StepResult, int32s
+from pagewarden_engine.step import NO_SPAN, Plan, Scoring, Spans, StepResult, int32s
 from pagewarden_engine.worker.messages import WorkerConfig
 
 
-def valid_ids(config: WorkerConfig) -> torch.Tensor:
-    """Which of the model's ids may be drawn, as bool [model's vocabulary]."""
+def make_sampler(config: WorkerConfig, device: torch.device | str) -> Sampler:
     valid = torch.arange(config.model.vocab_size) < config.vocab_size
     valid[list(config.missing_ids)] = False
-    return valid
+    grammars = None
+    # The server refuses constraints for a tokenizer that this fails on.
+    with suppress(ValueError):
+        grammars = Grammars(config.vocabulary) if config.vocabulary else None
+    return Sampler(valid.to(device), grammars)
 
 
 class Runner:
@@ -48,22 +53,35 @@ class Runner:
         tokens[pending] = np.asarray(last_tokens)[-1 - tokens[pending]]
 
         spans, negative_spans = np.asarray(plan.draws.spans), np.asarray(plan.draws.negative_spans)
-        needs_logits = np.zeros(len(plan.spans.starts), bool)
-        needs_logits[spans] = needs_logits[negative_spans[negative_spans != NO_SPAN]] = True
         starts, lengths = np.asarray(plan.spans.starts), np.asarray(plan.spans.lengths)
         last_rows = lengths.cumsum(dtype=np.int32) - 1
+        guided = negative_spans != NO_SPAN
+        needs_logits = np.zeros(len(tokens), bool)
+        needs_logits[last_rows[spans]] = needs_logits[last_rows[negative_spans[guided]]] = True
+        scored_rows = [_rows_of(scoring, last_rows) for scoring in plan.scorings]
+        for rows in scored_rows:
+            needs_logits[rows] = True
+        logit_rows = needs_logits.nonzero()[0].astype(np.int32)
         logits = self._forward(
-            StepLayout(
-                tokens, starts, lengths, self._page_tables(plan.spans), last_rows[needs_logits]
-            )
+            StepLayout(tokens, starts, lengths, self._page_tables(plan.spans), logit_rows)
         )
+
+        place = needs_logits.cumsum(dtype=np.int32) - 1  # of each token's row among the logits
+        scores = [
+            self._sampler.score(
+                logits[place[rows.start] :][: len(scoring.targets)],
+                scoring.targets,
+                scoring.alternatives,
+            )
+            for scoring, rows in zip(plan.scorings, scored_rows, strict=True)
+        ]
         if not spans.size:
             self.wait_for_device()  # or a fault in this step would be blamed on the next
-            return StepResult(int32s())
+            return StepResult(int32s(), scores=scores)
 
-        row_of_span = needs_logits.cumsum(dtype=np.int32) - 1
-        negative_rows = np.where(negative_spans == NO_SPAN, -1, row_of_span[negative_spans])
-        result = self._sampler.sample(logits, plan.draws, row_of_span[spans], negative_rows)
+        negative_rows = np.where(guided, place[last_rows[negative_spans]], -1)
+        result = self._sampler.sample(logits, plan.draws, place[last_rows[spans]], negative_rows)
+        result.scores = scores
         self._last_tokens = result.tokens
         return result
 
@@ -72,3 +90,8 @@ class Runner:
         tables = np.zeros((len(counts), counts.max()), np.int32)
         tables[np.arange(tables.shape[1]) < counts[:, None]] = spans.pages
         return tables
+
+
+def _rows_of(scoring: Scoring, last_rows: NDArray[np.int32]) -> slice:
+    end = int(last_rows[scoring.span]) + 1 - scoring.rows_after
+    return slice(end - len(scoring.targets), end)

@@ -105,6 +105,7 @@ def _options(spec: RequestSpec) -> dict[str, Any]:
         "gen_ai.request.temperature": spec.sampling.temperature,
         "gen_ai.request.top_p": spec.sampling.top_p,
         "gen_ai.request.top_k": spec.sampling.top_k,
+        "pagewarden.constrained": spec.sampling.grammar is not None,
         "pagewarden.priority": spec.priority,
     }
 

@@ -24,6 +24,7 @@ class TextCodec:
 
         probe = tokenizer.post_process(tokenizer.encode("", add_special_tokens=False))
         self._added_bos_id: int | None = probe.ids[0] if probe.ids else None
+        self.bos_id: int | None = tokenizer.token_to_id(files.named_tokens.get("bos_token", ""))
 
         self._chat: tuple[ChatTemplate, Tokenizer] | None = None
         if files.template is not None:
@@ -56,6 +57,11 @@ class TextCodec:
     def decode(self, ids: Sequence[int]) -> str:
         """The text of the ids, without control tokens."""
         text: str = self._tokenizer.decode_batch([list(ids)], skip_special_tokens=True)[0]
+        return text
+
+    def to_json(self) -> str:
+        """The tokenizer as it is used, in the format of tokenizer.json."""
+        text: str = self._tokenizer.to_str()
         return text
 
     def detokenizer(self, prompt_ids: Sequence[int]) -> Detokenizer:

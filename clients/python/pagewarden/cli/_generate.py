@@ -19,7 +19,7 @@ def generate(client: Client, as_json: bool, **flags: Any) -> None:
     PROMPT is sent as a chat's user message, unless --raw is given. Options that are left out take
     the server's defaults.
     """
-    if flags["logprobs"] is not None and not as_json:
-        raise click.UsageError("--logprobs needs --json, which is the only output that shows them.")
+    if (flags["logprobs"] is not None or flags["prompt_logprobs"]) and not as_json:
+        raise click.UsageError("--logprobs needs --json, and so does --prompt-logprobs.")
     with client.generate(**request_keywords(**flags)) as stream:
         show_answer(stream, as_json=as_json, headings=(flags["n"] or 1) > 1)

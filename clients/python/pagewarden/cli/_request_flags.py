@@ -1,7 +1,8 @@
 """The flags that describe a request, for `generate`, `quote` and `chat`."""
 
 import sys
-from typing import Any
+from pathlib import Path
+from typing import Any, BinaryIO
 
 import click
 
@@ -29,6 +30,21 @@ def _parse_biases(
         return {int(token): float(bias) for token, bias in pairs} or None
     except ValueError:
         raise click.BadParameter("expected ID=BIAS, such as 504=-100.") from None
+
+
+def _text_or_file(context: click.Context, option: click.Parameter, text: str | None) -> str | None:
+    if text is None or not text.startswith("@"):
+        return text
+    try:
+        with Path(text[1:]).open("rb") as file:
+            return _read_text(file, "The file")
+    except OSError as error:
+        raise click.BadParameter(f"{error.strerror}.") from None
+
+
+def check_one_constraint(options: dict[str, Any]) -> None:
+    if sum(options[name] is not None for name in ("json_schema", "regex", "grammar", "choice")) > 1:
+        raise click.UsageError("Give only one of --json-schema, --regex, --grammar and --choice.")
 
 
 # Those that also make sense for every turn of a conversation.
@@ -67,6 +83,25 @@ turn_flags = stacked(
         help="The longest wait for pages; 0 is none.",
     ),
     click.option("--cache-salt", help="Share cached pages only with requests that have this salt."),
+    click.option(
+        "--json-schema", metavar="JSON|@FILE", callback=_text_or_file, help="Answer in this schema."
+    ),
+    click.option("--regex", help="Answer with a match of this pattern."),
+    click.option(
+        "--grammar", metavar="LARK|@FILE", callback=_text_or_file, help="Answer in this grammar."
+    ),
+    click.option(
+        "--choice",
+        multiple=True,
+        callback=lambda context, option, texts: texts or None,
+        help="Answer with one of these texts. Repeatable.",
+    ),
+    click.option(
+        "--truncation",
+        type=click.Choice(["keep-end", "drop-oldest-turns"]),
+        callback=lambda context, option, name: name and name.replace("-", "_"),
+        help="Cut a prompt that is too long.",
+    ),
     click.option("--priority", type=int, help="Among waiting requests, higher starts first."),
 )
 
@@ -86,6 +121,9 @@ request_flags = stacked(
     click.option(
         "--logprobs", type=int, help="With --json: log-probabilities, and N alternatives."
     ),
+    click.option(
+        "--prompt-logprobs", is_flag=True, help="With --json: the prompt's log-probabilities."
+    ),
     click.option("--request-id", help="The handle for `pagewarden cancel`."),
 )
 
@@ -102,8 +140,10 @@ def request_keywords(
     if negative_prompt is not None and options["negative_ids"] is not None:
         raise click.UsageError("Give --negative-prompt or --negative-ids, not both.")
 
+    check_one_constraint(options)
+
     if prompt == "-":
-        prompt = _read_stdin()
+        prompt = _read_text(sys.stdin.buffer, "The prompt on stdin")
     if as_chat:
         options.update(chat=_chat(system, prompt), negative_chat=_chat(system, negative_prompt))
     else:
@@ -112,15 +152,15 @@ def request_keywords(
     return options
 
 
-def _read_stdin() -> str:
+def _read_text(source: BinaryIO, what: str) -> str:
     limit = MAX_STDIN_MIB << 20
-    data = sys.stdin.buffer.read(limit + 1)
+    data = source.read(limit + 1)
     if len(data) > limit:
-        raise click.ClickException(f"The prompt on stdin is over {MAX_STDIN_MIB} MiB.")
+        raise click.ClickException(f"{what} is over {MAX_STDIN_MIB} MiB.")
     try:
         return data.decode("utf-8-sig")
     except UnicodeDecodeError:
-        raise click.ClickException("The prompt on stdin is not UTF-8 text.") from None
+        raise click.ClickException(f"{what} is not UTF-8 text.") from None
 
 
 def _chat(system: str | None, user: str | None) -> list[dict[str, str]] | None:

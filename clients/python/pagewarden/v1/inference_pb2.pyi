@@ -20,6 +20,36 @@ else:
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
 
+class _Truncation:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _TruncationEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_Truncation.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    TRUNCATION_UNSPECIFIED: _Truncation.ValueType  # 0
+    """It is not: a prompt that fills the window is refused with PROMPT_TOO_LONG."""
+    TRUNCATION_KEEP_END: _Truncation.ValueType  # 1
+    """Drop the oldest tokens, but keep a leading BOS."""
+    TRUNCATION_DROP_OLDEST_TURNS: _Truncation.ValueType  # 2
+    """For chats only. Drop the oldest turns, each a user's message and the replies to it. The opening
+    system messages and the last turn stay, or the request is refused with PROMPT_TOO_LONG.
+    """
+
+class Truncation(_Truncation, metaclass=_TruncationEnumTypeWrapper):
+    """How a prompt is cut to the context window less max_tokens. An unset max_tokens counts here as
+    limits.default_max_tokens or half the window, whichever is less.
+    """
+
+TRUNCATION_UNSPECIFIED: Truncation.ValueType  # 0
+"""It is not: a prompt that fills the window is refused with PROMPT_TOO_LONG."""
+TRUNCATION_KEEP_END: Truncation.ValueType  # 1
+"""Drop the oldest tokens, but keep a leading BOS."""
+TRUNCATION_DROP_OLDEST_TURNS: Truncation.ValueType  # 2
+"""For chats only. Drop the oldest turns, each a user's message and the replies to it. The opening
+system messages and the last turn stay, or the request is refused with PROMPT_TOO_LONG.
+"""
+global___Truncation = Truncation
+
 class _FinishReason:
     ValueType = typing.NewType("ValueType", builtins.int)
     V: typing_extensions.TypeAlias = ValueType
@@ -98,6 +128,9 @@ class GenerateRequest(google.protobuf.message.Message):
     MAX_QUEUE_TIME_FIELD_NUMBER: builtins.int
     CACHE_SALT_FIELD_NUMBER: builtins.int
     PRIORITY_FIELD_NUMBER: builtins.int
+    CONSTRAINT_FIELD_NUMBER: builtins.int
+    TRUNCATION_FIELD_NUMBER: builtins.int
+    PROMPT_LOGPROBS_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     """The handle for Cancel: at most 128 printable ASCII bytes, unique among live requests.
     Default: the server makes one.
@@ -123,6 +156,12 @@ class GenerateRequest(google.protobuf.message.Message):
     priority: builtins.int
     """Among waiting requests, higher starts first; any value. Five seconds of waiting count as one
     more, so a low priority is not starved. It never displaces a running request. Default: 0.
+    """
+    truncation: global___Truncation.ValueType
+    """What to do with a prompt, or a negative prompt, that is too long. Default: refuse it."""
+    prompt_logprobs: builtins.bool
+    """Also return each prompt token's log-probability, with as many alternatives as logprobs asks
+    for. Such a request takes no cache hits. Default: false.
     """
     @property
     def chat(self) -> global___Chat:
@@ -158,6 +197,13 @@ class GenerateRequest(google.protobuf.message.Message):
         Default: limits.default_max_queue_time.
         """
 
+    @property
+    def constraint(self) -> global___Constraint:
+        """Makes every choice follow a schema, a pattern or a grammar. One that ends with
+        FINISH_REASON_STOP matches it in full. It cannot go with stop, stop_token_ids, ignore_eos or
+        min_tokens. Default: off.
+        """
+
     def __init__(
         self,
         *,
@@ -177,9 +223,12 @@ class GenerateRequest(google.protobuf.message.Message):
         max_queue_time: google.protobuf.duration_pb2.Duration | None = ...,
         cache_salt: builtins.str = ...,
         priority: builtins.int = ...,
+        constraint: global___Constraint | None = ...,
+        truncation: global___Truncation.ValueType = ...,
+        prompt_logprobs: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_n", b"_n", "chat", b"chat", "guidance", b"guidance", "input", b"input", "logprobs", b"logprobs", "max_queue_time", b"max_queue_time", "max_tokens", b"max_tokens", "n", b"n", "prompt", b"prompt", "prompt_ids", b"prompt_ids", "sampling", b"sampling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_n", b"_n", "cache_salt", b"cache_salt", "chat", b"chat", "guidance", b"guidance", "ignore_eos", b"ignore_eos", "input", b"input", "logprobs", b"logprobs", "max_queue_time", b"max_queue_time", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "n", b"n", "priority", b"priority", "prompt", b"prompt", "prompt_ids", b"prompt_ids", "request_id", b"request_id", "sampling", b"sampling", "stop", b"stop", "stop_token_ids", b"stop_token_ids"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_n", b"_n", "chat", b"chat", "constraint", b"constraint", "guidance", b"guidance", "input", b"input", "logprobs", b"logprobs", "max_queue_time", b"max_queue_time", "max_tokens", b"max_tokens", "n", b"n", "prompt", b"prompt", "prompt_ids", b"prompt_ids", "sampling", b"sampling"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_n", b"_n", "cache_salt", b"cache_salt", "chat", b"chat", "constraint", b"constraint", "guidance", b"guidance", "ignore_eos", b"ignore_eos", "input", b"input", "logprobs", b"logprobs", "max_queue_time", b"max_queue_time", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "n", b"n", "priority", b"priority", "prompt", b"prompt", "prompt_ids", b"prompt_ids", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "sampling", b"sampling", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "truncation", b"truncation"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_logprobs", b"_logprobs"]) -> typing.Literal["logprobs"] | None: ...
     @typing.overload
@@ -190,6 +239,62 @@ class GenerateRequest(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["input", b"input"]) -> typing.Literal["prompt", "chat", "prompt_ids"] | None: ...
 
 global___GenerateRequest = GenerateRequest
+
+@typing.final
+class Constraint(google.protobuf.message.Message):
+    """What the output must be. It applies before top_k and top_p. At most 256 KiB, which must compile
+    in half a second of CPU time. A feature that cannot be enforced is refused by name.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JSON_SCHEMA_FIELD_NUMBER: builtins.int
+    REGEX_FIELD_NUMBER: builtins.int
+    GRAMMAR_FIELD_NUMBER: builtins.int
+    CHOICE_FIELD_NUMBER: builtins.int
+    json_schema: builtins.str
+    """A JSON Schema, as the text of a JSON object nested at most 64 deep."""
+    regex: builtins.str
+    """A regular expression in Rust's syntax, which must match the whole output."""
+    grammar: builtins.str
+    """A context-free grammar in llguidance's dialect of Lark, with a rule named "start"."""
+    @property
+    def choice(self) -> global___Choice:
+        """One of a list of texts."""
+
+    def __init__(
+        self,
+        *,
+        json_schema: builtins.str = ...,
+        regex: builtins.str = ...,
+        grammar: builtins.str = ...,
+        choice: global___Choice | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["choice", b"choice", "grammar", b"grammar", "json_schema", b"json_schema", "kind", b"kind", "regex", b"regex"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["choice", b"choice", "grammar", b"grammar", "json_schema", b"json_schema", "kind", b"kind", "regex", b"regex"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["json_schema", "regex", "grammar", "choice"] | None: ...
+
+global___Constraint = Constraint
+
+@typing.final
+class Choice(google.protobuf.message.Message):
+    """The texts that an output may be."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    OPTIONS_FIELD_NUMBER: builtins.int
+    @property
+    def options(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """1 to 4,096 of them, none empty."""
+
+    def __init__(
+        self,
+        *,
+        options: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["options", b"options"]) -> None: ...
+
+global___Choice = Choice
 
 @typing.final
 class Chat(google.protobuf.message.Message):
@@ -255,9 +360,9 @@ global___TokenIds = TokenIds
 
 @typing.final
 class Sampling(google.protobuf.message.Message):
-    """Options apply in this order: guidance, logit_bias, the penalties, temperature, top_k, top_p,
-    min_p. An unset one takes its value from the model's generation_config.json, else the default
-    that is named here.
+    """Options apply in this order: guidance, logit_bias, the penalties, a constraint, temperature,
+    top_k, top_p, min_p. An unset one takes its value from the model's generation_config.json, else
+    the default that is named here.
     """
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
@@ -404,6 +509,7 @@ class GenerateResponse(google.protobuf.message.Message):
     USAGE_FIELD_NUMBER: builtins.int
     SEED_FIELD_NUMBER: builtins.int
     REPLICA_ID_FIELD_NUMBER: builtins.int
+    PROMPT_LOGPROBS_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     """The request's id, given or made."""
     index: builtins.int
@@ -430,6 +536,12 @@ class GenerateResponse(google.protobuf.message.Message):
     def usage(self) -> global___Usage:
         """What the choice used."""
 
+    @property
+    def prompt_logprobs(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TokenLogprobs]:
+        """If the request set prompt_logprobs: an entry for each prompt token but the first, which follows
+        nothing. They come once, on choice 0, by its first token. A long prompt's take several messages.
+        """
+
     def __init__(
         self,
         *,
@@ -443,16 +555,17 @@ class GenerateResponse(google.protobuf.message.Message):
         usage: global___Usage | None = ...,
         seed: builtins.int | None = ...,
         replica_id: builtins.str = ...,
+        prompt_logprobs: collections.abc.Iterable[global___TokenLogprobs] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_seed", b"_seed", "seed", b"seed", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_seed", b"_seed", "finish_reason", b"finish_reason", "index", b"index", "length_limit", b"length_limit", "logprobs", b"logprobs", "replica_id", b"replica_id", "request_id", b"request_id", "seed", b"seed", "text", b"text", "token_ids", b"token_ids", "usage", b"usage"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_seed", b"_seed", "finish_reason", b"finish_reason", "index", b"index", "length_limit", b"length_limit", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "replica_id", b"replica_id", "request_id", b"request_id", "seed", b"seed", "text", b"text", "token_ids", b"token_ids", "usage", b"usage"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_seed", b"_seed"]) -> typing.Literal["seed"] | None: ...
 
 global___GenerateResponse = GenerateResponse
 
 @typing.final
 class TokenLogprobs(google.protobuf.message.Message):
-    """A generated token and the likeliest tokens at its position."""
+    """A token and the likeliest tokens at its position."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -460,7 +573,7 @@ class TokenLogprobs(google.protobuf.message.Message):
     LOGPROB_FIELD_NUMBER: builtins.int
     TOP_FIELD_NUMBER: builtins.int
     token_id: builtins.int
-    """The generated token."""
+    """The token."""
     logprob: builtins.float
     """The natural logarithm of its probability."""
     @property
@@ -510,12 +623,15 @@ class Usage(google.protobuf.message.Message):
     CACHED_TOKENS_FIELD_NUMBER: builtins.int
     COMPLETION_TOKENS_FIELD_NUMBER: builtins.int
     QUEUE_TIME_FIELD_NUMBER: builtins.int
+    TRUNCATED_TOKENS_FIELD_NUMBER: builtins.int
     prompt_tokens: builtins.int
     """Tokens in the prompt. A negative prompt is not counted."""
     cached_tokens: builtins.int
     """Those of prompt_tokens that came from the prefix cache."""
     completion_tokens: builtins.int
     """Tokens generated for this choice: as many as its token_ids."""
+    truncated_tokens: builtins.int
+    """Tokens that truncation dropped from the prompt. They are not among prompt_tokens."""
     @property
     def queue_time(self) -> google.protobuf.duration_pb2.Duration:
         """How long the request waited for pages."""
@@ -527,9 +643,10 @@ class Usage(google.protobuf.message.Message):
         cached_tokens: builtins.int = ...,
         completion_tokens: builtins.int = ...,
         queue_time: google.protobuf.duration_pb2.Duration | None = ...,
+        truncated_tokens: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["queue_time", b"queue_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "prompt_tokens", b"prompt_tokens", "queue_time", b"queue_time"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "prompt_tokens", b"prompt_tokens", "queue_time", b"queue_time", "truncated_tokens", b"truncated_tokens"]) -> None: ...
 
 global___Usage = Usage
 
@@ -908,6 +1025,10 @@ class Limits(google.protobuf.message.Message):
     DEFAULT_MAX_TOKENS_FIELD_NUMBER: builtins.int
     DEFAULT_MAX_QUEUE_TIME_FIELD_NUMBER: builtins.int
     MAX_DETOKENIZE_IDS_FIELD_NUMBER: builtins.int
+    MAX_CONSTRAINT_BYTES_FIELD_NUMBER: builtins.int
+    MAX_CHOICE_OPTIONS_FIELD_NUMBER: builtins.int
+    MAX_SCHEMA_DEPTH_FIELD_NUMBER: builtins.int
+    MAX_COMPILE_TIME_FIELD_NUMBER: builtins.int
     max_request_bytes: builtins.int
     """Bytes in an encoded request. gRPC itself refuses a larger one."""
     max_response_bytes: builtins.int
@@ -944,6 +1065,12 @@ class Limits(google.protobuf.message.Message):
     """The max_tokens of a request that sets none."""
     max_detokenize_ids: builtins.int
     """Ids in a DetokenizeRequest."""
+    max_constraint_bytes: builtins.int
+    """UTF-8 bytes in a constraint."""
+    max_choice_options: builtins.int
+    """Options in constraint.choice."""
+    max_schema_depth: builtins.int
+    """Levels of objects and arrays in constraint.json_schema."""
     @property
     def max_queue_time(self) -> google.protobuf.duration_pb2.Duration:
         """The longest max_queue_time."""
@@ -951,6 +1078,10 @@ class Limits(google.protobuf.message.Message):
     @property
     def default_max_queue_time(self) -> google.protobuf.duration_pb2.Duration:
         """The max_queue_time of a request that sets none."""
+
+    @property
+    def max_compile_time(self) -> google.protobuf.duration_pb2.Duration:
+        """The CPU time in which a constraint must compile."""
 
     def __init__(
         self,
@@ -975,8 +1106,12 @@ class Limits(google.protobuf.message.Message):
         default_max_tokens: builtins.int = ...,
         default_max_queue_time: google.protobuf.duration_pb2.Duration | None = ...,
         max_detokenize_ids: builtins.int = ...,
+        max_constraint_bytes: builtins.int = ...,
+        max_choice_options: builtins.int = ...,
+        max_schema_depth: builtins.int = ...,
+        max_compile_time: google.protobuf.duration_pb2.Duration | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["default_max_queue_time", b"default_max_queue_time", "max_queue_time", b"max_queue_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["default_max_queue_time", b"default_max_queue_time", "default_max_tokens", b"default_max_tokens", "max_cache_salt_bytes", b"max_cache_salt_bytes", "max_chat_messages", b"max_chat_messages", "max_choices", b"max_choices", "max_detokenize_ids", b"max_detokenize_ids", "max_logit_bias_entries", b"max_logit_bias_entries", "max_logprobs", b"max_logprobs", "max_prompt_bytes", b"max_prompt_bytes", "max_prompt_ids", b"max_prompt_ids", "max_queue", b"max_queue", "max_queue_time", b"max_queue_time", "max_request_bytes", b"max_request_bytes", "max_request_id_bytes", b"max_request_id_bytes", "max_response_bytes", b"max_response_bytes", "max_role_bytes", b"max_role_bytes", "max_running", b"max_running", "max_stop_bytes", b"max_stop_bytes", "max_stop_strings", b"max_stop_strings", "max_stop_token_ids", b"max_stop_token_ids"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["default_max_queue_time", b"default_max_queue_time", "max_compile_time", b"max_compile_time", "max_queue_time", b"max_queue_time"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["default_max_queue_time", b"default_max_queue_time", "default_max_tokens", b"default_max_tokens", "max_cache_salt_bytes", b"max_cache_salt_bytes", "max_chat_messages", b"max_chat_messages", "max_choice_options", b"max_choice_options", "max_choices", b"max_choices", "max_compile_time", b"max_compile_time", "max_constraint_bytes", b"max_constraint_bytes", "max_detokenize_ids", b"max_detokenize_ids", "max_logit_bias_entries", b"max_logit_bias_entries", "max_logprobs", b"max_logprobs", "max_prompt_bytes", b"max_prompt_bytes", "max_prompt_ids", b"max_prompt_ids", "max_queue", b"max_queue", "max_queue_time", b"max_queue_time", "max_request_bytes", b"max_request_bytes", "max_request_id_bytes", b"max_request_id_bytes", "max_response_bytes", b"max_response_bytes", "max_role_bytes", b"max_role_bytes", "max_running", b"max_running", "max_schema_depth", b"max_schema_depth", "max_stop_bytes", b"max_stop_bytes", "max_stop_strings", b"max_stop_strings", "max_stop_token_ids", b"max_stop_token_ids"]) -> None: ...
 
 global___Limits = Limits

@@ -1,0 +1,95 @@
+"""Checks a request's constraint, and has it compiled into a grammar before admission."""
+
+import pickle
+import signal
+import subprocess
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from pagewarden.v1 import inference_pb2 as pb
+from pagewarden_engine.grammar import Vocabulary
+from pagewarden_service import errors, limits
+from pagewarden_service.checks import Checks
+
+_CHECKER = [sys.executable, "-P", "-m", "pagewarden_service.constraint_checker"]
+# Out of time, out of stack, or a failed allocation.
+_TOO_COMPLEX = {-signal.SIGPROF, -signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT}
+
+
+@dataclass(frozen=True, slots=True)
+class Constraint:
+    kind: str  # the name of the field that is set
+    sources: tuple[str, ...]  # one, or a choice's options
+
+    @property
+    def path(self) -> str:
+        return f"constraint.{self.kind}"
+
+
+@dataclass(frozen=True, slots=True)
+class Refusal:
+    rule: str
+
+
+def validate_constraint(check: Checks, request: pb.GenerateRequest) -> Constraint | None:
+    if not request.HasField("constraint"):
+        return None
+    # Each would end an answer, or keep it from ending, against the grammar's word.
+    for name in ("ignore_eos", "min_tokens", "stop", "stop_token_ids"):
+        check.that(not getattr(request, name), name, "cannot be used with a constraint")
+    kind = request.constraint.WhichOneof("kind")
+    if kind is None:
+        check.that(False, "constraint", "needs json_schema, regex, grammar or choice")
+        return None
+
+    sources: Sequence[str] = [getattr(request.constraint, kind)]
+    if kind == "choice":
+        sources, path = request.constraint.choice.options, "constraint.choice.options"
+        if not check.at_most(sources, limits.MAX_CHOICE_OPTIONS, path, "options"):
+            return None
+    constraint = Constraint(kind, tuple(sources))
+    check.that(sources and all(sources), constraint.path, "must not be empty")
+    check.at_most("".join(sources).encode(), limits.MAX_CONSTRAINT_BYTES, constraint.path, "bytes")
+    return constraint
+
+
+class ConstraintCompiler:
+    """Starts the checker process at first use, and again if it ends. For one thread at a time."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._process: subprocess.Popen[bytes] | None = None
+
+    def compile(self, constraint: Constraint) -> str:
+        """Returns the grammar, or raises INVALID_REQUEST."""
+        reply = self._ask(constraint)
+        if isinstance(reply, Refusal):
+            raise errors.invalid_request(errors.Violation(constraint.path, errors.clip(reply.rule)))
+        return reply
+
+    def _ask(self, constraint: Constraint) -> str | Refusal:
+        messages: list[object] = [constraint]
+        if self._process is None or self._process.poll() is not None:
+            self._process = subprocess.Popen(
+                _CHECKER,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,  # the library's panics would quote the constraint
+                start_new_session=True,
+            )
+            messages.insert(0, self._vocabulary)
+        process = self._process
+        assert process.stdin
+        assert process.stdout
+        with suppress(EOFError, BrokenPipeError, pickle.UnpicklingError):
+            for message in messages:
+                pickle.dump(message, process.stdin)
+            process.stdin.flush()
+            reply: str | Refusal = pickle.load(process.stdout)
+            return reply
+
+        if (status := process.wait()) not in _TOO_COMPLEX:
+            raise RuntimeError(f"the constraint checker ended with status {status}")
+        return Refusal(f"is too complex to compile in {limits.MAX_COMPILE_SECONDS} seconds")

@@ -1,0 +1,139 @@
+"""Structured output, on a random model that knows nothing of it."""
+
+import json
+import re
+import subprocess
+import sys
+
+import jsonschema
+import psutil
+import pydantic
+import pytest
+
+import pagewarden
+from pagewarden import FinishReason
+from tests.support.schemas import SCHEMAS
+from tests.support.server import has_ended, wait_until
+from tests.support.streams import bits, finish
+
+STOP = FinishReason.FINISH_REASON_STOP
+
+
+def texts(client, **options):
+    choices = client.complete("Hi", **{"n": 6, "max_tokens": 200, "seed": 1} | options).choices
+    assert all(choice.finish_reason == STOP for choice in choices)
+    return [choice.text for choice in choices]
+
+
+@pytest.mark.parametrize(
+    "sampling",
+    [
+        {},
+        {"temperature": 0},
+        {"top_k": 1},
+        {"top_p": 1e-6, "logit_bias": {2: 100}},
+        {"temperature": 100, "repetition_penalty": 5},
+        {"negative_prompt": "No", "guidance_scale": 9},
+    ],
+    ids=str,
+)
+def test_a_regex_holds_under_every_way_of_sampling(client, sampling):
+    pattern = "[a-f]{3}-(é|日本)[0-9]{2,4}"
+    assert all(re.fullmatch(pattern, text) for text in texts(client, regex=pattern, **sampling))
+
+
+def test_a_choice_is_taken_as_literal_text(client):
+    options = ["a.*", 'say "hi"\\', "line\nbreak", "<|im_end|>", "🙂", "a"]
+    found = texts(client, choice=options, n=16, temperature=100)
+    assert len(set(found)) > 2
+    assert set(found) <= set(options)
+
+
+def test_a_grammar_can_recurse(client):
+    found = texts(client, grammar='start: "(" start ")" | "x"', temperature=100)
+    assert all(text == "(" * (len(text) // 2) + "x" + ")" * (len(text) // 2) for text in found)
+
+
+@pytest.mark.parametrize("name", SCHEMAS)
+def test_an_answer_that_stops_is_valid_in_its_schema(client, name):
+    completion = client.complete("Hi", json_schema=SCHEMAS[name], n=8, max_tokens=200, seed=1)
+    stopped = [choice.text for choice in completion.choices if choice.finish_reason == STOP]
+    assert stopped
+    for text in stopped:
+        jsonschema.validate(json.loads(text), SCHEMAS[name])
+
+
+def test_a_pydantic_model_is_a_schema(client):
+    class Verdict(pydantic.BaseModel, extra="forbid"):
+        spam: bool
+        score: int = pydantic.Field(ge=0, le=9)
+
+    assert all(Verdict.model_validate_json(text) for text in texts(client, json_schema=Verdict))
+
+
+def test_the_command_line_reads_a_schema_from_a_file(server, tmp_path):
+    (tmp_path / "schema").write_text('{\n"const": [1]\n}\n', "utf-8-sig", newline="\r\n")
+    flags = ["--server", server.address, f"--json-schema=@{tmp_path / 'schema'}"]
+    flags += ["--truncation=keep-end", "--max-tokens=9"]
+    command = [sys.executable, "-m", "pagewarden", "generate", *flags, "Hi " * 600]
+    assert subprocess.check_output(command, text=True) == "[1]\n"
+
+
+def chain_of_references(length):
+    links = {f"d{i}": {"allOf": [{"$ref": f"#/$defs/d{i + 1}"}] * 2} for i in range(length)}
+    return {"$defs": links | {f"d{length}": {"type": "null"}}, "$ref": "#/$defs/d0"}
+
+
+@pytest.mark.parametrize(
+    ("constraint", "message"),
+    [
+        ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json_schema": {"not": {}, "x-guidance": {"lenient": True}}}, "not"),
+        ({"json_schema": {"type": "string", "format": "klingon"}}, "klingon"),
+        ({"json_schema": {"oneOf": [{"type": "number"}, {"type": "integer"}]}}, "oneOf"),
+        ({"json_schema": {"$ref": "file:///etc/hostname"}}, "cannot be enforced"),
+        ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),
+        ({"json_schema": '{"a":\n'}, "not JSON at line 2"),
+        ({"json_schema": '{"const": NaN}'}, "not strict JSON"),
+        ({"json_schema": "[]"}, "must be a JSON object"),
+        ({"json_schema": '{"items":' * 65 + "1" + "}" * 65}, "nested more than 64"),
+        ({"json_schema": "[" * 100_000}, "nested more than 64"),
+        ({"json_schema": chain_of_references(3000)}, "constraint.json_schema"),
+        ({"regex": "(?=a)b"}, "look-around"),
+        ({"regex": "(" * 50_000 + ")" * 50_000}, "constraint.regex"),
+        ({"grammar": "start: missing"}, "missing"),
+        ({"grammar": "start: " + "(" * 50_000 + '"a"' + ")" * 50_000}, "constraint.grammar"),
+        ({"grammar": "start: " + "é\x1b" * 9000}, "constraint.grammar"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_constraint_is_refused_by_name_and_harms_nobody(client, constraint, message):
+    request = {"prompt": "Hi", "regex": "[a-z]{40}", "max_tokens": 50, "seed": 4, "logprobs": 1}
+    bystander = client.generate(**request)
+    with pytest.raises(pagewarden.InvalidRequestError, match=message) as raised:
+        client.complete("Hi", **constraint)
+    assert raised.value.message.isprintable()
+    assert len(raised.value.message.encode()) < 300
+    assert bits(finish(bystander)) == bits(client.complete(**request))
+
+
+def test_a_constraint_that_compiles_too_slowly_is_cut_off(client):
+    rules = "\n".join(f"r{i}: /.{{{i + 900}}}{i}/ r{i + 1}?" for i in range(6000))
+    with pytest.raises(pagewarden.InvalidRequestError, match="too complex to compile"):
+        client.complete("Hi", grammar=f'start: r0\n{rules}\nr6000: "x"')
+    assert texts(client, choice=["again"], n=1) == ["again"]
+
+
+def test_a_grammar_that_fails_partway_ends_its_own_request(client):
+    with pytest.raises(pagewarden.InvalidRequestError, match="partway"):
+        client.complete("Hi", grammar='start: "a" s\ns: s s | s s s | "b"', logit_bias={2: -100})
+
+
+def test_the_checker_does_not_outlive_the_server(launch):
+    server = launch().ready()
+    texts(server.client, choice=["a"])
+    children = psutil.Process(server.process.pid).children()
+    assert len(children) == 2
+    server.process.kill()
+    for child in children:
+        wait_until(lambda child=child: has_ended(child.pid))
