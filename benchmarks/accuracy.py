@@ -9,7 +9,6 @@ with their float16 cache, over the weights as stored and quantized to int8.
 import platform
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from pydoc_data.topics import topics
 
 import click
 import numpy as np
@@ -18,6 +17,7 @@ from transformers import AutoModelForCausalLM
 
 from benchmarks.checkpoint import Checkpoint
 from benchmarks.command import model_option, progress, threads_option
+from benchmarks.prose import prose
 from benchmarks.saving import json_option, save
 from benchmarks.table import table
 from pagewarden_engine.backends.cpu.backend import CpuBackend
@@ -27,7 +27,6 @@ from pagewarden_engine.checkpoint.source import locate
 from pagewarden_engine.errors import StartupError
 from pagewarden_engine.model.decoder import load_decoder
 
-_TOPICS = ("objects", "exceptions", "naming")  # those with the least code and grammar
 _PAGE_SIZE = 16
 
 
@@ -49,7 +48,7 @@ def main(model: str, threads: int, tokens: int, json_path: Path | None) -> None:
         window = read_model_config(folder).context_window
     except StartupError as error:
         raise click.ClickException(str(error)) from None
-    ids = Checkpoint.find(str(folder)).encode(_prose())[: min(tokens, window)]
+    ids = Checkpoint.find(str(folder)).encode(prose())[: min(tokens, window)]
     progress("Running transformers")
     expected = _oracle_logits(folder, ids, threads)
     results = {}
@@ -75,12 +74,6 @@ def divergence(expected: torch.Tensor, found: torch.Tensor) -> Divergence:
         nats.append(float(log_p.exp() @ (log_p - log_q)))
     same = expected.argmax(1) == found.argmax(1)
     return Divergence(float(np.mean(nats)), float(np.max(nats)), float(same.double().mean()))
-
-
-def _prose() -> str:
-    """Without headings, and with each paragraph on one line."""
-    paragraphs = (each for topic in _TOPICS for each in topics[topic].split("\n\n"))
-    return "\n\n".join(" ".join(each.split()) for each in paragraphs if each.rstrip().endswith("."))
 
 
 @torch.no_grad()
