@@ -12,8 +12,11 @@ PROTOC_GEN_GO_GRPC := v1.6.2
 GO_PLUGINS := .venv-protos/go-$(PROTOC_GEN_GO)-$(PROTOC_GEN_GO_GRPC)
 GO_OPTIONS := module=$(GO_MODULE),M$(PROTO:protos/%=%)=$(GO_MODULE)/pagewardenv1
 KERNEL_SOURCES := CMakeLists.txt $(shell find engine/pagewarden_engine/backends/cpu/csrc -type f)
+FROM_SOURCE := PYTHONPATH="$(CURDIR)/engine:$(CURDIR)/service:$(CURDIR)/clients/python:$$PYTHONPATH" \
+	"$$(test -x $(BIN)/python && echo $(BIN)/python || echo $(PYTHON))"
 
-.PHONY: run simulate soak test test-gpu flash-layer lint lint-go format protos check-protos bench bench-gpu install clean
+.PHONY: run test test-gpu has-torch flash-layer lint lint-go format simulate soak bench bench-gpu
+.PHONY: install protos check-protos clean
 
 run: install  ## Serve the default model. Flags go in ARGS="--model ..."
 	$(BIN)/pagewarden serve $(ARGS)
@@ -21,11 +24,13 @@ run: install  ## Serve the default model. Flags go in ARGS="--model ..."
 test: install
 	$(BIN)/pytest --ignore=tests/interop $(ARGS)
 
-# Installs nothing, so that it runs on a GPU machine with no network. With no GPU, it runs what it
-# can and lists the rest.
-test-gpu:
-	PYTHONPATH="$(CURDIR)/engine:$(CURDIR)/service:$(CURDIR)/clients/python$${PYTHONPATH:+:$$PYTHONPATH}" \
-		$(or $(wildcard $(BIN)/python),$(PYTHON)) -m pytest --confcutdir=tests/gpu tests/gpu $(ARGS)
+# With no GPU, it runs what it can and lists the rest.
+test-gpu: has-torch
+	$(FROM_SOURCE) -m pytest --confcutdir=tests/gpu tests/gpu $(ARGS)
+
+# A GPU machine may have no network, so nothing is installed where torch already is.
+has-torch:
+	@test -x $(BIN)/python || $(PYTHON) -c "import torch" 2>/dev/null || $(MAKE) install
 
 # flash-attn without its CUDA code, so that test-gpu can check our calls to it with no GPU.
 flash-layer: install
@@ -56,13 +61,11 @@ soak: install  ## Ten minutes of overload, cancels and worker kills, on loopback
 bench: install  ## LLAMA_SERVER=path compares with llama.cpp
 	$(BIN)/python -m benchmarks $(if $(LLAMA_SERVER),--llama-server "$(LLAMA_SERVER)") $(ARGS)
 
-bench-%: install  ## accuracy, chart, interference, overcommit, scheduling, speculation, streams, tracing
-	$(BIN)/python -m benchmarks.$* $(ARGS)
+bench-gpu: has-torch
+	$(FROM_SOURCE) -m benchmarks.gpu $(ARGS)
 
-# Installs nothing, so that it runs on a GPU machine with no network.
-bench-gpu:
-	PYTHONPATH="$(CURDIR)/engine$${PYTHONPATH:+:$$PYTHONPATH}" \
-		$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu $(ARGS)
+bench-%: install  ## The others in docs/benchmarks.md
+	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 install: .venv/installed
 

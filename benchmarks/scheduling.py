@@ -21,7 +21,8 @@ from benchmarks.saving import json_option, save
 from benchmarks.table import spread, table
 from benchmarks.throughput import in_turn
 from pagewarden_engine.options import RequestSpec
-from pagewarden_engine.scheduling.scheduler import Scheduler, SchedulerConfig
+from pagewarden_engine.scheduling.config import SchedulerConfig
+from pagewarden_engine.scheduling.scheduler import Scheduler
 from pagewarden_engine.step import StepResult
 
 _PAGE_SIZE = 16

@@ -11,8 +11,9 @@ from benchmarks.gpu.hardware import clock
 from benchmarks.gpu.workloads import MANY_STREAMS, SETTLING_STEPS, TIMED_STEPS, Figures, measure
 from pagewarden_engine.checkpoint.config import read_model_config
 from pagewarden_engine.options import RequestSpec, SamplingOptions
+from pagewarden_engine.scheduling.config import SchedulerConfig
 from pagewarden_engine.scheduling.request import Request
-from pagewarden_engine.scheduling.scheduler import Scheduler, SchedulerConfig
+from pagewarden_engine.scheduling.scheduler import Scheduler
 from pagewarden_engine.step import Plan
 from pagewarden_engine.worker.assembly import assemble
 from pagewarden_engine.worker.messages import WorkerConfig

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 from pagewarden.v1 import inference_pb2 as pb
 from pagewarden_engine.options import RequestSpec
+from pagewarden_engine.scheduling.config import SchedulerConfig
 from pagewarden_engine.scheduling.pages import largest_budget
-from pagewarden_engine.scheduling.scheduler import SchedulerConfig
 from pagewarden_service import errors
 from pagewarden_service.checks import Checks
 from pagewarden_service.constraints import ConstraintCompiler

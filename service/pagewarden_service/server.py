@@ -19,7 +19,8 @@ import structlog
 
 from pagewarden.v1.inference_pb2 import CacheStatsResponse
 from pagewarden_engine.engine import Engine
-from pagewarden_engine.scheduling.scheduler import Scheduler, SchedulerConfig
+from pagewarden_engine.scheduling.config import SchedulerConfig
+from pagewarden_engine.scheduling.scheduler import Scheduler
 from pagewarden_engine.worker.messages import Ready
 from pagewarden_engine.worker.supervisor import RestartsExhaustedError, Supervisor
 from pagewarden_service import errors, logs, transport

@@ -6,10 +6,11 @@ import pytest
 
 from pagewarden_engine.errors import CacheBusyError, InvariantError
 from pagewarden_engine.options import RequestSpec
+from pagewarden_engine.scheduling.config import SchedulerConfig
 from pagewarden_engine.scheduling.drafts import draft
 from pagewarden_engine.scheduling.ledger import Ledger
 from pagewarden_engine.scheduling.request import State
-from pagewarden_engine.scheduling.scheduler import Scheduler, SchedulerConfig
+from pagewarden_engine.scheduling.scheduler import Scheduler
 from pagewarden_engine.scheduling.waiting import MAX_OVERTAKES, SECONDS_PER_PRIORITY
 from tests.simulation.worker import StandInWorker
 

@@ -6,6 +6,7 @@ from functools import partial
 
 from pagewarden_engine.errors import BusyCause, CacheBusyError, ExceedsCapacityError
 from pagewarden_engine.options import RequestSpec
+from pagewarden_engine.scheduling.config import SchedulerConfig
 from pagewarden_engine.scheduling.forecast import (
     Pace,
     Room,
@@ -17,17 +18,6 @@ from pagewarden_engine.scheduling.ledger import Ledger
 from pagewarden_engine.scheduling.pages import largest_budget, required_pages
 from pagewarden_engine.scheduling.request import Request, Verdict
 from pagewarden_engine.scheduling.waiting import WaitingLine
-
-
-@dataclass(frozen=True, slots=True)
-class SchedulerConfig:
-    total_pages: int
-    page_size: int
-    step_tokens: int
-    max_running: int  # sequences
-    max_queue: int  # requests
-    overcommit: float = 1.0  # each budget is divided by this at admission
-    speculate: int = 0  # the longest draft
 
 
 @dataclass(frozen=True, slots=True)

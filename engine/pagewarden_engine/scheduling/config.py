@@ -1,0 +1,14 @@
+"""The sizes and policies that the scheduler works within."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class SchedulerConfig:
+    total_pages: int
+    page_size: int
+    step_tokens: int
+    max_running: int  # sequences
+    max_queue: int  # requests
+    overcommit: float = 1.0  # each budget is divided by this at admission
+    speculate: int = 0  # the longest draft
