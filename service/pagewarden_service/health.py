@@ -20,6 +20,7 @@ class Health:
 
     def __init__(self, service_name: str) -> None:
         self.ready = False
+        self._ending = False
         self._readiness_names = ("", service_name)
         self._changed = asyncio.Event()
 
@@ -27,6 +28,11 @@ class Health:
         self.ready = ready
         self._changed.set()
         self._changed = asyncio.Event()
+
+    def end_watches(self) -> None:
+        """Every balancing client has one open, which would hold up the server's stop."""
+        self._ending = True
+        self.set_ready(False)
 
     async def Check(
         self, request: HealthCheckRequest, context: "grpc.aio.ServicerContext[Any, Any]"
@@ -49,6 +55,8 @@ class Health:
             changed = self._changed
             if (response := self._status(request.service)) != last:
                 yield (last := response)
+            if self._ending:
+                return
             await changed.wait()
 
     def _status(self, name: str) -> HealthCheckResponse:

@@ -83,7 +83,12 @@ class Server:
             serving.cancel()
             draining.cancel()
             await asyncio.wait([serving, draining])
+            self._health.end_watches()
             await server.stop(_LAST_WORDS)
+            # Calls that it cut off are still unwinding, and grpc.aio prints a traceback for any
+            # that the loop's end cancels.
+            if unwinding := asyncio.all_tasks() - {asyncio.current_task()}:
+                await asyncio.wait(unwinding, timeout=_LAST_WORDS)
             self._telemetry.flush()
 
     async def _listen(self) -> tuple[grpc.aio.Server, Address]:
@@ -149,6 +154,8 @@ class Server:
             timeout=self._settings.drain_timeout,
             return_when=asyncio.FIRST_COMPLETED,
         )
+        for task in reasons_to_stop:
+            task.cancel()
 
     def _end_after_fault(self, serving: asyncio.Task[None]) -> int:
         if self._servicer.runtime is None:

@@ -40,6 +40,7 @@ def test_admission_reserves_the_whole_need(client, hog):
     assert stats.used_pages + stats.reserved_pages == 32
     assert stats.free_pages + stats.cached_pages + stats.used_pages == 32
     assert (stats.running_requests, stats.page_size) == (1, 16)
+    assert client.health()  # full is healthy
 
 
 def test_a_request_too_big_for_the_pool_does_not_queue(client, hog):

@@ -1,5 +1,6 @@
 """Starting, refusing to start, and stopping."""
 
+import queue
 import shutil
 import subprocess
 import sys
@@ -83,6 +84,23 @@ def test_sigterm_during_load_exits_cleanly(launch, switches):
         server.terminate()
         assert server.process.wait(60) == 0
         assert not worker.is_running()
+
+
+def test_calls_that_are_still_open_leave_no_traceback_at_exit(launch):
+    server = launch().ready()
+    with grpc.insecure_channel(server.address) as channel:
+        watch = health_pb2_grpc.HealthStub(channel).Watch(health_pb2.HealthCheckRequest())
+        questions = queue.Queue()
+        questions.put(b"")
+        reflect = "/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo"
+        reflection = channel.stream_stream(reflect)(iter(questions.get, None))
+        assert next(watch).status == health_pb2.HealthCheckResponse.SERVING
+        assert next(reflection)
+        server.terminate()
+        assert server.process.wait(60) == 0
+        questions.put(None)
+        assert [reply.status for reply in watch] == [health_pb2.HealthCheckResponse.NOT_SERVING]
+    assert "Traceback" not in server.log_text
 
 
 def test_sigterm_refuses_new_and_queued_work_and_finishes_what_runs(launch, switches):
