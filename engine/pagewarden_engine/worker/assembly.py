@@ -58,6 +58,8 @@ def _assemble_on_cpu(
     max_running = config.max_running or MAX_RUNNING
     backend, attention, kernels = _choose_backend(config.attention, config.quantize, threads)
 
+    # Before the weights, whose loading gives back the memory that parsing the tokenizer leaves.
+    sampler = make_sampler(config, "cpu")
     weights = sum(shard.stat().st_size for shard in local_shards(config.folder))
     total_pages = pool_pages(config, page_size, max_running, free_memory() - weights)
     decoder = load_decoder(
@@ -97,7 +99,7 @@ def _assemble_on_cpu(
         steps_in_flight=1,
         warnings=(f"Running many times slower, because {_NO_KERNELS}.",) if fell_back else (),
     )
-    return Runner(forward, make_sampler(config, "cpu"), page_size), ready
+    return Runner(forward, sampler, page_size), ready
 
 
 def _choose_backend(
