@@ -1,6 +1,7 @@
 """Grammars, by llguidance. The server tries one and the worker follows it, in the same way."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -25,9 +26,7 @@ class Grammars:
             vocabulary.tokenizer_json, eos_token=list(vocabulary.eos_ids)
         )
         limits = llguidance.LLParserLimits(verbose_errors=False)  # or they would quote the output
-        self._new_matcher = lambda grammar: llguidance.LLMatcher(
-            tokenizer, grammar, log_level=0, limits=limits
-        )
+        self._new_matcher = partial(llguidance.LLMatcher, tokenizer, log_level=0, limits=limits)
 
     def matcher(self, grammar: str) -> "LLMatcher":
         """Never raises. A matcher that fails, now or later, says so in is_error()."""
