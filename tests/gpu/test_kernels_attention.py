@@ -9,8 +9,10 @@ import torch
 from pagewarden_engine.backends.cuda.backend import CudaBackend
 from pagewarden_engine.backends.cuda.kernels import decode
 from pagewarden_engine.backends.interface import AttentionSpec, PoolShape
+from pagewarden_engine.backends.reference import ReferenceBackend
 from pagewarden_engine.model.rope import rotary_table
 from tests.gpu.attention_cases import assert_close, check_attention, shuffled_layout
+from tests.gpu.engine_harness import require_attention
 
 SPLIT = decode.SPLIT
 MIXED = [(70, 1), (0, 1), (0, 17), (5, 1), (67, 3)]
@@ -60,6 +62,25 @@ def test_head_shapes(check, heads, kv_heads, head_dim):
 @pytest.mark.parametrize("page_size", [48, 256])
 def test_page_sizes(check, page_size):
     check([(page_size - 1, 1), (page_size, 1), (page_size - 2, 5)], page_size=page_size)
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@pytest.mark.parametrize("attention", ["triton", "flash-attn", "reference"])
+def test_a_broken_value_reaches_later_tokens_only(device, attention, value):
+    """Other requests may share the pages of the tokens before it."""
+    require_attention(attention)
+    if attention == "reference":
+        backend, dtype = ReferenceBackend(device), torch.float32
+    else:
+        backend, dtype = CudaBackend(device, torch.float16, attention), torch.float16
+    attend = backend.attention(AttentionSpec(0, 1, 1, 16, 0.25, rotary_table(16, 1e4, None, 64)))
+    layout = shuffled_layout([(0, 40)], 256)
+    backend.allocate_pool(PoolShape(1, layout.page_tables.max() + 1, 256, 1, 16))
+    qkv = torch.randn(40, 48, generator=torch.Generator().manual_seed(0))
+    qkv[21, -1] = value
+    output = attend(qkv.to(device, dtype), backend.prepare(layout))
+    assert output[:21].isfinite().all()
+    assert output[21:].isnan().all()
 
 
 def test_float16(device):

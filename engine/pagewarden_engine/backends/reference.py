@@ -110,8 +110,11 @@ class ReferenceBackend:
             queries, keys = _rotate(queries, cos, sin), _rotate(keys, cos, sin)
 
             key_pool, value_pool = self._pool[spec.layer]
-            key_pool[batch.slots] = keys.to(self._pool_dtype)
-            value_pool[batch.slots] = values.to(self._pool_dtype)
+            # A weight of zero cannot hide a NaN from earlier tokens, so its key carries it instead.
+            values = values.to(self._pool_dtype)
+            finite = values.isfinite()
+            key_pool[batch.slots] = keys.where(finite, torch.nan).to(self._pool_dtype)
+            value_pool[batch.slots] = values.where(finite, 0)
 
             attended = [
                 _attend(queries[span.rows], key_pool[span.slots], value_pool[span.slots], spec)

@@ -70,13 +70,17 @@ def _rotate_and_store(
     query_high = tl.load(queries + half, mask=is_query, other=0.0).to(tl.float32)
     key_low = tl.load(key, mask=inside, other=0.0).to(tl.float32)
     key_high = tl.load(key + half, mask=inside, other=0.0).to(tl.float32)
-    value_low = tl.load(value, mask=inside)
-    value_high = tl.load(value + half, mask=inside)
+    value_low = tl.load(value, mask=inside, other=0.0).to(tl.float32)
+    value_high = tl.load(value + half, mask=inside, other=0.0).to(tl.float32)
 
     target = (slot * kv_heads + kv_head) * (2 * half) + dims
     tl.store(queries, query_low * cos - query_high * sin, mask=is_query)
     tl.store(queries + half, query_high * cos + query_low * sin, mask=is_query)
-    tl.store(key_pool + target, key_low * cos - key_high * sin, mask=inside)
+    # Attention hides a later token's value by a weight of zero, and zero times NaN would spoil the
+    # earlier tokens, whose pages others may share. So a value that is not finite spoils its key.
+    finite = (tl.abs(value_low) < float("inf")) & (tl.abs(value_high) < float("inf"))
+    rotated_low = tl.where(finite, key_low * cos - key_high * sin, float("nan"))
+    tl.store(key_pool + target, rotated_low, mask=inside)
     tl.store(key_pool + target + half, key_high * cos + key_low * sin, mask=inside)
-    tl.store(value_pool + target, value_low, mask=inside)
-    tl.store(value_pool + target + half, value_high, mask=inside)
+    tl.store(value_pool + target, tl.where(finite, value_low, 0.0), mask=inside)
+    tl.store(value_pool + target + half, tl.where(finite, value_high, 0.0), mask=inside)
