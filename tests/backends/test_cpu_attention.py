@@ -3,6 +3,7 @@
 import itertools
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -208,3 +209,16 @@ def test_the_pool_rounds_to_nearest_even_and_saturates(instruction_set):
         qkv = np.concatenate([np.ones(256), np.full(256, 1e9), row], dtype=np.float32)
         [output] = attention.step([(0, 0, qkv[None])])
         assert np.array_equal(output[0], row.clip(-FLOAT16_MAX, FLOAT16_MAX).astype(np.float16))
+
+
+def test_scratch_memory_does_not_grow_with_the_context(instruction_set):
+    heads, context, chunk = 48, 16_384, 64
+    backend = CpuBackend(16, instruction_set)
+    rotary = Rotary(torch.ones(context, 1), torch.zeros(context, 1))
+    attend = backend.attention(AttentionSpec(0, heads, 1, 2, 1.0, rotary, None))
+    backend.allocate_pool(PoolShape(1, 1, 16, 1, 2))
+    fields = ([0] * chunk, [context - chunk], [chunk], [[0] * (context // 16)], [])
+    batch = backend.prepare(StepLayout(*(np.array(field, np.int32) for field in fields)))
+    before = psutil.Process().memory_info().rss
+    attend(np.zeros((chunk, (heads + 2) * 2), np.float32), batch)
+    assert psutil.Process().memory_info().rss - before < 100 << 20  # all its partials take 408 MiB

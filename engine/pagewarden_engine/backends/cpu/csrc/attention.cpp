@@ -8,8 +8,9 @@ namespace {
 
 constexpr Index kTokensPerWrite = 16;
 constexpr Index kQueryRowsPerTask = 96;
-constexpr Index kMostTokensToSplit = 16;  // bounds the memory that partials take
+constexpr Index kMostTokensToSplit = 16;  // a longer piece is one of a prompt's many
 constexpr Index kTasksPerThread = 4;      // enough for the threads to finish together
+constexpr Index kMostPartials = (64 << 20) / sizeof(Partial);  // scratch is never given back
 
 Index pool_bytes(const Pool& pool) {
   Index bytes = 2 * sizeof(Half);
@@ -74,6 +75,7 @@ Plan plan_tasks(const Spans& step, Index kv_heads, Index group, Index window, In
       const Index tiles = divide_up(tokens.position + tokens.count, kKeyTile) - first_tile;
       plan.most_rows = std::max(plan.most_rows, rows);
       if (threads == 1 || tiles == 1 || tokens.count > kMostTokensToSplit ||
+          plan.partials + tiles * rows > kMostPartials ||
           cost(tokens) * kTasksPerThread * threads <= total_cost) {
         plan.tasks.push_back({queries});
         continue;
