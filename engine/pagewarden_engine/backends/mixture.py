@@ -16,7 +16,7 @@ def mix(
     if experts.renormalized:
         shares = shares / shares.sum(-1, keepdim=True)
     order = picks.flatten().argsort()  # expert after expert
-    counts = picks.flatten().bincount(minlength=experts.count).tolist()
+    counts = picks.flatten().cpu().bincount(minlength=experts.count).tolist()
     members = torch.split(order // experts.per_token, counts)
     weights = torch.split(shares.flatten()[order, None], counts)
 

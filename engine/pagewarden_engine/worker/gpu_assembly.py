@@ -70,6 +70,9 @@ def _assemble(
         on_progress=on_progress,
     )
 
+    # The allocator strands some memory between small tensors, such as experts.
+    memory = GpuMemory(memory.free, max(memory.weights, memory.free - gpu.free_memory()))
+
     trial, _ = _build_runner(config, gpu, chosen, decoder, limits, total_pages=0)
     least_free = gpu.least_free_memory(partial(rehearse, trial, limits, spare_page=0))
     step = max(memory.free - memory.weights - least_free, 0)
