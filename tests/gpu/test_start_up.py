@@ -109,7 +109,8 @@ def test_no_planned_step_is_larger_than_the_rehearsed_one(
     sizes, run = [], Runner.run
 
     def measured(self, plan):
-        sizes.append((len(plan.spans.tokens), len(plan.spans.starts), len(plan.draws.spans)))
+        draws, scored = len(plan.draws.spans), sum(len(each.targets) for each in plan.scorings)
+        sizes.append((len(plan.spans.tokens), len(plan.spans.starts), draws, draws + scored))
         return run(self, plan)
 
     monkeypatch.setattr(Runner, "run", measured)
@@ -118,5 +119,6 @@ def test_no_planned_step_is_larger_than_the_rehearsed_one(
     rehearsed = sizes[0]
     specs = [RequestSpec(([10 + index] * (1 + 9 * (index % 4)),), 4) for index in range(12)]
     specs += [RequestSpec(([5] * 9, [6] * 7), 3), RequestSpec(([7] * 20,), 3, choices=2)]
+    specs += [RequestSpec(([8 + index] * 28,), 2, prompt_logprobs=True) for index in range(6)]
     generate(runner.run, scheduler_for(ready), specs)
     assert tuple(map(max, zip(*sizes, strict=True))) == rehearsed

@@ -50,6 +50,14 @@ def test_decodes_come_first_and_prefill_takes_the_rest_of_the_budget():
     assert [rig.step() for _ in range(4)] == [[1, 15], [1, 15], [1, 10], [1, 1]]
 
 
+def test_a_scored_prompt_is_read_in_chunks_on_a_full_server():
+    rig = Rig(step_tokens=64, max_running=2)
+    rig.submit([1], budget=9)
+    rig.step()
+    rig.submit(range(100, 180), prompt_logprobs=True)
+    assert [rig.step() for _ in range(3)] == [[1, 33], [1, 33], [1, 14]]
+
+
 def test_a_long_prompt_takes_smaller_chunks_only_beside_running_streams():
     rig = Rig(total_pages=2048, step_tokens=257)
     rig.submit([1], budget=3)

@@ -41,6 +41,7 @@ class World:
             page_size=rng.choice([1, 2, 4, 5, 8]),
             step_tokens=rng.choice([1, 3, 8, 64]),
             max_running=rng.choice([6, 8, 32]),
+            scoring_rows=rng.choice([0, 3]),
             max_queue=rng.choice([0, 3, 12]),
             overcommit=rng.choice([1, 1, 2.5, 8]),
             speculate=rng.choice([0, 0, 1, 6]),
@@ -64,13 +65,13 @@ class World:
 
     def run(self, requests):
         while self.counts["submitted"] < requests or self.live:
-            self.now += 1
             while self.counts["submitted"] < requests and self.rng.random() < self.arrival_rate:
                 self.arrive()
             self.act_as_callers()
             while len(self.plans) < self.depth and (plan := self.scheduler.plan(self.now)):
                 self.plans.append(plan)
             self.audit()
+            self.now += 1
             if self.rng.random() < self.fault_rate:
                 self.crash()
             elif self.plans and self.rng.random() < 0.9:  # else the step stalls for a tick
@@ -150,7 +151,9 @@ class World:
         self.counts["guesses"] += len(self.scheduler.in_flight[0].guesses)
         rows = {*plan.draws.spans, *plan.draws.negative_spans} - {NO_SPAN}
         scored = sum(len(s.targets) for s in plan.scorings)
-        assert len(rows) + scored <= self.config.max_running, "a step has too many logits"
+        assert len(rows) <= self.config.max_running, "a step draws from too many logits"
+        most = self.config.max_running + self.config.scoring_rows
+        assert len(rows) + scored <= most, "a step has too many logits"
         self.auditor.check_step(self.worker.tables(plan), self.live.values())
         try:
             result = self.worker.run(plan, self.poisons)

@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+# Rows of logits that a step has for scoring prompts, beyond one for each sequence that may run.
+SCORING_ROWS = 32
+
 
 @dataclass(frozen=True, slots=True)
 class SchedulerConfig:
@@ -12,3 +15,4 @@ class SchedulerConfig:
     max_queue: int  # requests
     overcommit: float = 1.0  # each budget is divided by this at admission
     speculate: int = 0  # the longest draft
+    scoring_rows: int = SCORING_ROWS

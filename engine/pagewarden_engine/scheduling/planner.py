@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from operator import le
 
+from pagewarden_engine.scheduling.config import SchedulerConfig
 from pagewarden_engine.scheduling.drafts import draft
 from pagewarden_engine.scheduling.ledger import Ledger
 from pagewarden_engine.scheduling.request import Choice, Request
@@ -48,7 +49,7 @@ class Planner:
         self._ledger = ledger
         self._unfinished_steps = [*in_flight, self.step]
 
-    def fill(self, requests: Iterable[Request], step_tokens: int, draft_length: int) -> None:
+    def fill(self, requests: Iterable[Request], config: SchedulerConfig) -> None:
         behind: list[tuple[Request, Choice | None]] = []
         for request in requests:
             if request.trunks:
@@ -65,14 +66,15 @@ class Planner:
                         for sequence in choice.sequences
                     ]
                     self._add_draw(request, choice, spans)
-                    if draft_length:
-                        self._guess(request, choice, draft_length)
+                    if config.speculate:
+                        self._guess(request, choice, config.speculate)
                 else:
                     behind.append((request, choice))
 
         # Decodes may use up the budget, but never stop the oldest prefill.
         decodes = len(self.step.plan.spans.tokens)
-        room = max(step_tokens - decodes, 1)
+        room = max(config.step_tokens - decodes, 1)
+        self._spare_rows += config.scoring_rows  # after the drafts, which may not use them
         for request, lagging in behind:
             if room <= 0:
                 break

@@ -103,12 +103,10 @@ class Scheduler:
         requests = [r for r in self.running.values() if r.state is State.RUNNING]
         # After two failed steps a request runs apart, until it gets a token or fails alone.
         suspect = next((r for r in requests if r.strikes >= 2), None)
-        # The worker has room for max_running rows of logits.
+        # The worker has room for a row of logits for each sequence that may run.
         spare_rows = self._admission.spare_sequences
         planner = Planner(next(self._step_numbers), self.ledger, self.in_flight, spare_rows)
-        planner.fill(
-            [suspect] if suspect else requests, self.config.step_tokens, self.config.speculate
-        )
+        planner.fill([suspect] if suspect else requests, self.config)
         self.totals.cached_tokens += planner.cached_tokens
         self._admission_due |= planner.found_hits
         self._admit_waiting(now)

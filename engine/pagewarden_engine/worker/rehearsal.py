@@ -5,10 +5,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from pagewarden_engine.options import SamplingOptions
+from pagewarden_engine.scheduling.config import SCORING_ROWS
 from pagewarden_engine.scheduling.pages import pages_for
-from pagewarden_engine.step import NO_SPAN, Opening, Plan
+from pagewarden_engine.step import NO_SPAN, Opening, Plan, Scoring
 from pagewarden_engine.worker.runner import Runner
 
+_ALTERNATIVES = 20
 _COSTLIEST = SamplingOptions(
     temperature=0.9,
     top_k=50,
@@ -20,7 +22,7 @@ _COSTLIEST = SamplingOptions(
     guidance_scale=1.5,
     stop_ids=frozenset({0}),
     min_tokens=1,
-    logprobs=20,
+    logprobs=_ALTERNATIVES,
 )
 # The sampler copies the rows that an option applies to, unless that is all of them. So the worst
 # step has a few draws that go without.
@@ -63,6 +65,7 @@ def _span_lengths(limits: StepLimits) -> Iterator[list[int]]:
 def _plan(lengths: Sequence[int], limits: StepLimits, spare_page: int) -> Plan:
     plan = Plan()
     spans, draws, count = plan.spans, plan.draws, len(lengths)
+    unscored = SCORING_ROWS
     for index, length in enumerate(lengths):
         # Scratch memory follows the longest context, so one decode and one prefill fill the window.
         start = limits.max_context - length if index in (0, count - 1) else 0
@@ -70,6 +73,9 @@ def _plan(lengths: Sequence[int], limits: StepLimits, spare_page: int) -> Plan:
         spans.lengths.append(length)
         spans.tokens.extend(array("i", [0]) * length)
         spans.pages.extend(array("i", [spare_page]) * pages_for(start + length, limits.page_size))
+        if scored := min(unscored, length - 1):
+            plan.scorings.append(Scoring(index, array("i", [0]) * scored, 1, _ALTERNATIVES))
+            unscored -= scored
 
         exceptional = 0 < index <= len(_EXCEPTIONS)
         options = _EXCEPTIONS[index - 1] if exceptional else _COSTLIEST
