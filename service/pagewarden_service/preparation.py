@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from pagewarden.v1 import inference_pb2 as pb
+from pagewarden_engine.errors import ExceedsCapacityError
 from pagewarden_engine.options import RequestSpec
 from pagewarden_engine.scheduling.config import SchedulerConfig
-from pagewarden_engine.scheduling.pages import largest_budget
+from pagewarden_engine.scheduling.pages import largest_budget, required_pages
 from pagewarden_service import errors
 from pagewarden_service.checks import Checks
 from pagewarden_service.constraints import ConstraintCompiler
@@ -57,6 +58,8 @@ class Preparer:
         fitted = [self._token_ids(prompt, request) for prompt in request.prompts]
         prompts = tuple(ids for ids, _ in fitted)
         budget, length_limit = self._budget(request, [len(prompt) for prompt in prompts])
+        if request.max_tokens and any(dropped for _, dropped in fitted):
+            self._check_capacity_once_cut(fitted, request.choices, budget)
         sampling = request.sampling
         if request.constraint:
             sampling = replace(sampling, grammar=self._constraints.compile(request.constraint))
@@ -73,6 +76,17 @@ class Preparer:
             has_stop_strings=bool(request.stop),
         )
         return Job(spec, length_limit, StopStrings(request.stop), truncated_tokens=fitted[0][1])
+
+    def _check_capacity_once_cut(
+        self, fitted: Sequence[tuple[Sequence[int], int]], choices: int, budget: int
+    ) -> None:
+        """The scheduler would refuse too, but would advise as if the prompts stayed this short."""
+        size, total = self._pool.page_size, self._pool.total_pages
+        required = required_pages([len(ids) for ids, _ in fitted], choices, budget, size)
+        if required > total:
+            whole = [len(ids) + dropped for ids, dropped in fitted]
+            fits = largest_budget(whole, choices, budget, size, total, self._model.context_window)
+            raise ExceedsCapacityError(required, total, choices, len(fitted) > 1, fits)
 
     def _token_ids(self, prompt: Prompt, request: ValidRequest) -> tuple[Sequence[int], int]:
         """The ids to compute, and how many were dropped to make them fit."""
@@ -91,7 +105,7 @@ class Preparer:
             raise errors.prompt_too_long(len(ids), window, room, what=what)
         check = Checks()
         check.that(ids, prompt.path, "must come to at least one token")
-        check_token_ids(check, ids, prompt.path, self._model)
+        check_token_ids(check, whole, prompt.path, self._model)
         check.raise_found()
         return array("i", ids), len(whole) - len(ids)
 

@@ -36,6 +36,21 @@ def test_with_max_tokens_unset_half_the_window_is_left_and_a_negative_prompt_is_
     assert (quote.prompt_tokens, quote.max_tokens, quote.required_pages) == (256, 256, 64)
 
 
+def test_a_foreign_id_is_refused_even_where_it_would_be_dropped(client):
+    with pytest.raises(pagewarden.InvalidRequestError, match="prompt_ids"):
+        client.quote(prompt_ids=[-5, *ids(600)], truncation="keep_end")
+
+
+def test_the_max_tokens_that_fit_allow_for_the_prompt_being_cut_less(client):
+    request = {"prompt_ids": ids(900), "truncation": "keep_end", "n": 16}
+    with pytest.raises(pagewarden.ExceedsCacheCapacityError) as raised:
+        client.quote(**request, max_tokens=400)
+    fits = raised.value.max_tokens_that_fit
+    assert client.quote(**request, max_tokens=fits).fits_now
+    with pytest.raises(pagewarden.ExceedsCacheCapacityError):
+        client.quote(**request, max_tokens=fits + 1)
+
+
 def turn(index):
     question = {"role": "user", "content": f"Question {index}?"}
     return [question, {"role": "assistant", "content": "An answer. " * (index % 3)}]

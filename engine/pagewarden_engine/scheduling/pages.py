@@ -1,5 +1,6 @@
 """How many pages a request needs."""
 
+import sys
 from bisect import bisect_right
 from collections.abc import Sequence
 
@@ -18,11 +19,20 @@ def required_pages(prompt_lengths: Sequence[int], choices: int, budget: int, pag
 
 
 def largest_budget(
-    prompt_lengths: Sequence[int], choices: int, budget: int, page_size: int, total_pages: int
+    prompt_lengths: Sequence[int],
+    choices: int,
+    budget: int,
+    page_size: int,
+    total_pages: int,
+    window: int = sys.maxsize,
 ) -> int:
-    """The largest budget up to `budget` that fits in `total_pages`; 0 if none does."""
-    return bisect_right(
-        range(1, budget + 1),
-        total_pages,
-        key=lambda tokens: required_pages(prompt_lengths, choices, tokens, page_size),
-    )
+    """The largest budget up to `budget` that fits in `total_pages`; 0 if none does.
+
+    Prompts are cut to the window less the budget, so a smaller budget may leave them longer.
+    """
+
+    def pages(tokens: int) -> int:
+        lengths = [min(length, window - tokens) for length in prompt_lengths]
+        return required_pages(lengths, choices, tokens, page_size)
+
+    return bisect_right(range(1, budget + 1), total_pages, key=pages)
