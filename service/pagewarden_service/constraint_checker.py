@@ -6,62 +6,63 @@ each with its grammar, or with a Refusal.
 
 import json
 import pickle
+import re
 import resource
 import signal
 import sys
 from contextlib import suppress
-from typing import Any
 
-from llguidance import LLMatcher
+from llguidance import regex_to_lark
 
 from pagewarden_engine.grammar import Grammars
 from pagewarden_service import limits
 from pagewarden_service.constraints import Constraint, Refusal
+from pagewarden_service.schemas import enforceable_schema
+
+# Where only one text can follow, llguidance would allow only the tokenizer's own ids for it. Those
+# spell another text if it holds an added token, or if the tokenizer normalizes it.
+_NO_FORCING = '%llguidance {"no_forcing": true}'
+_TEMPERATURE = re.compile(r"^[ \t]*[?!]?\w+[ \t]*\[[^\]\n]*\btemperature[ \t]*=", re.MULTILINE)
+_QUOTED_SOURCE = re.compile(r"^ +\d+ \| .*", re.MULTILINE | re.DOTALL)
+_REWORDINGS = {
+    "NoExtensionBias": "it matches no text",
+    "<non-verbose/>": "",
+    "failed to compile JSON schema: ": "",
+    "Enable 'coerce_one_of' option to approximate oneOf with anyOf": "Use anyOf",
+}
 
 
 def to_grammar(constraint: Constraint) -> str:
     """Raises ValueError with the end of a sentence about the field."""
+    source = constraint.sources[0]
     match constraint.kind:
         case "json_schema":
-            return _from_schema(constraint.sources[0])
+            lark = f"start: %json {enforceable_schema(source)}"
         case "regex":
-            return LLMatcher.grammar_from_regex(constraint.sources[0])
+            if (len(source) - len(source.rstrip("\\"))) % 2:
+                raise ValueError("ends with a backslash that escapes nothing")
+            lark = f"start: /{regex_to_lark(source, use_ascii='')}/"
         case "grammar":
-            return LLMatcher.grammar_from_lark(constraint.sources[0])
+            if _TEMPERATURE.search(source):
+                raise ValueError("cannot set a rule's temperature")
+            lark = source
         case _:
-            options = (json.dumps(option, ensure_ascii=False) for option in constraint.sources)
-            return LLMatcher.grammar_from_lark(f"start: OPTION\nOPTION: {' | '.join(options)}")
+            lark = f"start: OPTION\nOPTION: {' | '.join(map(_literal, constraint.sources))}"
+    return f"{lark}\n{_NO_FORCING}"
 
 
-def _from_schema(text: str) -> str:
-    too_deep = ValueError(f"is nested more than {limits.MAX_SCHEMA_DEPTH} deep")
-    try:
-        schema = json.loads(text := text.removeprefix("\ufeff"), parse_int=float)
-    except json.JSONDecodeError as error:
-        raise ValueError(f"is not JSON at line {error.lineno}, column {error.colno}") from None
-    except RecursionError:
-        raise too_deep from None
-    if not isinstance(schema, dict):
-        raise ValueError("must be a JSON object")
-    if _depth(schema) > limits.MAX_SCHEMA_DEPTH:
-        raise too_deep
-    try:
-        return LLMatcher.grammar_from_json_schema(
-            text,
-            # Given free whitespace, a model can spend its whole budget on it.
-            defaults={"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "},
-            overrides={"lenient": False, "coerce_one_of": False},
-        )
-    except ValueError as error:
-        raise ValueError(f"is not strict JSON: {error}") from None
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
-def _depth(schema: dict[str, Any]) -> int:
-    depth, level = 0, list[Any]([schema])
-    while level := [each for each in level if isinstance(each, dict | list)]:
-        depth += 1
-        level = [c for each in level for c in (each.values() if isinstance(each, dict) else each)]
-    return depth
+def _explain(problem: str, kind: str) -> str:
+    """The library's complaint, without what only makes sense in the grammar that we wrote."""
+    problem = _QUOTED_SOURCE.sub("", problem)
+    if kind != "grammar":
+        problem = re.sub(r"^at \d+\(\d+\): ", "", problem)
+    for theirs, ours in _REWORDINGS.items():
+        problem = problem.replace(theirs, ours)
+    return problem
 
 
 def check(constraint: Constraint, grammars: Grammars | None) -> str | Refusal:
@@ -75,7 +76,7 @@ def check(constraint: Constraint, grammars: Grammars | None) -> str | Refusal:
     matcher.compute_bitmask()
     # A warning means that some part would be ignored.
     if problems := [matcher.get_error()] if matcher.is_error() else matcher.get_grammar_warnings():
-        return Refusal(f"cannot be enforced: {problems[0]}")
+        return Refusal(f"cannot be enforced: {_explain(problems[0], constraint.kind)}")
     return grammar
 
 

@@ -9,9 +9,11 @@ import jsonschema
 import psutil
 import pydantic
 import pytest
+from tokenizers import Tokenizer, normalizers
 
 import pagewarden
 from pagewarden import FinishReason
+from tests.support.checkpoints import TOKENIZER_SIZE, write_tiny_checkpoint
 from tests.support.schemas import SCHEMAS
 from tests.support.server import has_ended, wait_until
 from tests.support.streams import bits, finish
@@ -43,10 +45,39 @@ def test_a_regex_holds_under_every_way_of_sampling(client, sampling):
 
 
 def test_a_choice_is_taken_as_literal_text(client):
-    options = ["a.*", 'say "hi"\\', "line\nbreak", "<|im_end|>", "🙂", "a"]
+    options = ["a.*", 'say "hi"\\', "line\nbreak", "<|im_end|>", "🙂", "a", "\x7f"]
     found = texts(client, choice=options, n=16, temperature=100)
     assert len(set(found)) > 2
     assert set(found) <= set(options)
+
+
+@pytest.mark.parametrize("text", ["<|im_end|>", "a <|im_start|> b", "a/b\\"])
+def test_the_only_possible_text_is_spelled_out(client, text):
+    assert texts(client, choice=[text], n=1) == [text]
+    assert texts(client, regex=re.escape(text).replace("\\ ", " "), n=1) == [text]
+    assert json.loads(*texts(client, json_schema={"const": text}, n=1)) == text
+
+
+def test_a_constraint_on_a_tokenizer_that_normalizes_and_outgrows_the_model(launch, tmp_path):
+    folder = write_tiny_checkpoint(tmp_path)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.normalizer = normalizers.NFC()
+    tokenizer.add_tokens(["<think>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    client = launch(folder).ready().client
+    for text in ("e\u0301", "<think>a"):
+        assert texts(client, choice=[text], n=1) == [text]
+    with pytest.raises(pagewarden.InvalidRequestError, match="partway"):
+        client.complete("Hi", grammar=f"start: <[{TOKENIZER_SIZE}]>")
+
+
+def test_an_object_may_have_400_optional_properties_and_no_more(client):
+    properties = {f"k{index}": {"type": "boolean"} for index in range(400)}
+    schema = {"type": "object", "properties": properties, "minProperties": 1}
+    assert client.complete("Hi", json_schema=schema, max_tokens=30, seed=1).text.startswith('{"')
+    properties["more"] = {}
+    with pytest.raises(pagewarden.InvalidRequestError, match="400 optional properties"):
+        client.quote("Hi", json_schema=schema)
 
 
 def test_a_grammar_can_recurse(client):
@@ -93,6 +124,14 @@ def chain_of_references(length):
         ({"json_schema": {"oneOf": [{"type": "number"}, {"type": "integer"}]}}, "oneOf"),
         ({"json_schema": {"$ref": "file:///etc/hostname"}}, "cannot be enforced"),
         ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),
+        ({"json_schema": {"items": {"enum": [1, [2**53 + 1]]}}}, "enum holds a number beyond"),
+        ({"json_schema": {"exclusiveMinimum": 1e30}}, "exclusiveMinimum is beyond"),
+        ({"json_schema": {"required": ["a"], "minProperties": 3}}, "minProperties"),
+        ({"json_schema": {"$ref": "#"}}, r"enforced: it matches no text\.$"),
+        ({"json_schema": '{"const": 1' + "0" * 5000 + "}"}, "too long"),
+        ({"regex": "abc\\"}, "backslash"),
+        ({"regex": "("}, r"enforced: invalid regex.*unclosed group\.$"),
+        ({"grammar": 'start: x\nx[temperature=2.0]: "a"'}, "temperature"),
         ({"json_schema": '{"a":\n'}, "not JSON at line 2"),
         ({"json_schema": '{"const": NaN}'}, "not strict JSON"),
         ({"json_schema": "[]"}, "must be a JSON object"),

@@ -100,17 +100,17 @@ def suppress_early_stops(scores: Tensor, batch: DrawBatch) -> None:
     scores.view(-1).index_fill_(0, upload(cells, scores), _SUPPRESSED)
 
 
-def follow_grammars(scores: Tensor, batch: DrawBatch) -> list[int]:
+def follow_grammars(scores: Tensor, batch: DrawBatch, is_valid: NDArray[np.bool_]) -> list[int]:
     """Returns the draws whose grammar has failed, and leaves their scores as they are."""
     stuck = []
     for draw in batch.options["constrained"].nonzero()[0].tolist():
         matcher = batch.requests[draw].matchers[batch.choices[draw]]
         bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
-        if matcher.is_error():
+        allowed = np.unpackbits(bits, count=len(is_valid), bitorder="little").view(bool) & is_valid
+        if matcher.is_error() or not allowed.any():
             stuck.append(draw)
         else:
-            allowed = np.unpackbits(bits, count=scores.shape[1], bitorder="little")
-            scores[draw].masked_fill_(upload(allowed == 0, scores), -torch.inf)
+            scores[draw].masked_fill_(upload(~allowed, scores), -torch.inf)
     return stuck
 
 

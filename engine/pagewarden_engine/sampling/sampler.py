@@ -121,7 +121,7 @@ class Sampler:
         adjustments.penalize_repetition(scores, batch)
         adjustments.penalize_output(scores, batch)
         adjustments.suppress_early_stops(scores, batch)
-        stuck = adjustments.follow_grammars(scores, batch)
+        stuck = adjustments.follow_grammars(scores, batch, self._is_valid)
         tokens, peaks = _choose(self._exclude_invalid(scores), batch)
 
         # The peak joins in because an option can make a huge logit overflow.
