@@ -73,7 +73,8 @@ def test_a_constraint_on_a_tokenizer_that_normalizes_and_outgrows_the_model(laun
 
 def test_an_object_may_have_400_optional_properties_and_no_more(client):
     properties = {f"k{index}": {"type": "boolean"} for index in range(400)}
-    schema = {"type": "object", "properties": properties, "minProperties": 1}
+    properties["needed"] = {"type": "boolean"}
+    schema = {"type": "object", "properties": properties, "required": ["needed"]}
     assert client.complete("Hi", json_schema=schema, max_tokens=30, seed=1).text.startswith('{"')
     properties["more"] = {}
     with pytest.raises(pagewarden.InvalidRequestError, match="400 optional properties"):
