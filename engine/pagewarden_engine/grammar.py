@@ -1,11 +1,17 @@
 """Grammars, by llguidance. The server tries one and the worker follows it, in the same way."""
 
+import time
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
+
+# Every stream waits for a mask, and llguidance's own limits let an ambiguous grammar take a large
+# part of a second for each. An ordinary one takes under a millisecond.
+_CPU_SECONDS_FOR_A_MASK = 0.02
+_CPU_SECONDS_IN_RESERVE = 1.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,3 +37,22 @@ class Grammars:
     def matcher(self, grammar: str) -> "LLMatcher":
         """Never raises. A matcher that fails, now or later, says so in is_error()."""
         return self._new_matcher(grammar)
+
+
+class Follower:
+    """One choice's place in its grammar."""
+
+    def __init__(self, matcher: "LLMatcher") -> None:
+        self._matcher = matcher
+        self._reserve = _CPU_SECONDS_IN_RESERVE
+
+    def mask(self) -> bytes | None:
+        """A bit for each token that may come next, or None if the grammar failed or is too slow."""
+        started = time.thread_time()
+        bits = self._matcher.compute_bitmask()
+        saved = _CPU_SECONDS_FOR_A_MASK - (time.thread_time() - started)
+        self._reserve = min(self._reserve + saved, _CPU_SECONDS_IN_RESERVE)
+        return None if self._reserve < 0 or self._matcher.is_error() else bits
+
+    def advance(self, tokens: list[int]) -> None:
+        self._matcher.consume_tokens(tokens)

@@ -164,9 +164,11 @@ def test_a_constraint_that_compiles_too_slowly_is_cut_off(client):
     assert texts(client, choice=["again"], n=1) == ["again"]
 
 
-def test_a_grammar_that_fails_partway_ends_its_own_request(client):
+def test_a_grammar_that_grows_too_slow_to_follow_ends_its_own_request(client):
+    ambiguous = 'start: "a" s\ns: s s | s s s | "b"'
+    # llguidance's own limits would let it run for all of these tokens.
     with pytest.raises(pagewarden.InvalidRequestError, match="partway"):
-        client.complete("Hi", grammar='start: "a" s\ns: s s | s s s | "b"', logit_bias={2: -100})
+        client.complete("Hi", grammar=ambiguous, logit_bias={2: -100}, max_tokens=360)
 
 
 def test_the_checker_does_not_outlive_the_server(launch):

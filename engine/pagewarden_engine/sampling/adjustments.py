@@ -104,10 +104,13 @@ def follow_grammars(scores: Tensor, batch: DrawBatch, is_valid: NDArray[np.bool_
     """Returns the draws whose grammar has failed, and leaves their scores as they are."""
     stuck = []
     for draw in batch.options["constrained"].nonzero()[0].tolist():
-        matcher = batch.requests[draw].matchers[batch.choices[draw]]
-        bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+        mask = batch.requests[draw].followers[batch.choices[draw]].mask()
+        if mask is None:
+            stuck.append(draw)
+            continue
+        bits = np.frombuffer(mask, np.uint8)
         allowed = np.unpackbits(bits, count=len(is_valid), bitorder="little").view(bool) & is_valid
-        if matcher.is_error() or not allowed.any():
+        if not allowed.any():
             stuck.append(draw)
         else:
             scores[draw].masked_fill_(upload(~allowed, scores), -torch.inf)

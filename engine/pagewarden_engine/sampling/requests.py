@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from pagewarden_engine.grammar import Grammars
+from pagewarden_engine.grammar import Follower, Grammars
 from pagewarden_engine.step import Opening, int32s
 
 NO_LOGPROBS = -1
@@ -80,14 +80,14 @@ class Request:
         if self.penalized:
             self._outputs.update(enumerate(array("i", output) for output in opening.outputs))
 
-        self.matchers = []  # one for each choice, if there is a grammar
+        self.followers = []  # one for each choice, if there is a grammar
         if options.grammar is not None:
             if grammars is None:
                 raise ValueError("this worker has no vocabulary for grammars")
             start = grammars.matcher(options.grammar)
             for output in opening.outputs:
-                self.matchers.append(start.deep_copy())
-                self.matchers[-1].consume_tokens(list(output))
+                self.followers.append(Follower(start.deep_copy()))
+                self.followers[-1].advance(list(output))
 
     def output(self, choice: int, position: int) -> NDArray[np.int32]:
         """What a penalized request's choice drew before this position."""

@@ -82,8 +82,8 @@ class Sampler:
         for draw, request in enumerate(requests):
             if request.penalized:
                 request.remember(draws.choices[draw], draws.positions[draw], result.tokens[draw])
-            if request.matchers:
-                request.matchers[draws.choices[draw]].consume_token(result.tokens[draw])
+            if request.followers:
+                request.followers[draws.choices[draw]].advance([result.tokens[draw]])
         return result
 
     def _highest(self, logits: Tensor, rows: list[int]) -> list[int] | None:
