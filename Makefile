@@ -21,8 +21,9 @@ FROM_SOURCE := PYTHONPATH="$(CURDIR)/engine:$(CURDIR)/service:$(CURDIR)/clients/
 run: install  ## Serve the default model. Flags go in ARGS="--model ..."
 	$(BIN)/pagewarden serve $(ARGS)
 
+# A file's tests share their servers, so each file stays in one process.
 test: install
-	$(BIN)/pytest --ignore=tests/interop $(ARGS)
+	$(BIN)/pytest --ignore=tests/interop --numprocesses=2 --dist=loadfile $(ARGS)
 
 # With no GPU, it runs what it can and lists the rest.
 test-gpu: has-torch

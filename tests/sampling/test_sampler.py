@@ -240,17 +240,17 @@ def test_the_narrowest_options_give_the_best_valid_token(option):
 @pytest.mark.parametrize(
     ("option", "expected"),
     [
-        ({"temperature": 0}, {3}),
-        ({"top_k": 2}, {3, 200, 600, 900}),
-        ({"top_p": 0.4}, {3, 200}),
-        ({"top_k": 1, "top_p": 0.6}, {3, 200, 600}),
+        ({"temperature": 0}, [3]),
+        ({"top_k": 2}, [3, 200, 600, 900]),
+        ({"top_p": 0.4}, [3, 200]),
+        ({"top_k": 1, "top_p": 0.6}, [3, 200, 600]),
     ],
     ids=str,
 )
 def test_ties(option, expected):
     logits = torch.zeros(VOCABULARY)
     logits[[3, 200, 600, 900]] = 20.0
-    assert set(many_tokens(Case(SamplingOptions(**option), logits), 60)) == expected
+    assert sorted(set(many_tokens(Case(SamplingOptions(**option), logits), 60))) == expected
 
 
 def test_logprobs_are_the_models_own_and_list_only_valid_ids():
