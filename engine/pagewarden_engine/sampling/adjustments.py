@@ -16,6 +16,10 @@ from pagewarden_engine.sampling.tensors import upload
 
 # Finite, so that a token can be drawn even if every one is a stop token.
 _SUPPRESSED = torch.finfo(torch.float32).min
+# The highest scores that each byte of a mask allows its eight tokens. Clamping to them is several
+# times faster on a CPU than masked_fill_, which is not vectorized.
+_BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
+_CEILINGS = np.where(_BITS, np.inf, -np.inf).astype(np.float32)
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,20 +104,18 @@ def suppress_early_stops(scores: Tensor, batch: DrawBatch) -> None:
     scores.view(-1).index_fill_(0, upload(cells, scores), _SUPPRESSED)
 
 
-def follow_grammars(scores: Tensor, batch: DrawBatch, is_valid: NDArray[np.bool_]) -> list[int]:
+def follow_grammars(scores: Tensor, batch: DrawBatch, valid_bits: NDArray[np.uint8]) -> list[int]:
     """Returns the draws whose grammar has failed, and leaves their scores as they are."""
-    stuck = []
+    stuck, size = [], len(valid_bits)
     for draw in batch.options["constrained"].nonzero()[0].tolist():
         mask = batch.requests[draw].followers[batch.choices[draw]].mask()
-        if mask is None:
-            stuck.append(draw)
-            continue
-        bits = np.frombuffer(mask, np.uint8)
-        allowed = np.unpackbits(bits, count=len(is_valid), bitorder="little").view(bool) & is_valid
-        if not allowed.any():
-            stuck.append(draw)
+        # A failed grammar allows nothing, and a head may be wider than its tokenizer.
+        allowed = np.frombuffer((mask or b"").ljust(size, b"\0"), np.uint8, size) & valid_bits
+        if allowed.any():
+            ceilings = _CEILINGS.take(allowed, axis=0).ravel()[: scores.shape[1]]
+            scores[draw].clamp_(max=upload(ceilings, scores))
         else:
-            scores[draw].masked_fill_(upload(~allowed, scores), -torch.inf)
+            stuck.append(draw)
     return stuck
 
 

@@ -37,6 +37,7 @@ class Sampler:
         self._vocab_size = len(valid_ids)
         self._invalid_ids = (~valid_ids).nonzero().flatten()
         self._is_valid = valid_ids.cpu().numpy()
+        self._valid_bits = np.packbits(self._is_valid, bitorder="little")
         self._any_valid_id = int(valid_ids.nonzero()[0])
         self._grammars = grammars
         self._requests: dict[int, Request] = {}
@@ -121,7 +122,7 @@ class Sampler:
         adjustments.penalize_repetition(scores, batch)
         adjustments.penalize_output(scores, batch)
         adjustments.suppress_early_stops(scores, batch)
-        stuck = adjustments.follow_grammars(scores, batch, self._is_valid)
+        stuck = adjustments.follow_grammars(scores, batch, self._valid_bits)
         tokens, peaks = _choose(self._exclude_invalid(scores), batch)
 
         # The peak joins in because an option can make a huge logit overflow.
