@@ -23,18 +23,20 @@ from pagewarden_engine.scheduling.config import SchedulerConfig
 from pagewarden_engine.scheduling.scheduler import Scheduler
 from pagewarden_engine.worker.messages import Ready
 from pagewarden_engine.worker.supervisor import RestartsExhaustedError, Supervisor
-from pagewarden_service import errors, logs, transport
-from pagewarden_service.access import ApiKeys, tls_credentials
-from pagewarden_service.call import Runtime
-from pagewarden_service.guard import Guard
-from pagewarden_service.health import Health
-from pagewarden_service.incidents import to_api_error
-from pagewarden_service.preparation import Preparer
-from pagewarden_service.reports import cache_stats
-from pagewarden_service.served_model import ServedModel, open_model
-from pagewarden_service.servicer import InferenceServicer
+from pagewarden_service import errors
+from pagewarden_service.intake.preparation import Preparer
+from pagewarden_service.intake.served_model import ServedModel, open_model
+from pagewarden_service.rpc import transport
+from pagewarden_service.rpc.access import ApiKeys, tls_credentials
+from pagewarden_service.rpc.guard import Guard
+from pagewarden_service.rpc.health import Health
+from pagewarden_service.rpc.reports import cache_stats
+from pagewarden_service.rpc.servicer import InferenceServicer
 from pagewarden_service.settings import Address, Settings
+from pagewarden_service.streaming.call import Runtime
+from pagewarden_service.telemetry import logs
 from pagewarden_service.telemetry.endpoints import Endpoints
+from pagewarden_service.telemetry.incidents import to_api_error
 from pagewarden_service.telemetry.metrics import Metrics
 from pagewarden_service.telemetry.providers import Providers
 

@@ -9,8 +9,8 @@ from pagewarden._transport import typed_errors
 from pagewarden.v1 import inference_pb2 as pb
 from pagewarden.v1.inference_pb2_grpc import InferenceServiceStub
 from pagewarden_engine.errors import StartupError
-from pagewarden_service import transport
-from pagewarden_service.access import ApiKeys
+from pagewarden_service.rpc import transport
+from pagewarden_service.rpc.access import ApiKeys
 from pagewarden_service.settings import Address
 from tests.support.certificates import write_certificates
 from tests.support.server import ServerProcess, refusal_to_start

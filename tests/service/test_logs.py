@@ -3,8 +3,8 @@ import os
 import pytest
 import structlog
 
-from pagewarden_service.log_sink import MAX_BACKLOG_BYTES, LogSink
-from pagewarden_service.logs import BURST, LINES_PER_SECOND, RepeatLimiter
+from pagewarden_service.telemetry.log_sink import MAX_BACKLOG_BYTES, LogSink
+from pagewarden_service.telemetry.logs import BURST, LINES_PER_SECOND, RepeatLimiter
 
 
 def test_repeats_are_dropped_counted_and_let_through_again():

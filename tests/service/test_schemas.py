@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from jsonschema import Draft4Validator, Draft202012Validator
 from llguidance import LLMatcher, LLTokenizer
 
-from pagewarden_service.constraint_checker import to_grammar
-from pagewarden_service.constraints import Constraint
+from pagewarden_service.constraints.checker import to_grammar
+from pagewarden_service.constraints.compiler import Constraint
 
 BYTES = LLTokenizer("byte")
 EDGES = [0, 0.001, 0.5, 1, 1.5, 99.5, 180, 2**53, 2**53 + 1, 2**53 + 3, 10**18 + 1, 2**63 - 1]

@@ -7,9 +7,9 @@ import time
 from pagewarden.cli import main
 from pagewarden_engine.scheduling.scheduler import Scheduler
 from pagewarden_engine.worker import handle
-from pagewarden_service import servicer, transport
-from pagewarden_service.health import Health
-from pagewarden_service.reflection import Reflection
+from pagewarden_service.rpc import servicer, transport
+from pagewarden_service.rpc.health import Health
+from pagewarden_service.rpc.reflection import Reflection
 from pagewarden_service.text.codec import TextCodec
 from pagewarden_service.text.stream import TextStream
 from tests.support.faults import PlantedError, is_on

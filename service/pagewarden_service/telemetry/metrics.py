@@ -8,7 +8,7 @@ from opentelemetry.metrics import CallbackOptions, Meter, Observation
 from pagewarden.v1.inference_pb2 import CacheStatsResponse
 from pagewarden_engine.errors import BusyCause
 from pagewarden_service.errors import REASONS, ApiError
-from pagewarden_service.outcome import Outcome
+from pagewarden_service.streaming.outcome import Outcome
 
 # The buckets that the GenAI semantic conventions advise.
 _DURATIONS = [0.01 * 2**power for power in range(14)]

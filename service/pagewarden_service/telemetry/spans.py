@@ -11,7 +11,7 @@ from opentelemetry import propagate, trace
 from pagewarden_engine.options import RequestSpec
 from pagewarden_engine.scheduling.request import Request
 from pagewarden_service.errors import ApiError
-from pagewarden_service.outcome import Outcome
+from pagewarden_service.streaming.outcome import Outcome
 
 _PAGE_FIGURES = ("required_pages", "available_pages", "total_pages", "cause")
 

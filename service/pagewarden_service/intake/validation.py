@@ -11,9 +11,9 @@ from google.protobuf.duration_pb2 import Duration
 from pagewarden.v1 import inference_pb2 as pb
 from pagewarden_engine.options import SamplingOptions
 from pagewarden_service import limits
-from pagewarden_service.checks import Checks
-from pagewarden_service.constraints import Constraint, validate_constraint
-from pagewarden_service.served_model import ServedModel
+from pagewarden_service.constraints.compiler import Constraint, validate_constraint
+from pagewarden_service.intake.checks import Checks
+from pagewarden_service.intake.served_model import ServedModel
 
 _ROLE = re.compile(rf"[A-Za-z0-9_-]{{1,{limits.MAX_ROLE_BYTES}}}")
 _INT32_MAX = 2**31 - 1

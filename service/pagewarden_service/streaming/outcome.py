@@ -7,8 +7,8 @@ import structlog
 
 from pagewarden.v1 import inference_pb2 as pb
 from pagewarden_engine.scheduling.request import Request
-from pagewarden_service.call import Call
 from pagewarden_service.errors import ApiError
+from pagewarden_service.streaming.call import Call
 
 log = structlog.get_logger()
 

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from pagewarden.v1 import inference_pb2 as pb
 from pagewarden_engine.grammar import Vocabulary
 from pagewarden_service import errors, limits
-from pagewarden_service.checks import Checks
+from pagewarden_service.intake.checks import Checks
 
-_CHECKER = [sys.executable, "-P", "-m", "pagewarden_service.constraint_checker"]
+_CHECKER = [sys.executable, "-P", "-m", "pagewarden_service.constraints.checker"]
 # Out of time, out of stack, or a failed allocation.
 _TOO_COMPLEX = {-signal.SIGPROF, -signal.SIGSEGV, -signal.SIGBUS, -signal.SIGABRT}
 

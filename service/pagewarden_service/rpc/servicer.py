@@ -16,22 +16,22 @@ from pagewarden.v1 import inference_pb2 as pb
 from pagewarden.v1.inference_pb2_grpc import InferenceServiceServicer
 from pagewarden_engine.errors import DrainingError
 from pagewarden_service import errors
-from pagewarden_service.access import current_tenant
-from pagewarden_service.call import Call, Runtime
-from pagewarden_service.checks import Checks, is_request_id
 from pagewarden_service.errors import ApiError
-from pagewarden_service.incidents import to_api_error
-from pagewarden_service.outcome import Outcome, log_outcome
-from pagewarden_service.reports import cache_stats, model_info, quote
-from pagewarden_service.settings import Settings
-from pagewarden_service.telemetry.metrics import Metrics
-from pagewarden_service.telemetry.spans import record_generation
-from pagewarden_service.validation import (
+from pagewarden_service.intake.checks import Checks, is_request_id
+from pagewarden_service.intake.validation import (
     ValidRequest,
     validate,
     validate_detokenize,
     validate_tokenize,
 )
+from pagewarden_service.rpc.access import current_tenant
+from pagewarden_service.rpc.reports import cache_stats, model_info, quote
+from pagewarden_service.settings import Settings
+from pagewarden_service.streaming.call import Call, Runtime
+from pagewarden_service.streaming.outcome import Outcome, log_outcome
+from pagewarden_service.telemetry.incidents import to_api_error
+from pagewarden_service.telemetry.metrics import Metrics
+from pagewarden_service.telemetry.spans import record_generation
 
 
 class InferenceServicer(InferenceServiceServicer):

@@ -16,8 +16,8 @@ from llguidance import regex_to_lark
 
 from pagewarden_engine.grammar import Grammars
 from pagewarden_service import limits
-from pagewarden_service.constraints import Constraint, Refusal
-from pagewarden_service.schemas import enforceable_schema
+from pagewarden_service.constraints.compiler import Constraint, Refusal
+from pagewarden_service.constraints.schemas import enforceable_schema
 
 # Where only one text can follow, llguidance would allow only the tokenizer's own ids for it. Those
 # spell another text if it holds an added token, or if the tokenizer normalizes it.

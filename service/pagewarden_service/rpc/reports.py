@@ -6,8 +6,8 @@ from pagewarden.v1 import inference_pb2 as pb
 from pagewarden_engine.engine import Engine
 from pagewarden_engine.options import RequestSpec
 from pagewarden_service import limits
-from pagewarden_service.call import Runtime
 from pagewarden_service.settings import Settings
+from pagewarden_service.streaming.call import Runtime
 
 SERVER_VERSION = version("pagewarden")
 

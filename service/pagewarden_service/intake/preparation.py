@@ -11,16 +11,16 @@ from pagewarden_engine.options import RequestSpec
 from pagewarden_engine.scheduling.config import SchedulerConfig
 from pagewarden_engine.scheduling.pages import largest_budget, required_pages
 from pagewarden_service import errors
-from pagewarden_service.checks import Checks
-from pagewarden_service.constraints import ConstraintCompiler
+from pagewarden_service.constraints.compiler import ConstraintCompiler
 from pagewarden_service.errors import Violation
-from pagewarden_service.lanes import Lanes
-from pagewarden_service.served_model import ServedModel
+from pagewarden_service.intake.checks import Checks
+from pagewarden_service.intake.lanes import Lanes
+from pagewarden_service.intake.served_model import ServedModel
+from pagewarden_service.intake.truncation import drop_oldest_turns, keep_end
+from pagewarden_service.intake.validation import Prompt, ValidRequest, check_token_ids
 from pagewarden_service.settings import Settings
 from pagewarden_service.text.chat_template import ChatRejectedError, NoChatTemplateError
 from pagewarden_service.text.stream import StopStrings
-from pagewarden_service.truncation import drop_oldest_turns, keep_end
-from pagewarden_service.validation import Prompt, ValidRequest, check_token_ids
 
 _SPARE_PLACES = 64  # for Quote, Tokenize and Detokenize
 

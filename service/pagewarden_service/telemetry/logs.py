@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import structlog
 from structlog.typing import EventDict, Processor, WrappedLogger
 
-from pagewarden_service.log_sink import LogSink
+from pagewarden_service.telemetry.log_sink import LogSink
 
 log = structlog.get_logger()
 

@@ -11,10 +11,10 @@ from google.protobuf.message import DecodeError
 from opentelemetry import trace
 
 from pagewarden_service import errors
-from pagewarden_service.access import ApiKeys, current_tenant
-from pagewarden_service.incidents import to_api_error
-from pagewarden_service.sender import Sender
+from pagewarden_service.rpc.access import ApiKeys, current_tenant
+from pagewarden_service.streaming.sender import Sender
 from pagewarden_service.telemetry import spans
+from pagewarden_service.telemetry.incidents import to_api_error
 from pagewarden_service.telemetry.metrics import Metrics
 
 log = structlog.get_logger()

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from pagewarden.v1 import inference_pb2 as pb
 from pagewarden_engine.engine import Engine
 from pagewarden_engine.scheduling.request import Request, State
-from pagewarden_service.choice_stream import ChoiceStream, prompt_logprob_messages
 from pagewarden_service.errors import ApiError
-from pagewarden_service.preparation import Job, Preparer
-from pagewarden_service.served_model import ServedModel
-from pagewarden_service.validation import ValidRequest
+from pagewarden_service.intake.preparation import Job, Preparer
+from pagewarden_service.intake.served_model import ServedModel
+from pagewarden_service.intake.validation import ValidRequest
+from pagewarden_service.streaming.choice_stream import ChoiceStream, prompt_logprob_messages
 
 
 @dataclass(frozen=True, slots=True)

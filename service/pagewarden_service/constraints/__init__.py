@@ -1,0 +1,1 @@
+"""Makes schemas, patterns and choices into grammars that are known to compile."""

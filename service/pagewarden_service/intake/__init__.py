@@ -1,0 +1,1 @@
+"""Makes a message into a request for the engine, or refuses it."""

@@ -1,0 +1,1 @@
+"""Makes the engine's tokens into messages, at the pace of each client."""
