@@ -21,10 +21,10 @@ from benchmarks.prose import prose
 from benchmarks.saving import json_option, save
 from benchmarks.table import table
 from pagewarden_engine.backends.cpu.backend import CpuBackend
-from pagewarden_engine.backends.interface import PoolShape, StepLayout
 from pagewarden_engine.checkpoint.config import read_model_config
 from pagewarden_engine.checkpoint.source import locate
 from pagewarden_engine.errors import StartupError
+from pagewarden_engine.model.backend import PoolShape, StepLayout
 from pagewarden_engine.model.decoder import load_decoder
 
 _PAGE_SIZE = 16

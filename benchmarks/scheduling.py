@@ -20,10 +20,10 @@ from benchmarks.report import cpu_name
 from benchmarks.saving import json_option, save
 from benchmarks.table import spread, table
 from benchmarks.throughput import in_turn
-from pagewarden_engine.options import RequestSpec
+from pagewarden_engine.protocol.options import RequestSpec
+from pagewarden_engine.protocol.step import StepResult
 from pagewarden_engine.scheduling.config import SchedulerConfig
 from pagewarden_engine.scheduling.scheduler import Scheduler
-from pagewarden_engine.step import StepResult
 
 _PAGE_SIZE = 16
 _STEP_TOKENS = 512  # room for the most streams' decodes, and the prefill that replaces them

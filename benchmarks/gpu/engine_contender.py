@@ -10,13 +10,13 @@ from benchmarks.errors import BenchmarkError
 from benchmarks.gpu.hardware import clock
 from benchmarks.gpu.workloads import MANY_STREAMS, SETTLING_STEPS, TIMED_STEPS, Figures, measure
 from pagewarden_engine.checkpoint.config import read_model_config
-from pagewarden_engine.options import RequestSpec, SamplingOptions
+from pagewarden_engine.protocol.messages import WorkerConfig
+from pagewarden_engine.protocol.options import RequestSpec, SamplingOptions
+from pagewarden_engine.protocol.step import Plan
 from pagewarden_engine.scheduling.config import SchedulerConfig
 from pagewarden_engine.scheduling.request import Request
 from pagewarden_engine.scheduling.scheduler import Scheduler
-from pagewarden_engine.step import Plan
 from pagewarden_engine.worker.assembly import assemble
-from pagewarden_engine.worker.messages import WorkerConfig
 
 _GREEDY = SamplingOptions(temperature=0)
 _NOW = 0.0  # the scheduler's time matters only to requests that queue

@@ -3,7 +3,7 @@
 import sys
 
 from pagewarden.cli import main
-from pagewarden_engine.worker import handle
+from pagewarden_engine.host import handle
 
 if __name__ == "__main__":
     handle.WORKER_COMMAND = [sys.executable, "-m", "benchmarks.streams.stand_in", *sys.argv[1:3]]

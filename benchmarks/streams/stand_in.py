@@ -10,10 +10,10 @@ from pathlib import Path
 from statistics import fmean
 
 from benchmarks.streams.vocabulary import WORD_IDS
+from pagewarden_engine.protocol.messages import Ready
+from pagewarden_engine.protocol.step import StepResult
 from pagewarden_engine.scheduling.pages import pages_for
-from pagewarden_engine.step import StepResult
 from pagewarden_engine.worker.__main__ import Channel
-from pagewarden_engine.worker.messages import Ready
 
 PAGE_SIZE = 16
 

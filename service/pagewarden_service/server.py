@@ -18,11 +18,11 @@ import grpc
 import structlog
 
 from pagewarden.v1.inference_pb2 import CacheStatsResponse
-from pagewarden_engine.engine import Engine
+from pagewarden_engine.host.engine import Engine
+from pagewarden_engine.host.supervisor import RestartsExhaustedError, Supervisor
+from pagewarden_engine.protocol.messages import Ready
 from pagewarden_engine.scheduling.config import SchedulerConfig
 from pagewarden_engine.scheduling.scheduler import Scheduler
-from pagewarden_engine.worker.messages import Ready
-from pagewarden_engine.worker.supervisor import RestartsExhaustedError, Supervisor
 from pagewarden_service import errors
 from pagewarden_service.intake.preparation import Preparer
 from pagewarden_service.intake.served_model import ServedModel, open_model

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from pagewarden_engine.backends.cpu.backend import CpuBackend, instruction_sets
-from pagewarden_engine.backends.interface import AttentionSpec, PoolShape, Rotary, StepLayout
+from pagewarden_engine.model.backend import AttentionSpec, PoolShape, Rotary, StepLayout
 
 pytestmark = pytest.mark.parametrize("instruction_set", instruction_sets())
 

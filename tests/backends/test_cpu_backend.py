@@ -13,8 +13,8 @@ from transformers import LlamaForCausalLM
 
 from pagewarden_engine.backends.cpu import _kernels
 from pagewarden_engine.backends.cpu.backend import CpuBackend, instruction_sets
-from pagewarden_engine.backends.interface import AttentionSpec, PoolShape, Rotary, StepLayout
 from pagewarden_engine.checkpoint.config import read_model_config
+from pagewarden_engine.model.backend import AttentionSpec, PoolShape, Rotary, StepLayout
 from pagewarden_engine.model.decoder import load_decoder
 from tests.support.checkpoints import write_tiny_checkpoint
 

@@ -7,9 +7,9 @@ import torch
 from pagewarden_engine.backends.cpu import _kernels
 from pagewarden_engine.backends.cpu.backend import CpuBackend, instruction_sets
 from pagewarden_engine.backends.cpu.quantization import quantize
-from pagewarden_engine.backends.interface import PoolShape, StepLayout
 from pagewarden_engine.backends.reference import ReferenceBackend
 from pagewarden_engine.checkpoint.config import read_model_config
+from pagewarden_engine.model.backend import PoolShape, StepLayout
 from pagewarden_engine.model.decoder import load_decoder
 from tests.support.families import FAMILIES, write_family
 

@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional
 
 from pagewarden_engine.backends.cpu.backend import CpuBackend, instruction_sets
-from pagewarden_engine.backends.interface import PoolShape, StepLayout
+from pagewarden_engine.model.backend import PoolShape, StepLayout
 
 pytestmark = pytest.mark.parametrize("instruction_set", instruction_sets())
 each_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])

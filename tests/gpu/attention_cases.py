@@ -4,8 +4,8 @@ import numpy as np
 import torch
 
 from pagewarden_engine.backends.cuda.backend import CudaBackend
-from pagewarden_engine.backends.interface import AttentionSpec, PoolShape, StepLayout
 from pagewarden_engine.backends.reference import ReferenceBackend
+from pagewarden_engine.model.backend import AttentionSpec, PoolShape, StepLayout
 from pagewarden_engine.model.rope import rotary_table
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}

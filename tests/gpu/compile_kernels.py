@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 
 from pagewarden_engine.backends.cuda.backend import CudaBackend
 from pagewarden_engine.backends.cuda.kernels.rows import add_norm, silu_gate
-from pagewarden_engine.backends.interface import AttentionSpec, PoolShape
+from pagewarden_engine.model.backend import AttentionSpec, PoolShape
 from pagewarden_engine.model.rope import rotary_table
 from tests.gpu.attention_cases import shuffled_layout
 

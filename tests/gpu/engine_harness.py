@@ -8,10 +8,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from pagewarden_engine.checkpoint.config import read_model_config
+from pagewarden_engine.protocol.messages import WorkerConfig
 from pagewarden_engine.scheduling.config import SchedulerConfig
 from pagewarden_engine.scheduling.scheduler import Scheduler
 from pagewarden_engine.worker import assembly
-from pagewarden_engine.worker.messages import WorkerConfig
 
 
 def require_attention(attention):

@@ -3,7 +3,7 @@
 import sys
 
 from pagewarden.cli import main
-from pagewarden_engine.worker import handle
+from pagewarden_engine.host import handle
 
 handle.WORKER_COMMAND = [sys.executable, "-m", "tests.gpu.stand_in_worker"]
 main()

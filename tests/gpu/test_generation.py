@@ -7,7 +7,7 @@ import torch
 
 from pagewarden_engine.backends.cuda.device import CaptureError
 from pagewarden_engine.backends.cuda.graphs import DecodeGraphs
-from pagewarden_engine.options import RequestSpec, SamplingOptions
+from pagewarden_engine.protocol.options import RequestSpec, SamplingOptions
 from tests.gpu.engine_harness import (
     assemble_on,
     assert_greedy,

@@ -9,11 +9,11 @@ import torch
 from pagewarden_engine.backends.cuda import triton_attention
 from pagewarden_engine.backends.cuda.backend import CudaBackend
 from pagewarden_engine.backends.cuda.self_check import find_mismatch
-from pagewarden_engine.backends.interface import PoolShape, StepLayout
 from pagewarden_engine.backends.reference import ReferenceBackend
 from pagewarden_engine.checkpoint.config import read_model_config
+from pagewarden_engine.model.backend import PoolShape, StepLayout
 from pagewarden_engine.model.decoder import load_decoder
-from pagewarden_engine.options import RequestSpec, SamplingOptions
+from pagewarden_engine.protocol.options import RequestSpec, SamplingOptions
 from tests.gpu.engine_harness import (
     assemble_on,
     assert_greedy,

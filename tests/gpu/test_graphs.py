@@ -8,7 +8,7 @@ import torch
 
 from pagewarden_engine.backends.cuda.batch import make_batch
 from pagewarden_engine.backends.cuda.graphs import DecodeGraphs, GraphShape, bucket_sizes
-from pagewarden_engine.backends.interface import StepLayout
+from pagewarden_engine.model.backend import StepLayout
 from tests.gpu.stand_in_gpu import StandInGpu
 
 CPU = torch.device("cpu")

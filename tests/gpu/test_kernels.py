@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from pagewarden_engine.backends.cuda.backend import CudaBackend, unsupported_reason
-from pagewarden_engine.backends.interface import AttentionSpec, PoolShape, Rotary
 from pagewarden_engine.backends.reference import ReferenceBackend
+from pagewarden_engine.model.backend import AttentionSpec, PoolShape, Rotary
 from tests.gpu.attention_cases import assert_close, shuffled_layout
 
 

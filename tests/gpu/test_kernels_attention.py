@@ -8,8 +8,8 @@ import torch
 
 from pagewarden_engine.backends.cuda.backend import CudaBackend
 from pagewarden_engine.backends.cuda.kernels import decode
-from pagewarden_engine.backends.interface import AttentionSpec, PoolShape
 from pagewarden_engine.backends.reference import ReferenceBackend
+from pagewarden_engine.model.backend import AttentionSpec, PoolShape
 from pagewarden_engine.model.rope import rotary_table
 from tests.gpu.attention_cases import assert_close, check_attention, shuffled_layout
 from tests.gpu.engine_harness import require_attention

@@ -12,7 +12,7 @@ from pagewarden_engine.backends.cuda.device import CaptureError, find_gpu
 from pagewarden_engine.backends.cuda.graphs import DecodeGraphs
 from pagewarden_engine.checkpoint.config import read_model_config
 from pagewarden_engine.model.parameters import parameter_shapes
-from pagewarden_engine.options import RequestSpec, SamplingOptions
+from pagewarden_engine.protocol.options import RequestSpec, SamplingOptions
 from tests.gpu.engine_harness import (
     assemble_on,
     generate,

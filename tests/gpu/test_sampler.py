@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 import torch
 
-from pagewarden_engine.options import SamplingOptions
+from pagewarden_engine.protocol.options import SamplingOptions
+from pagewarden_engine.protocol.step import Draws, Opening
 from pagewarden_engine.sampling import tensors
 from pagewarden_engine.sampling.sampler import Sampler
-from pagewarden_engine.step import Draws, Opening
 
 VOCABULARY = 9000  # not whole tiles, and past the row length at which CUDA's sort changes method
 OPTIONS = [

@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from pagewarden_engine.backends.cuda import backend, triton_attention
+from pagewarden_engine.backends.cuda import choice as gpu_choice
 from pagewarden_engine.backends.cuda.device import CaptureError
 from pagewarden_engine.backends.cuda.self_check import TOLERANCE, find_mismatch
 from pagewarden_engine.backends.reference import ReferenceBackend
 from pagewarden_engine.errors import StartupError
-from pagewarden_engine.worker import gpu_choice
 from tests.gpu.engine_harness import assemble_on, require_attention, worker_config
 from tests.gpu.stand_in_gpu import StandInGpu
 from tests.support.families import write_family

@@ -5,11 +5,11 @@ from dataclasses import replace
 import pytest
 import torch
 
+from pagewarden_engine.backends.cuda import assembly as gpu_assembly
+from pagewarden_engine.backends.cuda.choice import compute_type
 from pagewarden_engine.errors import StartupError
-from pagewarden_engine.options import RequestSpec
-from pagewarden_engine.worker import gpu_assembly
+from pagewarden_engine.protocol.options import RequestSpec
 from pagewarden_engine.worker.assembly import assemble
-from pagewarden_engine.worker.gpu_choice import compute_type
 from pagewarden_engine.worker.pool_size import GpuMemory, gpu_pool_pages
 from pagewarden_engine.worker.runner import Runner
 from tests.gpu.engine_harness import assemble_on, generate, scheduler_for, worker_config

@@ -9,8 +9,8 @@ import torch
 from torch.nn import functional
 
 from pagewarden_engine.backends.cpu.quantization import quantize
-from pagewarden_engine.backends.interface import AttentionSpec, PoolShape, Rotary, StepLayout
 from pagewarden_engine.backends.reference import ReferenceBackend
+from pagewarden_engine.model.backend import AttentionSpec, PoolShape, Rotary, StepLayout
 from tests.backends.test_cpu_int8 import dequantized
 from tests.backends.test_cpu_matmul import matrix, noise
 from tests.support.programs import require

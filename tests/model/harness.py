@@ -7,9 +7,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from pagewarden_engine.backends.interface import PoolShape, StepLayout
 from pagewarden_engine.backends.reference import ReferenceBackend
 from pagewarden_engine.checkpoint.config import read_model_config
+from pagewarden_engine.model.backend import PoolShape, StepLayout
 from pagewarden_engine.model.decoder import load_decoder
 from tests.support.checkpoints import TOKENIZER_SIZE
 

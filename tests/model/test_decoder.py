@@ -7,8 +7,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from pagewarden_engine.backends.interface import StepLayout
 from pagewarden_engine.errors import StartupError
+from pagewarden_engine.model.backend import StepLayout
 from tests.model.harness import (
     PAGES,
     assert_close,

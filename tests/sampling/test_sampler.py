@@ -12,12 +12,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers.generation import logits_process as oracle
 
-from pagewarden_engine.options import SamplingOptions
+from pagewarden_engine.protocol.options import SamplingOptions
+from pagewarden_engine.protocol.step import Draws, Opening
 from pagewarden_engine.sampling import sampler as sampler_module
 from pagewarden_engine.sampling import tensors
 from pagewarden_engine.sampling.randomness import uniform_pairs
 from pagewarden_engine.sampling.sampler import Sampler
-from pagewarden_engine.step import Draws, Opening
 
 VOCABULARY = 1003  # not a whole number of tiles or vectors
 VALID = torch.arange(VOCABULARY) < 990

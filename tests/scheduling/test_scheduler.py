@@ -5,7 +5,7 @@ from array import array
 import pytest
 
 from pagewarden_engine.errors import CacheBusyError, InvariantError
-from pagewarden_engine.options import RequestSpec
+from pagewarden_engine.protocol.options import RequestSpec
 from pagewarden_engine.scheduling.config import SchedulerConfig
 from pagewarden_engine.scheduling.drafts import draft
 from pagewarden_engine.scheduling.ledger import Ledger

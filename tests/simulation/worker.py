@@ -6,7 +6,7 @@ sequence that reads a page written for other tokens is caught, and draws a wrong
 
 from array import array
 
-from pagewarden_engine.step import NO_SPAN, StepResult, pending_token
+from pagewarden_engine.protocol.step import NO_SPAN, StepResult, pending_token
 
 VOCABULARY = 3  # small, so that drafts are found and are often right
 _START = 0

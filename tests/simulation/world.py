@@ -5,11 +5,11 @@ import random
 from collections import Counter, deque
 
 from pagewarden_engine.errors import CacheBusyError, ExceedsCapacityError, RequestFaultError
-from pagewarden_engine.options import RequestSpec, SamplingOptions
+from pagewarden_engine.protocol.options import RequestSpec, SamplingOptions
+from pagewarden_engine.protocol.step import NO_SPAN
 from pagewarden_engine.scheduling.config import SchedulerConfig
 from pagewarden_engine.scheduling.request import Finish, State
 from pagewarden_engine.scheduling.scheduler import Scheduler
-from pagewarden_engine.step import NO_SPAN
 from tests.simulation.auditor import Auditor
 from tests.simulation.worker import (
     VOCABULARY,

@@ -5,8 +5,8 @@ import sys
 import time
 
 from pagewarden.cli import main
+from pagewarden_engine.host import handle
 from pagewarden_engine.scheduling.scheduler import Scheduler
-from pagewarden_engine.worker import handle
 from pagewarden_service.rpc import servicer, transport
 from pagewarden_service.rpc.health import Health
 from pagewarden_service.rpc.reflection import Reflection

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pagewarden_engine.backends.interface import AttentionSpec, PoolShape, StepLayout
 from pagewarden_engine.backends.mixture import mix
 from pagewarden_engine.checkpoint.design import Activation, Experts
+from pagewarden_engine.model.backend import AttentionSpec, PoolShape, StepLayout
 
 _QUERY_TILE = 128  # queries attended at once, which bounds the scores' memory
 _WEIGHT_TILE = 4096  # a matrix's rows widened to float32 at once

@@ -10,12 +10,12 @@ from typing import Generic
 
 import torch
 
-from pagewarden_engine.backends.interface import AttentionSpec, Backend, Batch, Rotary, Rows
 from pagewarden_engine.checkpoint.config import ModelConfig
 from pagewarden_engine.checkpoint.rope import Rope
+from pagewarden_engine.checkpoint.tensors import EMBEDDING, HEAD, Weights
+from pagewarden_engine.model.backend import AttentionSpec, Backend, Batch, Rotary, Rows
 from pagewarden_engine.model.parameters import parameter_shapes
 from pagewarden_engine.model.rope import rotary_table
-from pagewarden_engine.model.weights import EMBEDDING, HEAD, Weights
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from pagewarden_engine.checkpoint.config import ModelConfig
 from pagewarden_engine.checkpoint.design import Experts
-from pagewarden_engine.model.weights import EMBEDDING, HEAD, Shape
+from pagewarden_engine.checkpoint.tensors import EMBEDDING, HEAD, Shape
 
 
 def parameter_shapes(config: ModelConfig) -> Iterator[tuple[str, Shape]]:

@@ -5,8 +5,8 @@ from typing import assert_never
 
 import torch
 
-from pagewarden_engine.backends.interface import Rotary
 from pagewarden_engine.checkpoint.rope import LinearScaling, Llama3Scaling, RopeScaling, YarnScaling
+from pagewarden_engine.model.backend import Rotary
 
 
 def rotary_table(

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pagewarden_engine.grammar import Follower, Grammars
-from pagewarden_engine.step import Opening, int32s
+from pagewarden_engine.protocol.step import Opening, int32s
 
 NO_LOGPROBS = -1
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pagewarden_engine.grammar import Grammars
+from pagewarden_engine.protocol.step import Draws, Opening, StepResult, TokenLogprobs
 from pagewarden_engine.sampling import adjustments, tensors
 from pagewarden_engine.sampling.adjustments import DrawBatch
 from pagewarden_engine.sampling.randomness import uniform_pairs
@@ -17,7 +18,6 @@ from pagewarden_engine.sampling.requests import NO_LOGPROBS, Request, option_col
 from pagewarden_engine.sampling.selection import best_tokens, likeliest_tokens, random_tokens
 from pagewarden_engine.sampling.tensors import pad_to_tiles, take_rows, upload
 from pagewarden_engine.sampling.truncation import truncate
-from pagewarden_engine.step import Draws, Opening, StepResult, TokenLogprobs
 
 _CPU_BATCH_BYTES = 2 << 20  # of scores at once, so that the passes over them stay in cache
 # A token this far below the best is rarer than a 53-bit random number can express. Dropping it

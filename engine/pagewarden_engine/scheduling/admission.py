@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from pagewarden_engine.errors import BusyCause, CacheBusyError, ExceedsCapacityError
-from pagewarden_engine.options import RequestSpec
+from pagewarden_engine.protocol.options import RequestSpec
 from pagewarden_engine.scheduling.config import SchedulerConfig
 from pagewarden_engine.scheduling.forecast import (
     Pace,

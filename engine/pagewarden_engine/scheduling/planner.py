@@ -6,12 +6,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from operator import le
 
+from pagewarden_engine.protocol.step import NO_SPAN, Opening, Plan, Scoring, pending_token
 from pagewarden_engine.scheduling.config import SchedulerConfig
 from pagewarden_engine.scheduling.drafts import draft
 from pagewarden_engine.scheduling.ledger import Ledger
 from pagewarden_engine.scheduling.request import Choice, Request
 from pagewarden_engine.scheduling.sequence import TokenSequence
-from pagewarden_engine.step import NO_SPAN, Opening, Plan, Scoring, pending_token
 
 _NO_LIMIT = sys.maxsize
 # Beside running streams, a prompt gets a smaller share of the budget for each of these lengths that

@@ -5,10 +5,10 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from pagewarden_engine.errors import InvariantError, RequestError
-from pagewarden_engine.options import RequestSpec
+from pagewarden_engine.protocol.options import RequestSpec
+from pagewarden_engine.protocol.step import TokenLogprobs
 from pagewarden_engine.scheduling.ledger import Lease
 from pagewarden_engine.scheduling.sequence import TokenSequence
-from pagewarden_engine.step import TokenLogprobs
 
 
 class State(Enum):

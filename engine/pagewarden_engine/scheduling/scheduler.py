@@ -12,12 +12,12 @@ from pagewarden_engine.errors import (
     RequestError,
     RequestFaultError,
 )
-from pagewarden_engine.options import RequestSpec
+from pagewarden_engine.protocol.options import RequestSpec
+from pagewarden_engine.protocol.step import Plan, StepResult
 from pagewarden_engine.scheduling.admission import Admission, Quote
 from pagewarden_engine.scheduling.config import SchedulerConfig
 from pagewarden_engine.scheduling.planner import Planner, Step
 from pagewarden_engine.scheduling.request import Choice, Finish, Request, State
-from pagewarden_engine.step import Plan, StepResult
 
 # A pending token can only name a draw of the step just before.
 MAX_STEPS_IN_FLIGHT = 2

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from hashlib import sha256
 from typing import Self
 
-from pagewarden_engine.step import int32s
+from pagewarden_engine.protocol.step import int32s
 
 
 class TokenSequence:

@@ -1,1 +1,1 @@
-"""The worker process, and the handle that the server process holds on it."""
+"""The worker process's side of the engine."""

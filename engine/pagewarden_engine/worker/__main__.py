@@ -10,8 +10,8 @@ import traceback
 from typing import Any
 
 from pagewarden_engine.errors import StartupError
-from pagewarden_engine.step import StepFailure, StepResult
-from pagewarden_engine.worker.messages import HEADER, Loading, StartupFailed, frame
+from pagewarden_engine.protocol.messages import HEADER, Loading, StartupFailed, frame
+from pagewarden_engine.protocol.step import StepFailure, StepResult
 
 _PR_SET_PDEATHSIG = 1
 

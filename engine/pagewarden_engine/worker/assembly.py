@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 import torch
 
+from pagewarden_engine.backends.cuda.assembly import assemble_on_gpu
 from pagewarden_engine.backends.cuda.device import Gpu, find_gpu
-from pagewarden_engine.backends.interface import Backend, PoolShape, StepLayout
 from pagewarden_engine.backends.reference import ReferenceBackend
 from pagewarden_engine.checkpoint.shards import local_shards
 from pagewarden_engine.errors import StartupError
+from pagewarden_engine.model.backend import Backend, PoolShape, StepLayout
 from pagewarden_engine.model.decoder import load_decoder
+from pagewarden_engine.protocol.messages import Ready, WorkerConfig
 from pagewarden_engine.resources import free_memory, usable_cpus
-from pagewarden_engine.worker.gpu_assembly import assemble_on_gpu
-from pagewarden_engine.worker.messages import Ready, WorkerConfig
 from pagewarden_engine.worker.pool_size import pool_pages
 from pagewarden_engine.worker.runner import Runner, make_sampler
 

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from pagewarden_engine.errors import StartupError
+from pagewarden_engine.protocol.messages import WorkerConfig
 from pagewarden_engine.scheduling.pages import pages_for
-from pagewarden_engine.worker.messages import WorkerConfig
 
 DEFAULT_SHARE = 0.25  # of spare memory: on a CPU, other programs need it too
 # Not all of it, because a worker that replaces this one must find room for the same pool.

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from pagewarden_engine.backends.interface import StepLayout
 from pagewarden_engine.grammar import Grammars
+from pagewarden_engine.model.backend import StepLayout
+from pagewarden_engine.protocol.messages import WorkerConfig
+from pagewarden_engine.protocol.step import NO_SPAN, Plan, Scoring, Spans, StepResult, int32s
 from pagewarden_engine.sampling.sampler import Sampler
-from pagewarden_engine.step import NO_SPAN, Plan, Scoring, Spans, StepResult, int32s
-from pagewarden_engine.worker.messages import WorkerConfig
 
 
 def make_sampler(config: WorkerConfig, device: torch.device | str) -> Sampler:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from pagewarden.v1 import inference_pb2 as pb
 from pagewarden_engine.errors import ExceedsCapacityError
-from pagewarden_engine.options import RequestSpec
+from pagewarden_engine.protocol.options import RequestSpec
 from pagewarden_engine.scheduling.config import SchedulerConfig
 from pagewarden_engine.scheduling.pages import largest_budget, required_pages
 from pagewarden_service import errors

@@ -12,7 +12,7 @@ from pagewarden_engine.checkpoint.config import (
 from pagewarden_engine.checkpoint.source import locate
 from pagewarden_engine.errors import StartupError
 from pagewarden_engine.grammar import Vocabulary
-from pagewarden_engine.worker.messages import WorkerConfig
+from pagewarden_engine.protocol.messages import WorkerConfig
 from pagewarden_service.settings import Settings
 from pagewarden_service.telemetry.logs import progress_logger
 from pagewarden_service.text.codec import TextCodec

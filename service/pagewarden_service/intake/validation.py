@@ -9,7 +9,7 @@ from typing import Any
 from google.protobuf.duration_pb2 import Duration
 
 from pagewarden.v1 import inference_pb2 as pb
-from pagewarden_engine.options import SamplingOptions
+from pagewarden_engine.protocol.options import SamplingOptions
 from pagewarden_service import limits
 from pagewarden_service.constraints.compiler import Constraint, validate_constraint
 from pagewarden_service.intake.checks import Checks

@@ -3,8 +3,8 @@
 from importlib.metadata import version
 
 from pagewarden.v1 import inference_pb2 as pb
-from pagewarden_engine.engine import Engine
-from pagewarden_engine.options import RequestSpec
+from pagewarden_engine.host.engine import Engine
+from pagewarden_engine.protocol.options import RequestSpec
 from pagewarden_service import limits
 from pagewarden_service.settings import Settings
 from pagewarden_service.streaming.call import Runtime

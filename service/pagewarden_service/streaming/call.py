@@ -5,7 +5,7 @@ from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, replace
 
 from pagewarden.v1 import inference_pb2 as pb
-from pagewarden_engine.engine import Engine
+from pagewarden_engine.host.engine import Engine
 from pagewarden_engine.scheduling.request import Request, State
 from pagewarden_service.errors import ApiError
 from pagewarden_service.intake.preparation import Job, Preparer

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from pagewarden.v1 import inference_pb2 as pb
+from pagewarden_engine.protocol.step import TokenLogprobs
 from pagewarden_engine.scheduling.request import Choice, Finish, Request
-from pagewarden_engine.step import TokenLogprobs
 from pagewarden_service.intake.preparation import Job
 from pagewarden_service.text.codec import TextCodec
 from pagewarden_service.text.stream import TextStream

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from pagewarden_engine.backends.cpu import _kernels
 from pagewarden_engine.backends.cpu.quantization import quantize
-from pagewarden_engine.backends.interface import AttentionSpec, PoolShape, StepLayout
 from pagewarden_engine.checkpoint.design import Activation, Experts
+from pagewarden_engine.model.backend import AttentionSpec, PoolShape, StepLayout
 
 # numpy, because a token takes hundreds of operations and a tensor is slow to create.
 Rows = NDArray[np.float32]

@@ -17,9 +17,9 @@ from pagewarden_engine.backends.cuda import triton_attention
 from pagewarden_engine.backends.cuda.batch import CudaBatch, make_batch
 from pagewarden_engine.backends.cuda.kernels.rope import rotate_and_store
 from pagewarden_engine.backends.cuda.kernels.rows import add_norm, silu_gate
-from pagewarden_engine.backends.interface import AttentionSpec, PoolShape, Rotary, StepLayout
 from pagewarden_engine.backends.mixture import mix
 from pagewarden_engine.checkpoint.design import Activation, Experts
+from pagewarden_engine.model.backend import AttentionSpec, PoolShape, Rotary, StepLayout
 
 Attention = Literal["triton", "flash-attn"]
 

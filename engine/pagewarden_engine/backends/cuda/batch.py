@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pagewarden_engine.backends.interface import StepLayout
+from pagewarden_engine.model.backend import StepLayout
 
 
 @dataclass(frozen=True, slots=True)

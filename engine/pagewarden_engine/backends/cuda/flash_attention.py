@@ -8,7 +8,7 @@ from flash_attn import flash_attn_varlen_func, flash_attn_with_kvcache
 from torch import Tensor
 
 from pagewarden_engine.backends.cuda.batch import CudaBatch
-from pagewarden_engine.backends.interface import AttentionSpec
+from pagewarden_engine.model.backend import AttentionSpec
 
 
 def attend(

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from pagewarden_engine.backends.cuda.batch import CudaBatch, aligned_offsets
 from pagewarden_engine.backends.cuda.device import Gpu
-from pagewarden_engine.backends.interface import StepLayout
+from pagewarden_engine.model.backend import StepLayout
 from pagewarden_engine.scheduling.pages import pages_for
 
 _BUCKETS = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 513, 32))

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from pagewarden_engine.backends.cuda.device import CaptureError, Gpu
 from pagewarden_engine.backends.cuda.graphs import DecodeGraphs, GraphShape
-from pagewarden_engine.backends.interface import AttentionSpec, Backend, PoolShape, StepLayout
 from pagewarden_engine.backends.reference import ReferenceBackend
 from pagewarden_engine.checkpoint.config import ModelConfig
 from pagewarden_engine.checkpoint.design import LayerDesign
+from pagewarden_engine.model.backend import AttentionSpec, Backend, PoolShape, StepLayout
 from pagewarden_engine.model.decoder import Decoder, Layer, chain
 from pagewarden_engine.model.rope import rotary_table
 from pagewarden_engine.scheduling.pages import pages_for

@@ -5,7 +5,7 @@ from torch import Tensor
 from pagewarden_engine.backends.cuda.batch import CudaBatch
 from pagewarden_engine.backends.cuda.kernels.decode import attend_decodes
 from pagewarden_engine.backends.cuda.kernels.prefill import attend_prefills
-from pagewarden_engine.backends.interface import AttentionSpec
+from pagewarden_engine.model.backend import AttentionSpec
 
 
 def attend(

@@ -18,7 +18,7 @@ from pagewarden_engine.backends.cuda.kernels.softmax import (
     empty_state,
     pad_for_dot,
 )
-from pagewarden_engine.backends.interface import AttentionSpec
+from pagewarden_engine.model.backend import AttentionSpec
 
 SPLIT = 256  # keys
 MAX_LANES = 32

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from pagewarden_engine.backends.cuda.batch import CudaBatch
-from pagewarden_engine.backends.interface import AttentionSpec
+from pagewarden_engine.model.backend import AttentionSpec
 
 
 def rotate_and_store(

@@ -4,10 +4,10 @@ from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from pagewarden_engine.options import SamplingOptions
+from pagewarden_engine.protocol.options import SamplingOptions
+from pagewarden_engine.protocol.step import NO_SPAN, Opening, Plan, Scoring
 from pagewarden_engine.scheduling.config import SCORING_ROWS
 from pagewarden_engine.scheduling.pages import pages_for
-from pagewarden_engine.step import NO_SPAN, Opening, Plan, Scoring
 from pagewarden_engine.worker.runner import Runner
 
 _ALTERNATIVES = 20

@@ -8,8 +8,8 @@ from collections.abc import Callable
 import structlog
 
 from pagewarden_engine.errors import StartupError
-from pagewarden_engine.worker.handle import WorkerHandle
-from pagewarden_engine.worker.messages import WorkerConfig
+from pagewarden_engine.host.handle import WorkerHandle
+from pagewarden_engine.protocol.messages import WorkerConfig
 
 log = structlog.get_logger()
 

@@ -9,13 +9,13 @@ from itertools import islice
 import structlog
 
 from pagewarden_engine.errors import CacheBusyError, EngineUnavailableError, RequestError
-from pagewarden_engine.options import RequestSpec
+from pagewarden_engine.host.handle import WorkerLostError
+from pagewarden_engine.host.supervisor import Supervisor
+from pagewarden_engine.protocol.options import RequestSpec
+from pagewarden_engine.protocol.step import StepFailure
 from pagewarden_engine.scheduling.admission import Quote
 from pagewarden_engine.scheduling.request import Choice, Request, State
 from pagewarden_engine.scheduling.scheduler import Scheduler
-from pagewarden_engine.step import StepFailure
-from pagewarden_engine.worker.handle import WorkerLostError
-from pagewarden_engine.worker.supervisor import Supervisor
 
 log = structlog.get_logger()
 

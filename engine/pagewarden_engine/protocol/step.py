@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from pagewarden_engine.options import SamplingOptions
+from pagewarden_engine.protocol.options import SamplingOptions
 
 NO_SPAN = -1
 

@@ -11,8 +11,7 @@ from collections.abc import Callable
 from typing import Self
 
 from pagewarden_engine.errors import StartupError
-from pagewarden_engine.step import Plan, StepFailure, StepResult
-from pagewarden_engine.worker.messages import (
+from pagewarden_engine.protocol.messages import (
     HEADER,
     Loading,
     Ready,
@@ -20,6 +19,7 @@ from pagewarden_engine.worker.messages import (
     WorkerConfig,
     frame,
 )
+from pagewarden_engine.protocol.step import Plan, StepFailure, StepResult
 
 # A fresh interpreter, since neither gRPC nor CUDA survives a fork. -P keeps the working directory
 # off its import path.

@@ -7,16 +7,16 @@ from typing import Any
 
 import torch
 
+from pagewarden_engine.backends.cuda.choice import Chosen, choose_backend, compute_type
 from pagewarden_engine.backends.cuda.device import CaptureError, Gpu
 from pagewarden_engine.backends.cuda.graphs import DecodeGraphs, GraphShape, bucket_sizes
-from pagewarden_engine.backends.interface import PoolShape, StepLayout
+from pagewarden_engine.backends.cuda.rehearsal import StepLimits, rehearse
 from pagewarden_engine.errors import StartupError
+from pagewarden_engine.model.backend import PoolShape, StepLayout
 from pagewarden_engine.model.decoder import Decoder, load_decoder
 from pagewarden_engine.model.parameters import parameter_shapes
-from pagewarden_engine.worker.gpu_choice import Chosen, choose_backend, compute_type
-from pagewarden_engine.worker.messages import Ready, WorkerConfig
+from pagewarden_engine.protocol.messages import Ready, WorkerConfig
 from pagewarden_engine.worker.pool_size import GpuMemory, gpu_pool_pages
-from pagewarden_engine.worker.rehearsal import StepLimits, rehearse
 from pagewarden_engine.worker.runner import Runner, make_sampler
 
 MAX_RUNNING = 256

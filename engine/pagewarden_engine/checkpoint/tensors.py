@@ -13,8 +13,8 @@ from safetensors import SafetensorError, safe_open
 
 from pagewarden_engine.checkpoint.fields import quote
 from pagewarden_engine.checkpoint.shards import local_shards
+from pagewarden_engine.checkpoint.tensor_names import Part, parameters_in
 from pagewarden_engine.errors import StartupError
-from pagewarden_engine.model.tensor_names import Part, parameters_in
 
 Shape = tuple[int, ...]
 

@@ -8,10 +8,10 @@ import torch
 
 from pagewarden_engine.backends.cuda.device import Gpu, first_line
 from pagewarden_engine.backends.cuda.self_check import find_mismatch
-from pagewarden_engine.backends.interface import Backend
 from pagewarden_engine.backends.reference import ReferenceBackend
 from pagewarden_engine.errors import StartupError
-from pagewarden_engine.worker.messages import WorkerConfig
+from pagewarden_engine.model.backend import Backend
+from pagewarden_engine.protocol.messages import WorkerConfig
 
 if TYPE_CHECKING:
     from pagewarden_engine.backends.cuda.backend import Attention
