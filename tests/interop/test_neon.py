@@ -11,8 +11,8 @@ from torch.nn import functional
 from pagewarden_engine.backends.cpu.quantization import quantize
 from pagewarden_engine.backends.reference import ReferenceBackend
 from pagewarden_engine.model.backend import AttentionSpec, PoolShape, Rotary, StepLayout
-from tests.backends.test_cpu_int8 import dequantized
-from tests.backends.test_cpu_matmul import matrix, noise
+from tests.engine.backends.test_cpu_int8 import dequantized
+from tests.engine.backends.test_cpu_matmul import matrix, noise
 from tests.support.programs import require
 from tests.support.server import REPOSITORY
 

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from pagewarden_engine.errors import StartupError
 from pagewarden_engine.model.backend import StepLayout
-from tests.model.harness import (
+from tests.engine.model.harness import (
     PAGES,
     assert_close,
     edit_config,

@@ -14,7 +14,7 @@ from transformers import (
 
 from pagewarden_engine.checkpoint.config import read_model_config
 from pagewarden_engine.errors import StartupError
-from tests.model.harness import (
+from tests.engine.model.harness import (
     assert_close,
     edit_config,
     edit_tensors,

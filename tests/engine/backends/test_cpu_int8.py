@@ -11,7 +11,7 @@ from transformers import AutoModelForCausalLM
 from pagewarden_engine.backends.cpu import _kernels
 from pagewarden_engine.backends.cpu.backend import CpuBackend, instruction_sets
 from pagewarden_engine.backends.cpu.quantization import GROUP, quantize
-from tests.backends.test_cpu_matmul import ROW_COUNTS, noise, one_span
+from tests.engine.backends.test_cpu_matmul import ROW_COUNTS, noise, one_span
 from tests.support.checkpoints import REAL_MODEL
 from tests.support.server import ServerProcess, refusal_to_start
 
