@@ -22,10 +22,10 @@ from benchmarks.saving import json_option, save
 from benchmarks.table import table
 from pagewarden_engine.backends.cpu.backend import CpuBackend
 from pagewarden_engine.checkpoint.config import read_model_config
-from pagewarden_engine.checkpoint.source import locate
 from pagewarden_engine.errors import StartupError
-from pagewarden_engine.model.backend import PoolShape, StepLayout
+from pagewarden_engine.model.backend import StepLayout
 from pagewarden_engine.model.decoder import load_decoder
+from pagewarden_engine.protocol.cache import CacheSpec
 
 _PAGE_SIZE = 16
 
@@ -44,7 +44,7 @@ class Divergence:
 @json_option
 def main(model: str, threads: int, tokens: int, json_path: Path | None) -> None:
     try:
-        folder = locate(model, None, lambda *_: None)
+        folder = open_checkpoint(model, None, lambda *_: None).folder
         window = read_model_config(folder).context_window
     except StartupError as error:
         raise click.ClickException(str(error)) from None
@@ -92,7 +92,7 @@ def _engine_logits(folder: Path, ids: list[int], threads: int, int8: bool) -> to
     )
     pages = -(-len(ids) // _PAGE_SIZE)
     backend.allocate_pool(
-        PoolShape(config.layers, pages, _PAGE_SIZE, config.kv_heads, config.head_dim)
+        CacheSpec(_PAGE_SIZE, config.layers, config.kv_heads, config.head_dim), pages
     )
     layout = StepLayout(
         tokens=np.array(ids, np.int32),

@@ -20,6 +20,7 @@ from benchmarks.report import cpu_name
 from benchmarks.saving import json_option, save
 from benchmarks.table import spread, table
 from benchmarks.throughput import in_turn
+from pagewarden_engine.protocol.cache import CacheSpec
 from pagewarden_engine.protocol.options import RequestSpec
 from pagewarden_engine.protocol.step import StepResult
 from pagewarden_engine.scheduling.config import SchedulerConfig
@@ -53,10 +54,11 @@ class SteadyLoad:
         self.scheduler = Scheduler(
             SchedulerConfig(
                 total_pages=size.pages,
-                page_size=_PAGE_SIZE,
+                cache=CacheSpec(_PAGE_SIZE),
                 step_tokens=_STEP_TOKENS,
                 max_running=size.streams,
                 max_queue=size.queue,
+                scoring_rows=0,
             )
         )
         self._live = size.streams + size.queue

@@ -9,13 +9,12 @@ import torch
 from benchmarks.errors import BenchmarkError
 from benchmarks.gpu.hardware import clock
 from benchmarks.gpu.workloads import MANY_STREAMS, SETTLING_STEPS, TIMED_STEPS, Figures, measure
-from pagewarden_engine.checkpoint.config import read_model_config
+from pagewarden_engine.checkpoint.folder import FolderCheckpoint
+from pagewarden_engine.host.engine import Policy, scheduler_for
 from pagewarden_engine.protocol.messages import WorkerConfig
 from pagewarden_engine.protocol.options import RequestSpec, SamplingOptions
 from pagewarden_engine.protocol.step import Plan
-from pagewarden_engine.scheduling.config import SchedulerConfig
 from pagewarden_engine.scheduling.request import Request
-from pagewarden_engine.scheduling.scheduler import Scheduler
 from pagewarden_engine.worker.assembly import assemble
 
 _GREEDY = SamplingOptions(temperature=0)
@@ -27,19 +26,11 @@ class EngineContender:
         self._device = config.device
         self._runner, ready = assemble(config, lambda done, total: None)
         self._steps_in_flight = ready.steps_in_flight
-        self._scheduler = Scheduler(
-            SchedulerConfig(
-                total_pages=ready.total_pages,
-                page_size=ready.page_size,
-                step_tokens=ready.step_tokens,
-                max_running=ready.max_running,
-                max_queue=0,
-            )
-        )
+        self._scheduler = scheduler_for(config, ready, Policy(max_queue=0))
         self._plans: deque[Plan] = deque()
         self.description = " ".join(
             [
-                f"back end {ready.attention} ({ready.kernels}), pages of {ready.page_size}, "
+                f"back end {ready.attention} ({ready.kernels}), pages of {ready.cache.page_size}, "
                 f"{ready.step_tokens} tokens a step, {ready.steps_in_flight} in flight.",
                 *ready.warnings,
             ]
@@ -92,22 +83,17 @@ class EngineContender:
 
 def measure_engine(attention: str, folder: Path, device: str, context: int, runs: int) -> Figures:
     torch.set_grad_enabled(False)
-    model = read_model_config(folder)
+    checkpoint = FolderCheckpoint(folder)
+    model = checkpoint.config
     config = WorkerConfig(
-        folder=folder,
-        model=model,
+        checkpoint=checkpoint,
         vocab_size=model.vocab_size,
         missing_ids=frozenset(),
         device=device,
         dtype="bfloat16",
         attention=attention,
-        threads=None,
-        page_size=None,
-        cache_pages=None,
-        cache_memory=None,
         max_context=model.context_window,
         max_running=MANY_STREAMS,
-        step_tokens=None,
     )
     contender = EngineContender(config)
     gc.freeze()  # as the worker does

@@ -12,7 +12,6 @@ from statistics import fmean
 from benchmarks.streams.vocabulary import WORD_IDS
 from pagewarden_engine.protocol.messages import Ready
 from pagewarden_engine.protocol.step import StepResult
-from pagewarden_engine.scheduling.pages import pages_for
 from pagewarden_engine.worker.__main__ import Channel
 
 PAGE_SIZE = 16
@@ -26,6 +25,7 @@ class Activity:
 
 def serve(step_seconds: float, log_path: Path, channel: Channel) -> None:
     config = channel.receive()
+    cache = config.cache(PAGE_SIZE, "float16")
     channel.send(
         Ready(
             device="cpu",
@@ -33,8 +33,8 @@ def serve(step_seconds: float, log_path: Path, channel: Channel) -> None:
             kernels="none",
             reproducible=False,
             threads=1,
-            page_size=PAGE_SIZE,
-            total_pages=config.max_running * pages_for(config.max_context, PAGE_SIZE),
+            cache=cache,
+            total_pages=config.max_running * cache.pages_for(config.max_context),
             max_running=config.max_running,
             step_tokens=2048,
             steps_in_flight=2,

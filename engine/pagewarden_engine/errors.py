@@ -8,6 +8,10 @@ class StartupError(Exception):
     """The model cannot be served as configured. The message is one line, for the operator."""
 
 
+class RestartsExhaustedError(Exception):
+    """Worker after worker was lost, and none got anything done."""
+
+
 class InvariantError(Exception):
     """The engine's books are wrong. Nothing catches this: serving on would break a promise."""
 

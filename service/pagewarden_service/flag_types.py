@@ -2,17 +2,23 @@
 
 import math
 import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import click
-
-from pagewarden_service.settings import Address
 
 _UNITS = {"": 1, "b": 1} | {
     f"{prefix}{suffix}": base**power
     for power, prefix in enumerate("kmgt", start=1)
     for suffix, base in (("b", 1000), ("ib", 1024), ("i", 1024), ("", 1000))
 }
+
+
+class Address(NamedTuple):
+    host: str  # an IPv6 address keeps its brackets
+    port: int
+
+    def __str__(self) -> str:
+        return f"{self.host}:{self.port}"
 
 
 def size(text: str) -> int:
@@ -30,7 +36,7 @@ def address(text: str) -> Address:
     return Address(match[1], int(match[2]))
 
 
-def device(text: str) -> str:
+def device_name(text: str) -> str:
     name = text.strip().lower()
     if not re.fullmatch(r"auto|cpu|cuda(:\d{1,3})?", name, re.ASCII):
         raise ValueError(f"{text!r} is not auto, cpu, cuda or a GPU such as cuda:1.")

@@ -18,12 +18,10 @@ import grpc
 import structlog
 
 from pagewarden.v1.inference_pb2 import CacheStatsResponse
-from pagewarden_engine.host.engine import Engine
-from pagewarden_engine.host.supervisor import RestartsExhaustedError, Supervisor
-from pagewarden_engine.protocol.messages import Ready
-from pagewarden_engine.scheduling.config import SchedulerConfig
-from pagewarden_engine.scheduling.scheduler import Scheduler
+from pagewarden_engine.api import Engine, Policy, Ready
+from pagewarden_engine.errors import RestartsExhaustedError
 from pagewarden_service import errors
+from pagewarden_service.flag_types import Address
 from pagewarden_service.intake.preparation import Preparer
 from pagewarden_service.intake.served_model import ServedModel, open_model
 from pagewarden_service.rpc import transport
@@ -32,7 +30,7 @@ from pagewarden_service.rpc.guard import Guard
 from pagewarden_service.rpc.health import Health
 from pagewarden_service.rpc.reports import cache_stats
 from pagewarden_service.rpc.servicer import InferenceServicer
-from pagewarden_service.settings import Address, Settings
+from pagewarden_service.settings import Settings
 from pagewarden_service.streaming.call import Runtime
 from pagewarden_service.telemetry import logs
 from pagewarden_service.telemetry.endpoints import Endpoints
@@ -120,24 +118,15 @@ class Server:
 
     async def _load_and_serve(self, address: Address) -> None:
         settings = self._settings
-        model = await _in_daemon_thread(lambda: open_model(settings))
-        supervisor = Supervisor(model.worker_config(settings), settings.step_timeout)
-        await supervisor.start(logs.progress_logger("loading"))
-        ready = supervisor.worker.ready
-        pool = SchedulerConfig(
-            total_pages=ready.total_pages,
-            page_size=ready.page_size,
-            step_tokens=ready.step_tokens,
-            max_running=ready.max_running,
-            max_queue=settings.max_queue,
-            overcommit=settings.overcommit,
-            speculate=settings.speculate,
+        downloading, loading = map(logs.progress_logger, ("downloading", "loading"))
+        model = await _in_daemon_thread(lambda: open_model(settings, downloading))
+        engine = await Engine.start(
+            model.worker_config(settings), settings.fill(Policy), loading, self._update_health
         )
-        engine = Engine(Scheduler(pool), supervisor, settings.step_timeout, self._update_health)
-        self._servicer.runtime = Runtime(model, Preparer(model, settings, pool), engine)
+        self._servicer.runtime = Runtime(model, Preparer(model, settings, engine.ready), engine)
         gc.freeze()  # spares later collections the walk over all that start-up made
         self._update_health()
-        _announce(model, ready, address, supervisor.worker.pid)
+        _announce(model, engine.ready, address, engine.worker_pid)
         if not (settings.tls_cert or settings.api_keys_file):
             _suggest_command(address)
         await engine.run()
@@ -184,7 +173,7 @@ class Server:
 def _announce(model: ServedModel, ready: Ready, address: Address, worker_pid: int) -> None:
     for warning in ready.warnings:
         log.warning("degraded", detail=warning)
-    if (pool_tokens := ready.total_pages * ready.page_size) < model.context_window:
+    if (pool_tokens := ready.total_pages * ready.cache.page_size) < model.context_window:
         log.warning("small_pool", pool_tokens=pool_tokens, context_window=model.context_window)
     log.info(
         "ready",
@@ -195,7 +184,7 @@ def _announce(model: ServedModel, ready: Ready, address: Address, worker_pid: in
         kernels=ready.kernels,
         threads=ready.threads,
         total_pages=ready.total_pages,
-        page_size=ready.page_size,
+        page_size=ready.cache.page_size,
         worker_pid=worker_pid,
     )
 

@@ -5,8 +5,9 @@ import torch
 
 from pagewarden_engine.backends.cuda.backend import CudaBackend
 from pagewarden_engine.backends.reference import ReferenceBackend
-from pagewarden_engine.model.backend import AttentionSpec, PoolShape, StepLayout
+from pagewarden_engine.model.backend import AttentionSpec, StepLayout
 from pagewarden_engine.model.rope import rotary_table
+from pagewarden_engine.protocol.cache import CacheSpec
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
@@ -35,11 +36,11 @@ def check_attention(
     layout = shuffled_layout(spans, page_size)
     rotary = rotary_table(head_dim, 10_000.0, None, max(map(sum, spans)))
     spec = AttentionSpec(1, heads, kv_heads, head_dim, head_dim**-0.5, rotary, window)
-    shape = PoolShape(2, int(layout.page_tables.max()) + 1, page_size, kv_heads, head_dim)
+    cache, pages = CacheSpec(page_size, 2, kv_heads, head_dim), int(layout.page_tables.max()) + 1
     backend, reference = CudaBackend(device, dtype, attention), ReferenceBackend("cpu", dtype)
     attend, attend_exactly = backend.attention(spec), reference.attention(spec)
-    backend.allocate_pool(shape)
-    reference.allocate_pool(shape)
+    backend.allocate_pool(cache, pages)
+    reference.allocate_pool(cache, pages)
 
     random = torch.Generator().manual_seed(0)
     exact_batch = reference.prepare(layout)

@@ -14,8 +14,9 @@ from triton.backends.compiler import GPUTarget
 
 from pagewarden_engine.backends.cuda.backend import CudaBackend
 from pagewarden_engine.backends.cuda.kernels.rows import add_norm, silu_gate
-from pagewarden_engine.model.backend import AttentionSpec, PoolShape
+from pagewarden_engine.model.backend import AttentionSpec
 from pagewarden_engine.model.rope import rotary_table
+from pagewarden_engine.protocol.cache import CacheSpec
 from tests.gpu.attention_cases import shuffled_layout
 
 # Hidden size, intermediate size, heads, KV heads, head size, window.
@@ -35,7 +36,7 @@ def launch_everything(hidden, intermediate, heads, kv_heads, head_dim, window):
     backend = CudaBackend(torch.device("cpu"), torch.bfloat16, "triton")
     rotary = rotary_table(head_dim, 1e4, None, 16)
     attend = backend.attention(AttentionSpec(0, heads, kv_heads, head_dim, 0.1, rotary, window))
-    backend.allocate_pool(PoolShape(1, 1, 16, kv_heads, head_dim))
+    backend.allocate_pool(CacheSpec(16, 1, kv_heads, head_dim), 1)
     for spans in STEPS:
         batch = backend.prepare(shuffled_layout(spans, 16))
         tokens = len(batch.tokens)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from pagewarden_engine.checkpoint.config import read_model_config
+from pagewarden_engine.checkpoint.folder import FolderCheckpoint
 from pagewarden_engine.protocol.messages import WorkerConfig
 from pagewarden_engine.scheduling.config import SchedulerConfig
 from pagewarden_engine.scheduling.scheduler import Scheduler
@@ -27,11 +27,10 @@ def require_attention(attention):
 
 
 def worker_config(folder, **flags):
-    model = read_model_config(folder)
+    checkpoint = FolderCheckpoint(folder)
     config = WorkerConfig(
-        folder=folder,
-        model=model,
-        vocab_size=model.vocab_size,
+        checkpoint=checkpoint,
+        vocab_size=checkpoint.config.vocab_size,
         missing_ids=frozenset(),
         device="auto",
         dtype="float16",  # the interpreter's bfloat16 is wrong
@@ -56,7 +55,7 @@ def assemble_on(gpu, config, on_progress=lambda done, total: None):
 def scheduler_for(ready):
     return Scheduler(
         SchedulerConfig(
-            ready.total_pages, ready.page_size, ready.step_tokens, ready.max_running, 1024
+            ready.total_pages, ready.cache, ready.step_tokens, ready.max_running, 1024, 32
         )
     )
 

@@ -28,7 +28,7 @@ def test_the_scheduler_gets_the_reference_tokens(
 ):
     require_attention(attention)
     runner, ready = assemble_on(any_gpu, worker_config(tiny_model, attention=attention))
-    assert (ready.attention, ready.page_size, ready.warnings) == (attention, page_size, ())
+    assert (ready.attention, ready.cache.page_size, ready.warnings) == (attention, page_size, ())
     assert (ready.device, ready.steps_in_flight) == (str(any_gpu.device), 2)
     assert not ready.reproducible
 

@@ -11,8 +11,9 @@ from pagewarden_engine.backends.cuda.backend import CudaBackend
 from pagewarden_engine.backends.cuda.self_check import find_mismatch
 from pagewarden_engine.backends.reference import ReferenceBackend
 from pagewarden_engine.checkpoint.config import read_model_config
-from pagewarden_engine.model.backend import PoolShape, StepLayout
+from pagewarden_engine.model.backend import StepLayout
 from pagewarden_engine.model.decoder import load_decoder
+from pagewarden_engine.protocol.cache import CacheSpec
 from pagewarden_engine.protocol.options import RequestSpec, SamplingOptions
 from tests.gpu.engine_harness import (
     assemble_on,
@@ -33,7 +34,7 @@ def prefill_and_decode(folder, backend):
     decoder = load_decoder(
         folder, config, backend, dtype="float16", max_context=8, on_progress=lambda *_: None
     )
-    backend.allocate_pool(PoolShape(config.layers, 1, 256, config.kv_heads, config.head_dim))
+    backend.allocate_pool(CacheSpec(256, config.layers, config.kv_heads, config.head_dim), 1)
     logits = []
     for start, length in ((0, 5), (5, 1)):
         fields = (TOKENS[start : start + length], [start], [length], [[0]], range(length))

@@ -9,6 +9,7 @@ import torch
 from pagewarden_engine.backends.cuda.batch import make_batch
 from pagewarden_engine.backends.cuda.graphs import DecodeGraphs, GraphShape, bucket_sizes
 from pagewarden_engine.model.backend import StepLayout
+from pagewarden_engine.protocol.cache import CacheSpec
 from tests.gpu.stand_in_gpu import StandInGpu
 
 CPU = torch.device("cpu")
@@ -40,7 +41,9 @@ def graphs(seen):
         seen.append(batch)
         return torch.stack([batch.tokens, batch.positions], dim=1).float()
 
-    shape = GraphShape(bucket_sizes(20), PAGE_SIZE, CONTEXT, vocab_size=2, spare_page=SPARE)
+    shape = GraphShape(
+        bucket_sizes(20), CacheSpec(PAGE_SIZE), CONTEXT, vocab_size=2, spare_page=SPARE
+    )
     return DecodeGraphs(StandInGpu(), forward, shape)
 
 

@@ -8,7 +8,8 @@ import torch
 
 from pagewarden_engine.backends.cuda.backend import CudaBackend, unsupported_reason
 from pagewarden_engine.backends.reference import ReferenceBackend
-from pagewarden_engine.model.backend import AttentionSpec, PoolShape, Rotary
+from pagewarden_engine.model.backend import AttentionSpec, Rotary
+from pagewarden_engine.protocol.cache import CacheSpec
 from tests.gpu.attention_cases import assert_close, shuffled_layout
 
 
@@ -61,7 +62,7 @@ def test_linear_with_a_bias(backend, device, dtype, randn):
 def test_vocabulary(backend, randn, tied, wanted):
     embedding, head = randn(50, 32, scale=0.2), randn(50, 32, scale=0.2)
     embed, logits = backend.vocabulary(embedding, None if tied else head)
-    backend.allocate_pool(PoolShape(1, 2, 16, 1, 16))
+    backend.allocate_pool(CacheSpec(16, 1, 1, 16), 2)
     tokens, logit_rows = np.array([49, 0, 7], np.int32), np.array(wanted, np.int32)
     layout = replace(shuffled_layout([(0, 3)], 16), tokens=tokens, logit_rows=logit_rows)
     batch = backend.prepare(layout)
@@ -73,7 +74,7 @@ def test_a_window_of_one_returns_each_tokens_own_value(randn):
     reference = ReferenceBackend(pool_dtype=torch.float32)
     still = Rotary(torch.ones(5, 4), torch.zeros(5, 4))
     attend = reference.attention(AttentionSpec(0, 1, 1, 8, 1.0, still, window=1))
-    reference.allocate_pool(PoolShape(1, 2, 16, 1, 8))
+    reference.allocate_pool(CacheSpec(16, 1, 1, 8), 2)
     qkv = randn(5, 24)
     assert torch.equal(attend(qkv, reference.prepare(shuffled_layout([(0, 5)], 16))), qkv[:, 16:])
 

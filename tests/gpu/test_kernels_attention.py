@@ -9,8 +9,9 @@ import torch
 from pagewarden_engine.backends.cuda.backend import CudaBackend
 from pagewarden_engine.backends.cuda.kernels import decode
 from pagewarden_engine.backends.reference import ReferenceBackend
-from pagewarden_engine.model.backend import AttentionSpec, PoolShape
+from pagewarden_engine.model.backend import AttentionSpec
 from pagewarden_engine.model.rope import rotary_table
+from pagewarden_engine.protocol.cache import CacheSpec
 from tests.gpu.attention_cases import assert_close, check_attention, shuffled_layout
 from tests.gpu.engine_harness import require_attention
 
@@ -75,7 +76,7 @@ def test_a_broken_value_reaches_later_tokens_only(device, attention, value):
         backend, dtype = CudaBackend(device, torch.float16, attention), torch.float16
     attend = backend.attention(AttentionSpec(0, 1, 1, 16, 0.25, rotary_table(16, 1e4, None, 64)))
     layout = shuffled_layout([(0, 40)], 256)
-    backend.allocate_pool(PoolShape(1, layout.page_tables.max() + 1, 256, 1, 16))
+    backend.allocate_pool(CacheSpec(256, 1, 1, 16), layout.page_tables.max() + 1)
     qkv = torch.randn(40, 48, generator=torch.Generator().manual_seed(0))
     qkv[21, -1] = value
     output = attend(qkv.to(device, dtype), backend.prepare(layout))
@@ -98,7 +99,7 @@ def test_pages_past_two_to_the_31_elements(gpu):
         pytest.skip("needs 10 GiB of free GPU memory")
     backend = CudaBackend(gpu, torch.bfloat16, "triton")
     attend = backend.attention(AttentionSpec(0, 32, 8, 128, 0.1, rotary_table(128, 1e4, None, 64)))
-    backend.allocate_pool(PoolShape(1, pages, 16, 8, 128))
+    backend.allocate_pool(CacheSpec(16, 1, 8, 128), pages)
     low = shuffled_layout([(0, 1), (0, 40)], 16)
     high = replace(low, page_tables=pages - 1 - low.page_tables)
     qkv = torch.randn(41, 48 * 128, device=gpu, dtype=torch.bfloat16)
@@ -106,4 +107,4 @@ def test_pages_past_two_to_the_31_elements(gpu):
     expected = attend(qkv.clone(), backend.prepare(low)).float().cpu()
     assert_close(attend(qkv, backend.prepare(high)), expected)
     assert backend._pool[0][0][-8:].any()
-    backend.allocate_pool(PoolShape(1, 1, 16, 8, 128))  # hands the memory back
+    backend.allocate_pool(CacheSpec(16, 1, 8, 128), 1)  # hands the memory back

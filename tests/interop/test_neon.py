@@ -10,7 +10,8 @@ from torch.nn import functional
 
 from pagewarden_engine.backends.cpu.quantization import quantize
 from pagewarden_engine.backends.reference import ReferenceBackend
-from pagewarden_engine.model.backend import AttentionSpec, PoolShape, Rotary, StepLayout
+from pagewarden_engine.model.backend import AttentionSpec, Rotary, StepLayout
+from pagewarden_engine.protocol.cache import CacheSpec
 from tests.engine.backends.test_cpu_int8 import dequantized
 from tests.engine.backends.test_cpu_matmul import matrix, noise
 from tests.support.programs import require
@@ -102,7 +103,7 @@ def test_attention(run, heads, kv_heads, head_dim, page_size, window):
     angles, qkv = noise(tokens, head_dim // 2), noise(tokens, (heads + 2 * kv_heads) * head_dim)
     rotary = Rotary(angles.cos(), angles.sin())
     reference = ReferenceBackend()
-    reference.allocate_pool(PoolShape(1, len(pages), page_size, kv_heads, head_dim))
+    reference.allocate_pool(CacheSpec(page_size, 1, kv_heads, head_dim), len(pages))
     layout = StepLayout(*map(np.int32, ([0] * tokens, [0], [tokens], [pages], [])))
     attend = reference.attention(AttentionSpec(0, heads, kv_heads, head_dim, 0.25, rotary, window))
 

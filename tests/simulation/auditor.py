@@ -36,7 +36,7 @@ class Auditor:
 
     def check_step(self, tables, requests):
         """Called as a step runs, which is later than it was planned."""
-        size = self._scheduler.config.page_size
+        size = self._scheduler.config.cache.page_size
         holders = {}
         for request in requests:
             for page in request.lease.pages if request.lease else ():

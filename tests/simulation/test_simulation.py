@@ -55,8 +55,8 @@ def a_digest_ignores_earlier_pages(original, sequence, index):
     return sequence._root + sequence.tokens[start : start + sequence.page_size].tobytes()
 
 
-def a_digest_ignores_the_scope(original, sequence, tokens, cache_scope, page_size):
-    original(sequence, tokens, b"", page_size)
+def a_digest_ignores_the_scope(original, sequence, tokens, cache_scope, cache):
+    original(sequence, tokens, b"", cache)
 
 
 PLANTED_BUGS = [

@@ -5,6 +5,7 @@ import random
 from collections import Counter, deque
 
 from pagewarden_engine.errors import CacheBusyError, ExceedsCapacityError, RequestFaultError
+from pagewarden_engine.protocol.cache import CacheSpec
 from pagewarden_engine.protocol.options import RequestSpec, SamplingOptions
 from pagewarden_engine.protocol.step import NO_SPAN
 from pagewarden_engine.scheduling.config import SchedulerConfig
@@ -38,7 +39,7 @@ class World:
         rng = self.rng = random.Random(seed)
         self.config = SchedulerConfig(
             total_pages=rng.randint(4, 48),
-            page_size=rng.choice([1, 2, 4, 5, 8]),
+            cache=CacheSpec(rng.choice([1, 2, 4, 5, 8])),
             step_tokens=rng.choice([1, 3, 8, 64]),
             max_running=rng.choice([6, 8, 32]),
             scoring_rows=rng.choice([0, 3]),
@@ -49,11 +50,11 @@ class World:
         self.depth = rng.choice([1, 2])
         self.arrival_rate = rng.choice([0.1, 0.4, 0.9])
         self.fault_rate = rng.choice([0, 0.01, 0.03])
-        self.prefixes = [self.tokens(5 * self.config.page_size) for _ in range(2)]
+        self.prefixes = [self.tokens(5 * self.config.cache.page_size) for _ in range(2)]
 
         self.scheduler = Scheduler(self.config)
         self.auditor = Auditor(self.scheduler)
-        self.worker = StandInWorker(self.config.page_size)
+        self.worker = StandInWorker(self.config.cache.page_size)
         self.plans = deque()
         self.live = {}
         self.deadlines = {}
@@ -91,7 +92,9 @@ class World:
     def prompt(self):
         """Mostly one under, at or one over a page's end, and mostly on a shared prefix."""
         rng = self.rng
-        length = max(rng.randint(0, 4) * self.config.page_size + rng.choice([-1, 0, 0, 1, 2]), 1)
+        length = max(
+            rng.randint(0, 4) * self.config.cache.page_size + rng.choice([-1, 0, 0, 1, 2]), 1
+        )
         shared = rng.choice([length, length, rng.randint(0, length)])
         return (rng.choice(self.prefixes)[:shared] + self.tokens(length))[:length]
 
@@ -168,7 +171,7 @@ class World:
         self.counts["crashes"] += 1
         if self.plans and len(involved := self.scheduler.in_flight[0].requests) == 1:
             self.suspects.add(involved[0].key)
-        self.worker = StandInWorker(self.config.page_size)
+        self.worker = StandInWorker(self.config.cache.page_size)
         self.recover(pool_lost=True)
 
     def recover(self, pool_lost):

@@ -4,6 +4,9 @@ import json
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
+from pagewarden_engine.checkpoint.tokenizer_files import read_tokenizer_files
+from pagewarden_service.text.codec import TextCodec
+
 TEMPLATES = {
     "chatml": (
         "{% for m in messages %}"
@@ -182,3 +185,7 @@ def write_sentencepiece_tokenizer(folder):
         tokenizer_class="LlamaTokenizer",
         chat_template=TEMPLATES["llama2"],
     )
+
+
+def load_codec(folder):
+    return TextCodec(read_tokenizer_files(folder))

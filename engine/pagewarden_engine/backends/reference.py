@@ -10,7 +10,8 @@ from torch.nn import functional
 
 from pagewarden_engine.backends.mixture import mix
 from pagewarden_engine.checkpoint.design import Activation, Experts
-from pagewarden_engine.model.backend import AttentionSpec, PoolShape, StepLayout
+from pagewarden_engine.model.backend import AttentionSpec, StepLayout
+from pagewarden_engine.protocol.cache import CacheSpec
 
 _QUERY_TILE = 128  # queries attended at once, which bounds the scores' memory
 _WEIGHT_TILE = 4096  # a matrix's rows widened to float32 at once
@@ -124,10 +125,10 @@ class ReferenceBackend:
 
         return apply
 
-    def allocate_pool(self, shape: PoolShape) -> None:
-        self._page_size = shape.page_size
+    def allocate_pool(self, cache: CacheSpec, pages: int) -> None:
+        self._page_size = cache.page_size
         self._pool = torch.empty(
-            (shape.layers, 2, shape.pages * shape.page_size, shape.kv_heads, shape.head_dim),
+            (cache.layers, 2, pages * cache.page_size, cache.kv_heads, cache.head_dim),
             dtype=self._pool_dtype,
             device=self._device,
         )

@@ -1,17 +1,18 @@
-"""Turns --model into a folder."""
+"""Turns --model into a checkpoint."""
 
 import os.path
 from collections.abc import Callable
 from pathlib import Path
 
-from pagewarden_engine.checkpoint.config import read_model_config
-from pagewarden_engine.checkpoint.hub import download, is_hub_name
-from pagewarden_engine.checkpoint.shards import local_shards
+from pagewarden_engine.checkpoint.folder import FolderCheckpoint
+from pagewarden_engine.checkpoint.interface import Checkpoint
 from pagewarden_engine.errors import StartupError
 
 
-def locate(model: str, revision: str | None, on_progress: Callable[[int, int], None]) -> Path:
-    """Returns the folder of a supported checkpoint whose weight files are all there.
+def open_checkpoint(
+    model: str, revision: str | None, on_progress: Callable[[int, int], None]
+) -> Checkpoint:
+    """Returns a supported checkpoint whose weight files are all there.
 
     The model is a folder or a hub name. A download reports (bytes done, bytes in all), perhaps
     from another thread.
@@ -21,17 +22,17 @@ def locate(model: str, revision: str | None, on_progress: Callable[[int, int], N
     if os.path.isdir(path):  # noqa: PTH112
         if revision is not None:
             raise StartupError(f"--revision is for hub models, and {model} is a folder. Drop it.")
-        folder = Path(path)
-        read_model_config(folder)
-        local_shards(folder)
-        return folder
+        return FolderCheckpoint(Path(path))
     if os.path.exists(path):  # noqa: PTH110
         raise StartupError(
             f"--model {model!r} is a file. Give the folder that holds config.json and the "
             "safetensors weights."
         )
+    # Imported late, because the hub's library is slow to load and large.
+    from pagewarden_engine.checkpoint.hub import download, is_hub_name
+
     if not is_hub_name(model):
         raise StartupError(
             f"--model {model!r} is not a folder that exists, nor a hub name such as owner/model."
         )
-    return download(model, revision, on_progress)
+    return FolderCheckpoint(download(model, revision, on_progress), model)

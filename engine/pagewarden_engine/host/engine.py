@@ -1,19 +1,24 @@
 """The loop that joins the scheduler to the worker. It runs on the server's event loop."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from itertools import islice
+from typing import Self
 
 import structlog
 
 from pagewarden_engine.errors import CacheBusyError, EngineUnavailableError, RequestError
 from pagewarden_engine.host.handle import WorkerLostError
 from pagewarden_engine.host.supervisor import Supervisor
+from pagewarden_engine.protocol.messages import Ready, WorkerConfig
 from pagewarden_engine.protocol.options import RequestSpec
 from pagewarden_engine.protocol.step import StepFailure
 from pagewarden_engine.scheduling.admission import Quote
+from pagewarden_engine.scheduling.config import SchedulerConfig
 from pagewarden_engine.scheduling.request import Choice, Request, State
 from pagewarden_engine.scheduling.scheduler import Scheduler
 
@@ -28,6 +33,52 @@ _MAX_LOGGED_NAMES = 16
 _PROBE = RequestSpec(prompts=([0],), budget=1, name="(probe)")
 
 
+@dataclass(frozen=True, slots=True)
+class Policy:
+    """Fields mean what the flags of the same names do."""
+
+    max_queue: int
+    overcommit: float = 1.0
+    speculate: int = 0
+    step_timeout: float = math.inf
+
+
+@dataclass(frozen=True, slots=True)
+class Stats:
+    """The ledger and the queue now, and counts since the start."""
+
+    page_size: int
+    total_pages: int
+    free_pages: int
+    cached_pages: int
+    used_pages: int
+    reserved_pages: int
+    running_requests: int
+    queued_requests: int
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    paused_requests: int
+    evicted_pages: int
+    worker_restarts: int
+
+
+def scheduler_for(config: WorkerConfig, ready: Ready, policy: Policy) -> Scheduler:
+    return Scheduler(
+        SchedulerConfig(
+            total_pages=ready.total_pages,
+            cache=ready.cache,
+            step_tokens=ready.step_tokens,
+            max_running=ready.max_running,
+            max_queue=policy.max_queue,
+            scoring_rows=config.scoring_rows,
+            context_window=config.max_context,
+            overcommit=policy.overcommit,
+            speculate=policy.speculate,
+        )
+    )
+
+
 class Engine:
     def __init__(
         self,
@@ -36,8 +87,8 @@ class Engine:
         step_timeout: float,
         on_availability: Callable[[], None],
     ) -> None:
-        self.scheduler = scheduler
-        self.supervisor = supervisor
+        self._scheduler = scheduler
+        self._supervisor = supervisor
         self.available = True  # False while there is no worker
         self._step_timeout = step_timeout
         self._on_availability = on_availability
@@ -48,6 +99,48 @@ class Engine:
         self._work = asyncio.Event()
         self._fault: asyncio.Future[None] = self._loop.create_future()
 
+    @classmethod
+    async def start(
+        cls,
+        config: WorkerConfig,
+        policy: Policy,
+        on_progress: Callable[[int, int], None],
+        on_availability: Callable[[], None],
+    ) -> Self:
+        """Returns once the first worker has loaded the model. Raises StartupError."""
+        supervisor = Supervisor(config, policy.step_timeout)
+        await supervisor.start(on_progress)
+        scheduler = scheduler_for(config, supervisor.worker.ready, policy)
+        return cls(scheduler, supervisor, policy.step_timeout, on_availability)
+
+    @property
+    def ready(self) -> Ready:
+        """What the worker settled on. A worker that replaces it has the same pool."""
+        return self._supervisor.worker.ready
+
+    @property
+    def worker_pid(self) -> int:
+        return self._supervisor.worker.pid
+
+    def stats(self) -> Stats:
+        scheduler, ledger, totals = self._scheduler, self._scheduler.ledger, self._scheduler.totals
+        return Stats(
+            page_size=self.ready.cache.page_size,
+            total_pages=ledger.total,
+            free_pages=ledger.free,
+            cached_pages=ledger.cached,
+            used_pages=ledger.used,
+            reserved_pages=ledger.reserved,
+            running_requests=len(scheduler.running),
+            queued_requests=len(scheduler.waiting),
+            prompt_tokens=totals.prompt_tokens,
+            cached_tokens=totals.cached_tokens,
+            completion_tokens=totals.completion_tokens,
+            paused_requests=totals.pauses,
+            evicted_pages=ledger.evicted,
+            worker_restarts=self._supervisor.restarts,
+        )
+
     def submit(self, spec: RequestSpec, deadline: float, on_change: Callable[[], None]) -> Request:
         """Admits or queues a request, or raises a RequestError.
 
@@ -57,7 +150,7 @@ class Engine:
         if not self.available:
             raise EngineUnavailableError
         with self._changing() as now:
-            request = self.scheduler.submit(spec, now, deadline)
+            request = self._scheduler.submit(spec, now, deadline)
             self._watchers[request.key] = on_change
             if request.state is State.QUEUED:
                 timer = self._loop.call_later(spec.max_queue_time, self._time_out, request)
@@ -67,20 +160,20 @@ class Engine:
     def quote(self, spec: RequestSpec) -> Quote:
         if not self.available:
             raise EngineUnavailableError
-        return self.scheduler.quote(spec, time.monotonic())
+        return self._scheduler.quote(spec, time.monotonic())
 
     def stop_choice(self, request: Request, choice: Choice) -> None:
         with self._changing() as now:
-            self.scheduler.stop_choice(request, choice, now)
+            self._scheduler.stop_choice(request, choice, now)
 
     def cancel(self, request: Request) -> None:
         with self._changing() as now:
-            self.scheduler.cancel(request, now)
+            self._scheduler.cancel(request, now)
 
     def refuse_queued(self, error: RequestError) -> None:
         with self._changing() as now:
-            queued = [each for each in self.scheduler.waiting if each.state is State.QUEUED]
-            self.scheduler.fail(queued, error, now)
+            queued = [each for each in self._scheduler.waiting if each.state is State.QUEUED]
+            self._scheduler.fail(queued, error, now)
 
     async def run(self) -> None:
         """Serves until cancelled. If it raises, the caller must end every stream and exit."""
@@ -92,24 +185,24 @@ class Engine:
             self.available = False
             serving.cancel()
             await asyncio.wait([serving])
-            await self.supervisor.worker.stop()
+            await self._supervisor.worker.stop()
 
     async def _serve(self) -> None:
         while True:
             try:
                 await self._drive_worker()
             except WorkerLostError as lost:
-                running, names = len(self.scheduler.running), self._names_in_flight()
+                running, names = len(self._scheduler.running), self._names_in_flight()
                 log.error("worker_lost", cause=str(lost), running=running, request_ids=names)
-                was_idle = not self.scheduler.running
+                was_idle = not self._scheduler.running
                 self._set_available(False)
-                await self.supervisor.worker.stop()  # from here, nothing can write the pages
+                await self._supervisor.worker.stop()  # from here, nothing can write the pages
                 self._recover(str(lost), pool_lost=True)
-                await self.supervisor.restart(was_idle=was_idle)
+                await self._supervisor.restart(was_idle=was_idle)
                 self._set_available(True)
 
     async def _drive_worker(self) -> None:
-        worker, scheduler = self.supervisor.worker, self.scheduler
+        worker, scheduler = self._supervisor.worker, self._scheduler
         worker.exited.add_done_callback(lambda _: self._work.set())
         while True:
             # The next plan leaves before any stream hears of the last result.
@@ -136,15 +229,15 @@ class Engine:
             else:
                 scheduler.apply(reply, time.monotonic())
                 if reply.tokens:
-                    self.supervisor.note_progress()
+                    self._supervisor.note_progress()
 
     def _recover(self, detail: str, *, pool_lost: bool) -> Request | None:
         """Returns the request at fault, if any. A probe then shows whether the worker is sound."""
         with self._changing() as now:
-            culprit = self.scheduler.recover(detail, pool_lost=pool_lost, now=now)
+            culprit = self._scheduler.recover(detail, pool_lost=pool_lost, now=now)
             if culprit:
                 with suppress(CacheBusyError):  # other requests are running, and will show it
-                    self._watchers[self.scheduler.submit(_PROBE, now).key] = lambda: None
+                    self._watchers[self._scheduler.submit(_PROBE, now).key] = lambda: None
             return culprit
 
     def _set_available(self, available: bool) -> None:
@@ -153,7 +246,7 @@ class Engine:
 
     def _time_out(self, request: Request) -> None:
         with self._changing() as now:
-            self.scheduler.time_out(request, now)
+            self._scheduler.time_out(request, now)
 
     @contextmanager
     def _changing(self) -> Iterator[float]:
@@ -171,14 +264,14 @@ class Engine:
         self._announce_changes()
 
     def _announce_changes(self) -> None:
-        urgent, self.scheduler.urgent = self.scheduler.urgent, []
+        urgent, self._scheduler.urgent = self._scheduler.urgent, []
         for key in urgent:
             self._wake(key)
         if not self._is_pacing:
             self._wake_batch()
 
     def _wake_batch(self) -> None:
-        batch = list(islice(self.scheduler.changed, WAKE_BATCH))
+        batch = list(islice(self._scheduler.changed, WAKE_BATCH))
         self._is_pacing = len(batch) == WAKE_BATCH
         if self._is_pacing:
             self._loop.call_later(WAKE_INTERVAL, self._wake_batch)
@@ -186,14 +279,13 @@ class Engine:
             self._wake(key)
 
     def _wake(self, key: int) -> None:
-        if request := self.scheduler.changed.pop(key, None):
+        if request := self._scheduler.changed.pop(key, None):
             if timer := self._queue_timers.pop(key, None):
                 timer.cancel()
-            settled = request.state is State.SETTLED
-            on_change = self._watchers.pop(key) if settled else self._watchers[key]
+            on_change = self._watchers.pop(key) if request.is_settled else self._watchers[key]
             on_change()
 
     def _names_in_flight(self) -> list[str]:
         """The requests in the oldest step, for the log."""
-        steps = self.scheduler.in_flight
+        steps = self._scheduler.in_flight
         return [each.spec.name for each in steps[0].requests[:_MAX_LOGGED_NAMES]] if steps else []

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import structlog
 
-from pagewarden_engine.errors import StartupError
+from pagewarden_engine.errors import RestartsExhaustedError, StartupError
 from pagewarden_engine.host.handle import WorkerHandle
 from pagewarden_engine.protocol.messages import WorkerConfig
 
@@ -16,10 +16,6 @@ log = structlog.get_logger()
 MAX_FRUITLESS_RESTARTS = 5
 FIRST_BACKOFF = 0.25  # seconds; it doubles, and the first restart does not wait
 STABLE_AFTER = 60.0  # seconds of life that show an idle worker was sound
-
-
-class RestartsExhaustedError(Exception):
-    """Worker after worker was lost, and none got anything done."""
 
 
 class Supervisor:
@@ -51,7 +47,7 @@ class Supervisor:
             device=ready.device,
             attention=ready.attention,
             threads=ready.threads,
-            page_size=ready.page_size,
+            page_size=ready.cache.page_size,
             cache_pages=ready.total_pages,
             cache_memory=None,
         )

@@ -9,18 +9,10 @@ import torch
 from numpy.typing import NDArray
 
 from pagewarden_engine.checkpoint.design import Activation, Experts
+from pagewarden_engine.protocol.cache import CacheSpec
 
 Rows = TypeVar("Rows")  # activations, [tokens, width], in a type of the back end's choice
 Batch = TypeVar("Batch")  # a StepLayout, in the form that the back end's kernels read
-
-
-@dataclass(frozen=True, slots=True)
-class PoolShape:
-    layers: int
-    pages: int
-    page_size: int
-    kv_heads: int
-    head_dim: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,7 +95,7 @@ class Backend(Protocol[Rows, Batch]):
         A row of qkv is the query, key and value heads in turn. It may be overwritten.
         """
 
-    def allocate_pool(self, shape: PoolShape) -> None:
+    def allocate_pool(self, cache: CacheSpec, pages: int) -> None:
         """Allocates the KV pool, after the operations are built and before the first step."""
 
     def prepare(self, layout: StepLayout) -> Batch:

@@ -3,10 +3,11 @@
 import pickle
 import struct
 from dataclasses import dataclass
-from pathlib import Path
 
 from pagewarden_engine.checkpoint.config import ModelConfig
+from pagewarden_engine.checkpoint.interface import Checkpoint
 from pagewarden_engine.grammar import Vocabulary
+from pagewarden_engine.protocol.cache import CacheSpec
 
 # Pickle is safe here: the socket is an unnamed pair, and both ends are this program.
 HEADER = struct.Struct("=Q")  # the length of the pickle that follows
@@ -21,22 +22,31 @@ def frame(message: object) -> bytes:
 class WorkerConfig:
     """The first message to a worker. Fields mean what the flags of the same names do."""
 
-    folder: Path
-    model: ModelConfig
+    checkpoint: Checkpoint
     vocab_size: int  # ids from here up are never drawn
     missing_ids: frozenset[int]  # nor are these
-    device: str
-    dtype: str
-    attention: str
-    threads: int | None
-    page_size: int | None
-    cache_pages: int | None
-    cache_memory: int | None
     max_context: int
-    max_running: int | None
-    step_tokens: int | None
-    quantize: str = "none"
     vocabulary: Vocabulary | None = None  # without it, there are no grammars
+    device: str = "auto"
+    dtype: str = "auto"
+    quantize: str = "none"
+    attention: str = "auto"
+    threads: int | None = None
+    page_size: int | None = None
+    cache_pages: int | None = None
+    cache_memory: int | None = None
+    max_running: int | None = None
+    step_tokens: int | None = None
+    scoring_rows: int = 32  # as in SchedulerConfig
+
+    @property
+    def model(self) -> ModelConfig:
+        return self.checkpoint.config
+
+    def cache(self, page_size: int, dtype: str) -> CacheSpec:
+        return CacheSpec(
+            page_size, self.model.layers, self.model.kv_heads, self.model.head_dim, dtype
+        )
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +64,7 @@ class Ready:
     kernels: str  # for the operator, such as the instruction set
     reproducible: bool
     threads: int
-    page_size: int
+    cache: CacheSpec
     total_pages: int
     max_running: int
     step_tokens: int

@@ -40,6 +40,7 @@ class RequestSpec:
     prompts: tuple[Sequence[int], ...]  # the prompt, then the negative prompt if there is one
     budget: int  # the most tokens that one choice may generate
     choices: int = 1
+    uncut_lengths: tuple[int, ...] = ()  # of the prompts, before any truncation
     sampling: SamplingOptions = SamplingOptions()
     cache_scope: bytes = b""  # requests share pages only within one scope
     max_queue_time: float = 0.0  # seconds

@@ -15,7 +15,6 @@ from pagewarden_engine.scheduling.forecast import (
     steps_until_room,
 )
 from pagewarden_engine.scheduling.ledger import Ledger
-from pagewarden_engine.scheduling.pages import largest_budget, required_pages
 from pagewarden_engine.scheduling.request import Request, Verdict
 from pagewarden_engine.scheduling.waiting import WaitingLine
 
@@ -42,8 +41,10 @@ class Admission:
         """Raises if the whole pool has fewer."""
         required, total = self._pages(spec, spec.budget), self.ledger.total
         if required > total:
-            lengths = [len(prompt) for prompt in spec.prompts]
-            fits = largest_budget(lengths, spec.choices, spec.budget, self._config.page_size, total)
+            # With a smaller budget, a prompt that was cut to make room for this one would grow.
+            lengths = spec.uncut_lengths or [len(prompt) for prompt in spec.prompts]
+            cache, window = self._config.cache, self._config.context_window
+            fits = cache.largest_budget(lengths, spec.choices, spec.budget, total, window)
             raise ExceedsCapacityError(required, total, spec.choices, len(lengths) > 1, fits)
         return required
 
@@ -108,7 +109,7 @@ class Admission:
         share = 1 / self._config.overcommit
         needs = [(r, Room(math.ceil(r.required_pages * share), r.spec.sequences)) for r in ahead]
         needs.append((request, self._need(request)))
-        steps_left = partial(steps_at_most, step_tokens=self._config.step_tokens)
+        steps_left = partial(steps_at_most, config=self._config)
         steps = steps_until_room(needs, self.running.values(), self._spare(), steps_left)
         return max(steps, 1) * self.pace.typical
 
@@ -129,4 +130,4 @@ class Admission:
 
     def _pages(self, spec: RequestSpec, budget: int) -> int:
         lengths = [len(prompt) for prompt in spec.prompts]
-        return required_pages(lengths, spec.choices, budget, self._config.page_size)
+        return self._config.cache.required_pages(lengths, spec.choices, budget)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from pagewarden_engine.scheduling.config import SCORING_ROWS
+from pagewarden_engine.scheduling.config import SchedulerConfig
 from pagewarden_engine.scheduling.request import Request
 
 _SMOOTHING = 0.05  # the weight of the latest step
@@ -28,11 +28,12 @@ class Room(NamedTuple):
     sequences: int
 
 
-def steps_at_most(request: Request, step_tokens: int) -> int:
+def steps_at_most(request: Request, config: SchedulerConfig) -> int:
     """Steps that the request has left if it uses its whole budget."""
     unread = sum(len(trunk.tokens) - trunk.planned for trunk in request.trunks)
+    step_tokens = config.step_tokens
     if request.tokens_to_score:
-        step_tokens = min(step_tokens, SCORING_ROWS)
+        step_tokens = min(step_tokens, max(config.scoring_rows, 1))
     return unread // step_tokens + request.spec.budget - request.generated
 
 

@@ -179,7 +179,7 @@ class Planner:
 
         size, start = sequence.page_size, sequence.planned
         end = sequence.planned = start + len(tokens)
-        count = -(-end // size)  # a rejected draft may have left it with more
+        count = sequence.cache.pages_for(end)  # a rejected draft may have left it with more
         while len(sequence.pages) < count:
             sequence.pages.append(self._ledger.draw(request.held_lease))
         if start // size != end // size:

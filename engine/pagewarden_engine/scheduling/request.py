@@ -5,6 +5,7 @@ from enum import Enum, auto
 from typing import NamedTuple
 
 from pagewarden_engine.errors import InvariantError, RequestError
+from pagewarden_engine.protocol.cache import CacheSpec
 from pagewarden_engine.protocol.options import RequestSpec
 from pagewarden_engine.protocol.step import TokenLogprobs
 from pagewarden_engine.scheduling.ledger import Lease
@@ -92,6 +93,11 @@ class Request:
         return self.state is State.ENDING or self.state is State.SETTLED
 
     @property
+    def is_settled(self) -> bool:
+        """Whether it holds no pages, and never will again."""
+        return self.state is State.SETTLED
+
+    @property
     def queue_time(self) -> float:
         """Seconds until it was first admitted or gave up; zero while it still waits."""
         left_at = self.settled_at if self.admitted_at is None else self.admitted_at
@@ -121,10 +127,10 @@ class Request:
             raise InvariantError(f"request {self.key} goes from {self.state.name} to {state.name}")
         self.state = state
 
-    def rewind(self, page_size: int) -> None:
+    def rewind(self, cache: CacheSpec) -> None:
         """Leaves the request with its tokens and nothing computed."""
         spec = self.spec
-        self.trunks = [TokenSequence(ids, spec.cache_scope, page_size) for ids in spec.prompts]
+        self.trunks = [TokenSequence(ids, spec.cache_scope, cache) for ids in spec.prompts]
         self.scored = len(self.prompt_logprobs)
         for trunk in self.trunks:
             trunk.takes_hits = not self.tokens_to_score  # a cached page has no logits

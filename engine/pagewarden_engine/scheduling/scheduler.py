@@ -172,7 +172,7 @@ class Scheduler:
         required = self._admission.required_pages(spec)
         choices = [Choice(index) for index in range(spec.choices)]
         request = Request(next(self._keys), spec, required, now, choices)
-        request.rewind(self.config.page_size)
+        request.rewind(self.config.cache)
         return request
 
     def _admit_waiting(self, now: float) -> None:
@@ -270,7 +270,7 @@ class Scheduler:
         request.become(State.PAUSED)
         request.pauses += 1
         self.totals.pauses += 1
-        request.rewind(self.config.page_size)
+        request.rewind(self.config.cache)
         self.waiting.join(request)
 
     def _release(self, request: Request) -> int:

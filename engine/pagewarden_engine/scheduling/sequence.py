@@ -5,17 +5,28 @@ from collections.abc import Iterable, Iterator
 from hashlib import sha256
 from typing import Self
 
+from pagewarden_engine.protocol.cache import CacheSpec
 from pagewarden_engine.protocol.step import int32s
 
 
 class TokenSequence:
-    __slots__ = ("_digests", "_root", "page_size", "pages", "planned", "takes_hits", "tokens")
+    __slots__ = (
+        "_digests",
+        "_root",
+        "cache",
+        "page_size",
+        "pages",
+        "planned",
+        "takes_hits",
+        "tokens",
+    )
 
-    def __init__(self, tokens: Iterable[int], cache_scope: bytes, page_size: int) -> None:
+    def __init__(self, tokens: Iterable[int], cache_scope: bytes, cache: CacheSpec) -> None:
         self.tokens = array("i", tokens)
         self.pages = int32s()
         self.planned = 0  # tokens that are in the pages, or will be when the steps in flight return
-        self.page_size = page_size
+        self.cache = cache
+        self.page_size = cache.page_size
         self.takes_hits = True
         # The tag keeps a crafted scope from hashing to the digest of another scope's page.
         self._root = sha256(b"scope" + cache_scope).digest()
@@ -46,7 +57,7 @@ class TokenSequence:
     def branch(self) -> Self:
         """A copy that shares the full pages, and will compute the rest in pages of its own."""
         common = self.planned // self.page_size
-        twin = type(self)(self.tokens, b"", self.page_size)
+        twin = type(self)(self.tokens, b"", self.cache)
         twin._root = self._root
         twin._digests = self._digests[:common]
         twin.extend_from_cache(self.pages[:common].tolist())

@@ -11,7 +11,7 @@ from pagewarden_engine.backends.cuda.device import Gpu, find_gpu
 from pagewarden_engine.backends.reference import ReferenceBackend
 from pagewarden_engine.checkpoint.shards import local_shards
 from pagewarden_engine.errors import StartupError
-from pagewarden_engine.model.backend import Backend, PoolShape, StepLayout
+from pagewarden_engine.model.backend import Backend, StepLayout
 from pagewarden_engine.model.decoder import load_decoder
 from pagewarden_engine.protocol.messages import Ready, WorkerConfig
 from pagewarden_engine.resources import free_memory, usable_cpus
@@ -54,25 +54,23 @@ def _assemble_on_cpu(
     config: WorkerConfig, threads: int, on_progress: Callable[[int, int], None]
 ) -> tuple[Runner, Ready]:
     model = config.model
-    page_size = config.page_size or PAGE_SIZE
+    cache = config.cache(config.page_size or PAGE_SIZE, "float16")
     max_running = config.max_running or MAX_RUNNING
     backend, attention, kernels = _choose_backend(config.attention, config.quantize, threads)
 
     # Before the weights, whose loading gives back the memory that parsing the tokenizer leaves.
     sampler = make_sampler(config, "cpu")
-    weights = sum(shard.stat().st_size for shard in local_shards(config.folder))
-    total_pages = pool_pages(config, page_size, max_running, free_memory() - weights)
+    weights = sum(shard.stat().st_size for shard in local_shards(config.checkpoint.folder))
+    total_pages = pool_pages(config, cache, max_running, free_memory() - weights)
     decoder = load_decoder(
-        config.folder,
+        config.checkpoint.folder,
         model,
         backend,
         dtype=config.dtype,
         max_context=config.max_context,
         on_progress=on_progress,
     )
-    backend.allocate_pool(
-        PoolShape(model.layers, total_pages, page_size, model.kv_heads, model.head_dim)
-    )
+    backend.allocate_pool(cache, total_pages)
 
     run: Callable[[Any], torch.Tensor] = decoder.forward
     if attention == "cpu":
@@ -92,14 +90,14 @@ def _assemble_on_cpu(
         kernels=kernels,
         reproducible=backend.reproducible,
         threads=threads,
-        page_size=page_size,
+        cache=cache,
         total_pages=total_pages,
         max_running=max_running,
         step_tokens=config.step_tokens or STEP_TOKENS,
         steps_in_flight=1,
         warnings=(f"Running many times slower, because {_NO_KERNELS}.",) if fell_back else (),
     )
-    return Runner(forward, sampler, page_size), ready
+    return Runner(forward, sampler, cache), ready
 
 
 def _choose_backend(

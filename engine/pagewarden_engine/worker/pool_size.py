@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from pagewarden_engine.errors import StartupError
+from pagewarden_engine.protocol.cache import CacheSpec
 from pagewarden_engine.protocol.messages import WorkerConfig
-from pagewarden_engine.scheduling.pages import pages_for
 
 DEFAULT_SHARE = 0.25  # of spare memory: on a CPU, other programs need it too
 # Not all of it, because a worker that replaces this one must find room for the same pool.
@@ -38,15 +38,14 @@ class GpuMemory:
 
 
 def gpu_pool_pages(
-    config: WorkerConfig, page_size: int, max_running: int, element_bytes: int, memory: GpuMemory
+    config: WorkerConfig, cache: CacheSpec, max_running: int, memory: GpuMemory
 ) -> int:
     memory.check_fits()
     return pool_pages(
         config,
-        page_size,
+        cache,
         max_running,
         memory.spare,
-        element_bytes=element_bytes,
         share=GPU_SHARE,
         once=f"the weights ({_mib(memory.weights)}) and steps ({_mib(memory.working)}) have "
         f"their share of the GPU's {_mib(memory.free)}",
@@ -55,17 +54,15 @@ def gpu_pool_pages(
 
 def pool_pages(
     config: WorkerConfig,
-    page_size: int,
+    cache: CacheSpec,
     max_running: int,
     spare_bytes: int,
     *,
-    element_bytes: int = 2,
     share: float = DEFAULT_SHARE,
     once: str = "the weights are loaded",
 ) -> int:
     """Raises StartupError rather than promise pages that `spare_bytes` cannot hold."""
-    model = config.model
-    page_bytes = model.layers * page_size * model.kv_heads * model.head_dim * 2 * element_bytes
+    page_bytes = cache.page_bytes
     if config.cache_pages is not None:
         flag, pages = "--cache-pages", config.cache_pages
     elif config.cache_memory is not None:
@@ -75,7 +72,7 @@ def pool_pages(
                 f"--cache-memory is less than one page, which is {page_bytes} bytes."
             )
     else:
-        most_needed = max_running * pages_for(config.max_context, page_size)
+        most_needed = max_running * cache.pages_for(config.max_context)
         pages = max(min(int(spare_bytes * share) // page_bytes, most_needed), 1)
         flag = "--model"
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from operator import add
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 from pagewarden_engine.grammar import Grammars
 from pagewarden_engine.model.backend import StepLayout
+from pagewarden_engine.protocol.cache import CacheSpec
 from pagewarden_engine.protocol.messages import WorkerConfig
 from pagewarden_engine.protocol.step import NO_SPAN, Plan, Scoring, Spans, StepResult, int32s
 from pagewarden_engine.sampling.sampler import Sampler
@@ -29,13 +31,13 @@ class Runner:
         self,
         forward: Callable[[StepLayout], torch.Tensor],
         sampler: Sampler,
-        page_size: int,
+        cache: CacheSpec,
         wait_for_device: Callable[[], None] = lambda: None,
     ) -> None:
         self.wait_for_device = wait_for_device  # raises if the device is beyond use
         self._forward = forward
         self._sampler = sampler
-        self._page_size = page_size
+        self._cache = cache
         self._last_tokens = int32s()
 
     def forget(self, keys: Iterable[int]) -> None:
@@ -86,7 +88,7 @@ class Runner:
         return result
 
     def _page_tables(self, spans: Spans) -> NDArray[np.int32]:
-        counts = -(-np.add(spans.starts, spans.lengths) // self._page_size)
+        counts = np.array([*map(self._cache.pages_for, map(add, spans.starts, spans.lengths))])
         tables = np.zeros((len(counts), counts.max()), np.int32)
         tables[np.arange(tables.shape[1]) < counts[:, None]] = spans.pages
         return tables

@@ -14,7 +14,7 @@ from contextlib import suppress
 
 from llguidance import regex_to_lark
 
-from pagewarden_engine.grammar import Grammars
+from pagewarden_engine.api import Grammars
 from pagewarden_service import limits
 from pagewarden_service.constraints.compiler import Constraint, Refusal
 from pagewarden_service.constraints.schemas import enforceable_schema

@@ -6,10 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from pagewarden.v1 import inference_pb2 as pb
-from pagewarden_engine.errors import ExceedsCapacityError
-from pagewarden_engine.protocol.options import RequestSpec
-from pagewarden_engine.scheduling.config import SchedulerConfig
-from pagewarden_engine.scheduling.pages import largest_budget, required_pages
+from pagewarden_engine.api import Ready, RequestSpec
 from pagewarden_service import errors
 from pagewarden_service.constraints.compiler import ConstraintCompiler
 from pagewarden_service.errors import Violation
@@ -34,13 +31,13 @@ class Job:
 
 
 class Preparer:
-    def __init__(self, model: ServedModel, settings: Settings, pool: SchedulerConfig) -> None:
+    def __init__(self, model: ServedModel, settings: Settings, pool: Ready) -> None:
         self._model = model
         self._settings = settings
         self._pool = pool
         self._constraints = ConstraintCompiler(model.vocabulary)
         # A burst that the scheduler could take whole is never refused here.
-        self._lanes = Lanes(pool.max_running + pool.max_queue + _SPARE_PLACES)
+        self._lanes = Lanes(pool.max_running + settings.max_queue + _SPARE_PLACES)
 
     def prepare(self, request: ValidRequest) -> asyncio.Future[Job]:
         size = sum(prompt.size for prompt in request.prompts)
@@ -58,8 +55,6 @@ class Preparer:
         fitted = [self._token_ids(prompt, request) for prompt in request.prompts]
         prompts = tuple(ids for ids, _ in fitted)
         budget, length_limit = self._budget(request, [len(prompt) for prompt in prompts])
-        if request.max_tokens and any(dropped for _, dropped in fitted):
-            self._check_capacity_once_cut(fitted, request.choices, budget)
         sampling = request.sampling
         if request.constraint:
             sampling = replace(sampling, grammar=self._constraints.compile(request.constraint))
@@ -68,6 +63,7 @@ class Preparer:
             prompts=prompts,
             budget=budget,
             choices=request.choices,
+            uncut_lengths=tuple(len(ids) + dropped for ids, dropped in fitted),
             sampling=sampling,
             prompt_logprobs=request.prompt_logprobs,
             cache_scope=request.cache_scope,
@@ -76,17 +72,6 @@ class Preparer:
             has_stop_strings=bool(request.stop),
         )
         return Job(spec, length_limit, StopStrings(request.stop), truncated_tokens=fitted[0][1])
-
-    def _check_capacity_once_cut(
-        self, fitted: Sequence[tuple[Sequence[int], int]], choices: int, budget: int
-    ) -> None:
-        """The scheduler would refuse too, but would advise as if the prompts stayed this short."""
-        size, total = self._pool.page_size, self._pool.total_pages
-        required = required_pages([len(ids) for ids, _ in fitted], choices, budget, size)
-        if required > total:
-            whole = [len(ids) + dropped for ids, dropped in fitted]
-            fits = largest_budget(whole, choices, budget, size, total, self._model.context_window)
-            raise ExceedsCapacityError(required, total, choices, len(fitted) > 1, fits)
 
     def _token_ids(self, prompt: Prompt, request: ValidRequest) -> tuple[Sequence[int], int]:
         """The ids to compute, and how many were dropped to make them fit."""
@@ -136,8 +121,8 @@ class Preparer:
         if (room := self._model.context_window - max(lengths)) < budget:
             budget, limit = room, pb.LENGTH_LIMIT_CONTEXT_WINDOW
         if request.max_tokens is None:
-            size, total = self._pool.page_size, self._pool.total_pages
-            fits = largest_budget(lengths, request.choices, budget, size, total)
+            cache, total = self._pool.cache, self._pool.total_pages
+            fits = cache.largest_budget(lengths, request.choices, budget, total)
             # If too little fits, the scheduler refuses the least that the request could need.
             lowered = max(fits, request.sampling.min_tokens, 1)
             if lowered < budget:

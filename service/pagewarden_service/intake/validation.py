@@ -9,10 +9,11 @@ from typing import Any
 from google.protobuf.duration_pb2 import Duration
 
 from pagewarden.v1 import inference_pb2 as pb
-from pagewarden_engine.protocol.options import SamplingOptions
+from pagewarden_engine.api import SamplingOptions
 from pagewarden_service import limits
-from pagewarden_service.constraints.compiler import Constraint, validate_constraint
+from pagewarden_service.constraints.compiler import Constraint
 from pagewarden_service.intake.checks import Checks
+from pagewarden_service.intake.constraint_checks import validate_constraint
 from pagewarden_service.intake.served_model import ServedModel
 
 _ROLE = re.compile(rf"[A-Za-z0-9_-]{{1,{limits.MAX_ROLE_BYTES}}}")

@@ -1,36 +1,16 @@
 """The answers to CacheStats, Quote and ModelInfo."""
 
-from importlib.metadata import version
+from dataclasses import asdict
 
 from pagewarden.v1 import inference_pb2 as pb
-from pagewarden_engine.host.engine import Engine
-from pagewarden_engine.protocol.options import RequestSpec
-from pagewarden_service import limits
+from pagewarden_engine.api import Engine, RequestSpec
+from pagewarden_service import SERVER_VERSION, limits
 from pagewarden_service.settings import Settings
 from pagewarden_service.streaming.call import Runtime
 
-SERVER_VERSION = version("pagewarden")
-
 
 def cache_stats(engine: Engine, replica_id: str) -> pb.CacheStatsResponse:
-    scheduler, ledger = engine.scheduler, engine.scheduler.ledger
-    return pb.CacheStatsResponse(
-        page_size=scheduler.config.page_size,
-        total_pages=ledger.total,
-        free_pages=ledger.free,
-        cached_pages=ledger.cached,
-        used_pages=ledger.used,
-        reserved_pages=ledger.reserved,
-        running_requests=len(scheduler.running),
-        queued_requests=len(scheduler.waiting),
-        replica_id=replica_id,
-        prompt_tokens=scheduler.totals.prompt_tokens,
-        cached_tokens=scheduler.totals.cached_tokens,
-        completion_tokens=scheduler.totals.completion_tokens,
-        paused_requests=scheduler.totals.pauses,
-        evicted_pages=ledger.evicted,
-        worker_restarts=engine.supervisor.restarts,
-    )
+    return pb.CacheStatsResponse(**asdict(engine.stats()), replica_id=replica_id)
 
 
 def quote(engine: Engine, spec: RequestSpec, replica_id: str) -> pb.QuoteResponse:
@@ -48,7 +28,7 @@ def quote(engine: Engine, spec: RequestSpec, replica_id: str) -> pb.QuoteRespons
 
 
 def model_info(runtime: Runtime, settings: Settings) -> pb.ModelInfoResponse:
-    model, worker = runtime.model, runtime.engine.supervisor.worker.ready
+    model, worker = runtime.model, runtime.engine.ready
     stated = pb.Limits(
         max_request_bytes=limits.MAX_REQUEST_BYTES,
         max_response_bytes=limits.MAX_RESPONSE_BYTES,

@@ -144,7 +144,7 @@ class InferenceServicer(InferenceServiceServicer):
         if self.draining:
             raise errors.draining()
         runtime = self._loaded()
-        max_running = runtime.engine.scheduler.config.max_running
+        max_running = runtime.engine.ready.max_running
         return validate(request, runtime.model, max_running, current_tenant.get())
 
     def _open(self, request_id: str, request: pb.GenerateRequest) -> Call:

@@ -12,11 +12,11 @@ from grpc_reflection.v1alpha import reflection_pb2_grpc
 from pagewarden.v1 import inference_pb2, inference_pb2_grpc
 from pagewarden_engine.errors import StartupError
 from pagewarden_service import limits
+from pagewarden_service.flag_types import Address
 from pagewarden_service.rpc.guard import Guard
 from pagewarden_service.rpc.health import Health
 from pagewarden_service.rpc.reflection import Reflection
 from pagewarden_service.rpc.servicer import InferenceServicer
-from pagewarden_service.settings import Address
 
 SERVICE_NAME = inference_pb2.DESCRIPTOR.services_by_name["InferenceService"].full_name
 _HEALTH_NAME = health_pb2.DESCRIPTOR.services_by_name["Health"].full_name

@@ -5,8 +5,7 @@ from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, replace
 
 from pagewarden.v1 import inference_pb2 as pb
-from pagewarden_engine.host.engine import Engine
-from pagewarden_engine.scheduling.request import Request, State
+from pagewarden_engine.api import Engine, Request
 from pagewarden_service.errors import ApiError
 from pagewarden_service.intake.preparation import Job, Preparer
 from pagewarden_service.intake.served_model import ServedModel
@@ -122,7 +121,7 @@ class Call:
 
     def _on_change(self) -> None:
         self._news.set()
-        if self.request and self.request.state is State.SETTLED:
+        if self.request and self.request.is_settled:
             self._settle()
 
     def _settle(self) -> None:

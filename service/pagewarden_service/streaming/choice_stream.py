@@ -3,8 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from pagewarden.v1 import inference_pb2 as pb
-from pagewarden_engine.protocol.step import TokenLogprobs
-from pagewarden_engine.scheduling.request import Choice, Finish, Request
+from pagewarden_engine.api import Choice, Finish, Request, TokenLogprobs
 from pagewarden_service.intake.preparation import Job
 from pagewarden_service.text.codec import TextCodec
 from pagewarden_service.text.stream import TextStream

@@ -6,7 +6,7 @@ from typing import Any
 import structlog
 
 from pagewarden.v1 import inference_pb2 as pb
-from pagewarden_engine.scheduling.request import Request
+from pagewarden_engine.api import Request
 from pagewarden_service.errors import ApiError
 from pagewarden_service.streaming.call import Call
 

@@ -12,7 +12,7 @@ from prometheus_client import CollectorRegistry
 from prometheus_client.exposition import choose_encoder
 
 from pagewarden_engine.errors import StartupError
-from pagewarden_service.settings import Address
+from pagewarden_service.flag_types import Address
 
 _PATIENCE = 5.0  # seconds, for the event loop and for a client
 

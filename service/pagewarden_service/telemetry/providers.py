@@ -17,7 +17,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from prometheus_client import CollectorRegistry
 
 from pagewarden_engine.errors import StartupError
-from pagewarden_service.rpc.reports import SERVER_VERSION
+from pagewarden_service import SERVER_VERSION
 
 FLUSH_SECONDS = 2.0
 

@@ -8,8 +8,7 @@ from typing import Any
 import structlog
 from opentelemetry import propagate, trace
 
-from pagewarden_engine.protocol.options import RequestSpec
-from pagewarden_engine.scheduling.request import Request
+from pagewarden_engine.api import Request, RequestSpec
 from pagewarden_service.errors import ApiError
 from pagewarden_service.streaming.outcome import Outcome
 

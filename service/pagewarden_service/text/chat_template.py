@@ -5,10 +5,10 @@ from typing import NoReturn
 
 from jinja2 import TemplateSyntaxError
 
+from pagewarden_engine.api import TemplateSource
 from pagewarden_engine.errors import StartupError
 from pagewarden_service.text.control_tokens import ControlAliases
 from pagewarden_service.text.sandbox import BoundedSandbox, render_bounded
-from pagewarden_service.text.tokenizer_files import TemplateSource
 
 _MAX_REASON_CHARS = 200
 _GENERIC_REASON = "The model's chat template could not lay out these messages."
@@ -55,7 +55,7 @@ class ChatTemplate:
             "raise_exception": _raise_exception,
         }
         sandbox = BoundedSandbox()
-        problem = f"{source.path}: the chat template does not compile"
+        problem = f"{source.origin}: the chat template does not compile"
         try:
             tree = sandbox.parse(source.text)
             aliases.disguise_template(tree)

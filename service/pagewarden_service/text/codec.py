@@ -1,41 +1,38 @@
 """Converts between text and one checkpoint's token ids."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from tokenizers import Tokenizer
 
+from pagewarden_engine.api import TokenizerSource
 from pagewarden_service.text.chat_template import ChatTemplate, NoChatTemplateError
 from pagewarden_service.text.control_tokens import ControlAliases
 from pagewarden_service.text.detokenizers import Detokenizer, detokenizer_factory
-from pagewarden_service.text.tokenizer_files import TokenizerFiles, read_tokenizer_files
+from pagewarden_service.text.loading import load_tokenizer
 
 
 class TextCodec:
     """A tokenizer and its chat template. Several threads may use it at once."""
 
-    def __init__(self, files: TokenizerFiles) -> None:
-        tokenizer = self._tokenizer = files.tokenizer
+    def __init__(self, source: TokenizerSource) -> None:
+        """Raises StartupError."""
+        loaded = load_tokenizer(source)
+        tokenizer = self._tokenizer = loaded.tokenizer
         known_ids = set(tokenizer.get_vocab().values())
         self.vocab_size: int = max(known_ids) + 1
         self.missing_ids = frozenset(range(self.vocab_size)) - known_ids
-        self.eos_ids = files.eos_ids
-        self._new_detokenizer = detokenizer_factory(tokenizer, self.vocab_size, files.path)
+        self.eos_ids = loaded.eos_ids
+        self._new_detokenizer = detokenizer_factory(tokenizer, self.vocab_size, loaded.origin)
 
         probe = tokenizer.post_process(tokenizer.encode("", add_special_tokens=False))
         self._added_bos_id: int | None = probe.ids[0] if probe.ids else None
-        self.bos_id: int | None = tokenizer.token_to_id(files.named_tokens.get("bos_token", ""))
+        self.bos_id: int | None = tokenizer.token_to_id(loaded.named_tokens.get("bos_token", ""))
 
         self._chat: tuple[ChatTemplate, Tokenizer] | None = None
-        if files.template is not None:
+        if loaded.template is not None:
             aliases = ControlAliases(tokenizer)
-            template = ChatTemplate(files.template, files.named_tokens, aliases)
+            template = ChatTemplate(loaded.template, loaded.named_tokens, aliases)
             self._chat = template, aliases.twin_of(tokenizer)
-
-    @classmethod
-    def load(cls, folder: Path) -> "TextCodec":
-        """Reads a checkpoint's folder. Raises StartupError."""
-        return cls(read_tokenizer_files(folder))
 
     def encode_prompt(self, text: str) -> list[int]:
         """Control tokens in the text count. BOS is added if the model wants one and it has none."""

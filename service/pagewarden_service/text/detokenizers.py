@@ -9,7 +9,6 @@ import re
 from codecs import utf_8_decode
 from collections.abc import Callable, Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any, Protocol
 
 from tokenizers import Tokenizer
@@ -45,7 +44,7 @@ class Detokenizer(Protocol):
 
 
 def detokenizer_factory(
-    tokenizer: Tokenizer, vocab_size: int, path: Path
+    tokenizer: Tokenizer, vocab_size: int, origin: str
 ) -> Callable[[Sequence[int]], Detokenizer]:
     """Returns a function from a prompt's ids to a detokenizer for what follows them."""
     tokens = [tokenizer.id_to_token(token_id) or "" for token_id in range(vocab_size)]
@@ -62,7 +61,7 @@ def detokenizer_factory(
         return partial(_ByteFallback, _byte_fallback_pieces(tokens), "Strip" in kinds)
     if "ByteLevel" in kinds or "ByteFallback" in kinds:
         raise StartupError(
-            f"{path}: the decoder {' + '.join(kinds)} is not supported; "
+            f"{origin}: the decoder {' + '.join(kinds)} is not supported; "
             "ByteLevel and SentencePiece's Replace + ByteFallback + Fuse are"
         )
     return partial(_WholeCharacters, tokenizer, tokens)

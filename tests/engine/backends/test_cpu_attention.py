@@ -8,7 +8,8 @@ import pytest
 import torch
 
 from pagewarden_engine.backends.cpu.backend import CpuBackend, instruction_sets
-from pagewarden_engine.model.backend import AttentionSpec, PoolShape, Rotary, StepLayout
+from pagewarden_engine.model.backend import AttentionSpec, Rotary, StepLayout
+from pagewarden_engine.protocol.cache import CacheSpec
 
 pytestmark = pytest.mark.parametrize("instruction_set", instruction_sets())
 
@@ -33,7 +34,7 @@ class Attention:
 
         self.page_size = page_size
         pages = -(-CONTEXT // page_size)
-        self.backend.allocate_pool(PoolShape(2, SEQUENCES * pages, page_size, kv_heads, head_dim))
+        self.backend.allocate_pool(CacheSpec(page_size, 2, kv_heads, head_dim), SEQUENCES * pages)
         order = np.random.default_rng(threads).permutation(SEQUENCES * pages)
         self.tables = order.reshape(SEQUENCES, pages)
         stale = np.full((pages * page_size, self.width), np.nan, np.float32)
@@ -216,7 +217,7 @@ def test_scratch_memory_does_not_grow_with_the_context(instruction_set):
     backend = CpuBackend(16, instruction_set)
     rotary = Rotary(torch.ones(context, 1), torch.zeros(context, 1))
     attend = backend.attention(AttentionSpec(0, heads, 1, 2, 1.0, rotary, None))
-    backend.allocate_pool(PoolShape(1, 1, 16, 1, 2))
+    backend.allocate_pool(CacheSpec(16, 1, 1, 2), 1)
     fields = ([0] * chunk, [context - chunk], [chunk], [[0] * (context // 16)], [])
     batch = backend.prepare(StepLayout(*(np.array(field, np.int32) for field in fields)))
     before = psutil.Process().memory_info().rss

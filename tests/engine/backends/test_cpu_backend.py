@@ -14,11 +14,12 @@ from transformers import LlamaForCausalLM
 from pagewarden_engine.backends.cpu import _kernels
 from pagewarden_engine.backends.cpu.backend import CpuBackend, instruction_sets
 from pagewarden_engine.checkpoint.config import read_model_config
-from pagewarden_engine.model.backend import AttentionSpec, PoolShape, Rotary, StepLayout
+from pagewarden_engine.model.backend import AttentionSpec, Rotary, StepLayout
 from pagewarden_engine.model.decoder import load_decoder
+from pagewarden_engine.protocol.cache import CacheSpec
 from tests.support.checkpoints import write_tiny_checkpoint
 
-POOL = PoolShape(layers=2, pages=4, page_size=4, kv_heads=2, head_dim=4)
+POOL = CacheSpec(page_size=4, layers=2, kv_heads=2, head_dim=4)
 SPEC = AttentionSpec(0, 4, 2, 4, 0.5, Rotary(torch.ones(8, 2), torch.zeros(8, 2)))
 
 
@@ -40,7 +41,7 @@ def layout(**changes):
 @pytest.fixture
 def backend():
     backend = CpuBackend(2)
-    backend.allocate_pool(POOL)
+    backend.allocate_pool(POOL, 4)
     return backend
 
 
@@ -52,7 +53,7 @@ def test_a_model_matches_transformers(tmp_path, instruction_set):
     decoder = load_decoder(
         folder, config, backend, dtype="auto", max_context=160, on_progress=lambda *_: None
     )
-    backend.allocate_pool(PoolShape(config.layers, 10, 16, config.kv_heads, config.head_dim))
+    backend.allocate_pool(CacheSpec(16, config.layers, config.kv_heads, config.head_dim), 10)
     tokens = np.random.default_rng(0).integers(config.vocab_size, size=150)
 
     run = backend.with_replay(decoder.forward)
@@ -131,7 +132,7 @@ def test_python_threads_can_share_a_back_end_with_more_threads_than_cores():
 
 def test_operations_outlive_their_back_end_and_batches_their_pool():
     backend = CpuBackend(2)
-    backend.allocate_pool(POOL)
+    backend.allocate_pool(POOL, 4)
     linear, attend = backend.linear(torch.ones(32, 2), None), backend.attention(SPEC)
     batch = backend.prepare(layout())
     del backend
@@ -141,7 +142,7 @@ def test_operations_outlive_their_back_end_and_batches_their_pool():
 
 def test_a_large_pool_is_committed_lazily_and_addressed_past_32_bits(backend):
     resident = psutil.Process().memory_info().rss
-    backend.allocate_pool(dataclasses.replace(POOL, layers=2**10, pages=2**15 + 1))  # over 4 GiB
+    backend.allocate_pool(dataclasses.replace(POOL, layers=2**10), 2**15 + 1)  # over 4 GiB
     attend = backend.attention(SPEC)
     attend(ones(2, 32), backend.prepare(layout(page_tables=[[2**15]])))
     attend(ones(2, 32) * 9, backend.prepare(layout(page_tables=[[0]])))
@@ -222,8 +223,9 @@ def test_the_extension_checks_handles_and_outputs():
     ],
 )
 def test_bad_pools_are_refused(backend, changes, message):
+    pages = changes.pop("pages", 4)
     with pytest.raises(ValueError, match=message):
-        backend.allocate_pool(dataclasses.replace(POOL, **changes))
+        backend.allocate_pool(dataclasses.replace(POOL, **changes), pages)
 
 
 def test_a_step_needs_a_pool():

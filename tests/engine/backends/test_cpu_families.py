@@ -9,8 +9,9 @@ from pagewarden_engine.backends.cpu.backend import CpuBackend, instruction_sets
 from pagewarden_engine.backends.cpu.quantization import quantize
 from pagewarden_engine.backends.reference import ReferenceBackend
 from pagewarden_engine.checkpoint.config import read_model_config
-from pagewarden_engine.model.backend import PoolShape, StepLayout
+from pagewarden_engine.model.backend import StepLayout
 from pagewarden_engine.model.decoder import load_decoder
+from pagewarden_engine.protocol.cache import CacheSpec
 from tests.support.families import FAMILIES, write_family
 
 LENGTH, PAGES = 160, 10
@@ -23,7 +24,7 @@ def logits_of(folder, backend, chunk, sequences=1):
     decoder = load_decoder(
         folder, config, backend, dtype="auto", max_context=LENGTH, on_progress=lambda *_: None
     )
-    backend.allocate_pool(PoolShape(config.layers, 2 * PAGES, 16, config.kv_heads, config.head_dim))
+    backend.allocate_pool(CacheSpec(16, config.layers, config.kv_heads, config.head_dim), 2 * PAGES)
     tables = np.arange(sequences * PAGES, dtype=np.int32).reshape(sequences, PAGES)
     forward = decoder.forward
     if isinstance(backend, CpuBackend):

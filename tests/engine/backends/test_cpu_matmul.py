@@ -8,7 +8,8 @@ import torch
 from torch.nn import functional
 
 from pagewarden_engine.backends.cpu.backend import CpuBackend, instruction_sets
-from pagewarden_engine.model.backend import PoolShape, StepLayout
+from pagewarden_engine.model.backend import StepLayout
+from pagewarden_engine.protocol.cache import CacheSpec
 
 pytestmark = pytest.mark.parametrize("instruction_set", instruction_sets())
 each_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
@@ -26,7 +27,7 @@ def matrix(outputs, inputs, dtype, seed=1):
 
 
 def one_span(backend, tokens, logit_rows):
-    backend.allocate_pool(PoolShape(1, 1, len(tokens), 1, 2))
+    backend.allocate_pool(CacheSpec(len(tokens), 1, 1, 2), 1)
     fields = (tokens, [0], [len(tokens)], [[0]], logit_rows)
     return backend.prepare(StepLayout(*(np.array(field, np.int32) for field in fields)))
 

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 import pytest
 from huggingface_hub import constants
 
-from pagewarden_engine.checkpoint.source import locate
+from pagewarden_engine.checkpoint.source import open_checkpoint
 from pagewarden_engine.errors import StartupError
 
 MODEL = "owner/tiny"
@@ -102,7 +102,7 @@ def hub(tmp_path, monkeypatch):
 
 
 def find(model=MODEL, revision=None):
-    return locate(str(model), revision, lambda *_: None)
+    return open_checkpoint(str(model), revision, lambda *_: None).folder
 
 
 def assert_refused(message, *arguments):
@@ -119,12 +119,12 @@ def write(folder, files):
 
 def test_only_what_is_needed_is_downloaded_quietly_and_once(hub, capfd):
     progress = []
-    folder = locate(MODEL, None, lambda *figures: progress.append(figures))
+    folder = open_checkpoint(MODEL, None, lambda *figures: progress.append(figures)).folder
     assert {path.name: path.read_bytes() for path in folder.iterdir()} == NEEDED
     assert hub.requested == set(NEEDED)
     assert progress == [(2, 5010), (10, 5010), (3010, 5010), (5010, 5010)]
     assert capfd.readouterr().err == ""
-    assert locate(MODEL, None, lambda *_: pytest.fail("downloaded again")) == folder
+    assert open_checkpoint(MODEL, None, lambda *_: pytest.fail("downloaded again")).folder == folder
 
 
 @pytest.mark.parametrize("revision", [None, "v1"])

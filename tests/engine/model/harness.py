@@ -9,8 +9,9 @@ from transformers import AutoModelForCausalLM
 
 from pagewarden_engine.backends.reference import ReferenceBackend
 from pagewarden_engine.checkpoint.config import read_model_config
-from pagewarden_engine.model.backend import PoolShape, StepLayout
+from pagewarden_engine.model.backend import StepLayout
 from pagewarden_engine.model.decoder import load_decoder
+from pagewarden_engine.protocol.cache import CacheSpec
 from tests.support.checkpoints import TOKENIZER_SIZE
 
 PAGE_SIZE = 16
@@ -29,7 +30,7 @@ def load(folder, *, dtype="auto", pool_dtype=torch.float32, on_progress=lambda *
         on_progress=on_progress,
     )
     backend.allocate_pool(
-        PoolShape(config.layers, PAGES, PAGE_SIZE, config.kv_heads, config.head_dim)
+        CacheSpec(PAGE_SIZE, config.layers, config.kv_heads, config.head_dim), PAGES
     )
     return backend, decoder
 

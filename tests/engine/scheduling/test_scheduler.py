@@ -5,6 +5,7 @@ from array import array
 import pytest
 
 from pagewarden_engine.errors import CacheBusyError, InvariantError
+from pagewarden_engine.protocol.cache import CacheSpec
 from pagewarden_engine.protocol.options import RequestSpec
 from pagewarden_engine.scheduling.config import SchedulerConfig
 from pagewarden_engine.scheduling.drafts import draft
@@ -18,7 +19,9 @@ from tests.simulation.worker import StandInWorker
 class Rig:
     def __init__(self, total_pages=64, step_tokens=16, **config):
         config = {"max_running": 32, "max_queue": 32} | config
-        self.scheduler = Scheduler(SchedulerConfig(total_pages, 4, step_tokens, **config))
+        self.scheduler = Scheduler(
+            SchedulerConfig(total_pages, CacheSpec(4), step_tokens, scoring_rows=32, **config)
+        )
         self.ledger = self.scheduler.ledger
         self.worker = StandInWorker(4)
         self.now = 0

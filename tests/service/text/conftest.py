@@ -5,11 +5,11 @@ import pytest
 from huggingface_hub import snapshot_download
 from tokenizers import AddedToken
 
-from pagewarden_service.text.codec import TextCodec
 from tests.support.checkpoints import REAL_MODEL
 from tests.support.tokenizers import (
     TEMPLATE_TOKENS,
     byte_level_tokenizer,
+    load_codec,
     sentencepiece_tokenizer,
     write_tokenizer,
 )
@@ -34,7 +34,7 @@ def folder_of(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def codec_of(folder_of):
-    return functools.cache(lambda *key: TextCodec.load(folder_of(*key)))
+    return functools.cache(lambda *key: load_codec(folder_of(*key)))
 
 
 @pytest.fixture(scope="session")

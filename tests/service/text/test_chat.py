@@ -6,8 +6,7 @@ from transformers import AutoTokenizer
 
 from pagewarden_service.text import sandbox
 from pagewarden_service.text.chat_template import ChatRejectedError, NoChatTemplateError
-from pagewarden_service.text.codec import TextCodec
-from tests.support.tokenizers import TEMPLATES, byte_level_tokenizer, write_tokenizer
+from tests.support.tokenizers import TEMPLATES, byte_level_tokenizer, load_codec, write_tokenizer
 
 GENERIC_REASON = "The model's chat template could not lay out these messages."
 JSON_TEMPLATE = "{{ bos_token }}{{ messages | tojson(indent=1) }}{{ [eos_token] | tojson }}"
@@ -77,7 +76,7 @@ def test_a_normalizer_cannot_build_a_control_token(tmp_path):
     tokenizer.normalizer = normalizers.NFKC()
     tokenizer.add_tokens([AddedToken("<turn>", special=True, normalized=True)])
     write_tokenizer(tmp_path, tokenizer, chat_template="<turn>{{ messages[0].content }}")
-    codec = TextCodec.load(tmp_path)
+    codec = load_codec(tmp_path)
     full_width = "\uff1cturn\uff1e"
     [turn] = codec.encode_prompt(full_width)
     ids = codec.encode_chat([("user", full_width)])
@@ -94,7 +93,7 @@ def test_a_normalizer_cannot_build_a_control_token(tmp_path):
 )
 def test_the_vocabulary_cannot_build_a_control_token(model, tmp_path):
     write_tokenizer(tmp_path, Tokenizer(model), chat_template="<s>{{ messages[0].content }}")
-    ids = TextCodec.load(tmp_path).encode_chat([("user", "<s>")])
+    ids = load_codec(tmp_path).encode_chat([("user", "<s>")])
     assert ids in ([0, 4, 3], [0, 1, 2, 3])
 
 
@@ -105,7 +104,7 @@ def test_a_role_cannot_name_a_control_token_that_is_no_speaker(codec_of):
 
 def test_the_template_comes_from_its_own_file_or_else_the_default_of_a_list(tmp_path):
     def rendered():
-        codec = TextCodec.load(tmp_path)
+        codec = load_codec(tmp_path)
         return codec.decode(codec.encode_chat([("user", "")]))
 
     named = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "listed"}]

@@ -9,10 +9,10 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 from transformers import AutoTokenizer
 
 from pagewarden_engine.errors import StartupError
-from pagewarden_service.text.codec import TextCodec
 from tests.support.tokenizers import (
     TEMPLATES,
     byte_level_tokenizer,
+    load_codec,
     sentencepiece_tokenizer,
     write_sentencepiece_tokenizer,
     write_tokenizer,
@@ -46,18 +46,18 @@ def test_an_older_llama_tokenizer_agrees_with_transformers(config, tmp_path, ran
         [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
     )
     write_tokenizer(tmp_path, tokenizer, tokenizer_class="LlamaTokenizer", **config)
-    assert_agrees_with_transformers(TextCodec.load(tmp_path), tmp_path, random_text)
+    assert_agrees_with_transformers(load_codec(tmp_path), tmp_path, random_text)
 
 
 def test_tokens_that_only_the_config_declares_count(tmp_path, random_text):
     tokenizer = byte_level_tokenizer()
     listed = {tokenizer.get_vocab_size(): {"content": "<|stop|>", "special": True, "rstrip": True}}
     write_tokenizer(tmp_path, tokenizer, added_tokens_decoder=listed, eos_token="<|stop|>")
-    assert_agrees_with_transformers(TextCodec.load(tmp_path), tmp_path, random_text)
+    assert_agrees_with_transformers(load_codec(tmp_path), tmp_path, random_text)
 
 
 def test_bos_is_added_once(tmp_path):
-    codec = TextCodec.load(write_sentencepiece_tokenizer(tmp_path))
+    codec = load_codec(write_sentencepiece_tokenizer(tmp_path))
     assert codec.vocab_size == 320
     for ids in (
         codec.encode_prompt("the"),
@@ -78,19 +78,19 @@ def test_stored_truncation_and_padding_are_ignored(tmp_path):
     expected = {text: tokenizer.encode(text).ids for text in ("a", "a b " * 20)}
     tokenizer.enable_truncation(8)
     tokenizer.enable_padding(length=8)
-    codec = TextCodec.load(write_tokenizer(tmp_path, tokenizer))
+    codec = load_codec(write_tokenizer(tmp_path, tokenizer))
     assert {text: codec.encode_prompt(text) for text in expected} == expected
 
 
 def test_eos_ids_are_the_union_of_both_files(tmp_path):
     write_tokenizer(tmp_path, byte_level_tokenizer())
     (tmp_path / "special_tokens_map.json").write_text('{"eos_token": {"content": "<unk>"}}')
-    assert TextCodec.load(tmp_path).eos_ids == {0, 2}
+    assert load_codec(tmp_path).eos_ids == {0, 2}
 
 
 def test_holes_in_the_vocabulary_are_reported(tmp_path):
     Tokenizer(models.BPE({"a": 0, "b": 3}, [])).save(str(tmp_path / "tokenizer.json"))
-    codec = TextCodec.load(tmp_path)
+    codec = load_codec(tmp_path)
     assert (codec.vocab_size, codec.missing_ids, codec.eos_ids) == (4, {1, 2}, set())
 
 
@@ -99,7 +99,7 @@ def test_files_may_have_a_bom_and_crlf(tmp_path):
     (tmp_path / "chat_template.jinja").write_text("{% if true %}\na\nb{% endif %}\n")
     for path in tmp_path.iterdir():
         path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
-    codec = TextCodec.load(tmp_path)
+    codec = load_codec(tmp_path)
     assert codec.decode(codec.encode_chat([("user", "")])) == "a\nb"
 
 
@@ -124,7 +124,7 @@ def test_a_bad_file_is_named_in_one_line(name, content, tmp_path):
     else:
         (tmp_path / name).write_bytes(content)
     with pytest.raises(StartupError, match=name) as caught:
-        TextCodec.load(tmp_path)
+        load_codec(tmp_path)
     assert "\n" not in str(caught.value)
 
 
@@ -132,7 +132,7 @@ def test_a_decoder_that_cannot_be_streamed_is_refused_by_name(tmp_path):
     tokenizer = byte_level_tokenizer()
     tokenizer.decoder = decoders.Sequence([decoders.ByteLevel(), decoders.CTC()])
     with pytest.raises(StartupError, match=r"ByteLevel \+ CTC"):
-        TextCodec.load(write_tokenizer(tmp_path, tokenizer))
+        load_codec(write_tokenizer(tmp_path, tokenizer))
 
 
 def test_threads_get_the_same_ids(codec_of, random_text):

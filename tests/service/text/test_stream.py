@@ -3,9 +3,8 @@ import random
 import pytest
 from tokenizers import Tokenizer, decoders, models
 
-from pagewarden_service.text.codec import TextCodec
 from pagewarden_service.text.stream import StopStrings, TextStream
-from tests.support.tokenizers import write_tokenizer
+from tests.support.tokenizers import load_codec, write_tokenizer
 
 KINDS = ["byte_level", "first", "never", "real"]
 
@@ -56,7 +55,7 @@ def test_other_decoders_equal_a_one_shot_decode(decoder, tmp_path):
     pieces = ["<unk>", "<s>", "</s>", "▁", "▁a", "b", "##c", "d</w>", ".", "界"]
     tokenizer = Tokenizer(models.WordLevel({p: i for i, p in enumerate(pieces)}, "<unk>"))
     tokenizer.decoder = decoder
-    codec = TextCodec.load(write_tokenizer(tmp_path, tokenizer))
+    codec = load_codec(write_tokenizer(tmp_path, tokenizer))
     rng = random.Random(0)
     for _ in range(200):
         prompt, output = (rng.choices(range(len(pieces)), k=k) for k in (2, 6))

@@ -7,12 +7,12 @@ import pytest
 from tokenizers import normalizers
 from transformers import AutoTokenizer
 
-from pagewarden_service.text.codec import TextCodec
 from pagewarden_service.text.stream import StopStrings, TextStream
 from tests.support.tokenizers import (
     TEMPLATE_TOKENS,
     TEMPLATES,
     byte_level_tokenizer,
+    load_codec,
     sentencepiece_tokenizer,
     write_tokenizer,
 )
@@ -54,7 +54,7 @@ def test_ids_and_text_equal_transformers(
         tmp_path, tokenizer, tokenizer_class=tokenizer_class, chat_template=TEMPLATES[style]
     )
     (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
-    codec, reference = TextCodec.load(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
+    codec, reference = load_codec(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
 
     rng = random.Random(0)
     for _ in range(60):

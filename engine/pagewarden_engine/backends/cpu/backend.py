@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 from pagewarden_engine.backends.cpu import _kernels
 from pagewarden_engine.backends.cpu.quantization import quantize
 from pagewarden_engine.checkpoint.design import Activation, Experts
-from pagewarden_engine.model.backend import AttentionSpec, PoolShape, StepLayout
+from pagewarden_engine.model.backend import AttentionSpec, StepLayout
+from pagewarden_engine.protocol.cache import CacheSpec
 
 # numpy, because a token takes hundreds of operations and a tensor is slow to create.
 Rows = NDArray[np.float32]
@@ -149,9 +150,9 @@ class CpuBackend:
 
         return attend
 
-    def allocate_pool(self, shape: PoolShape) -> None:
+    def allocate_pool(self, cache: CacheSpec, pages: int) -> None:
         self._pool = _kernels.create_pool(
-            shape.layers, shape.pages, shape.page_size, shape.kv_heads, shape.head_dim
+            cache.layers, pages, cache.page_size, cache.kv_heads, cache.head_dim
         )
 
     def prepare(self, layout: StepLayout) -> CpuBatch:

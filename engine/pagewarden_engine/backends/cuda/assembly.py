@@ -12,7 +12,7 @@ from pagewarden_engine.backends.cuda.device import CaptureError, Gpu
 from pagewarden_engine.backends.cuda.graphs import DecodeGraphs, GraphShape, bucket_sizes
 from pagewarden_engine.backends.cuda.rehearsal import StepLimits, rehearse
 from pagewarden_engine.errors import StartupError
-from pagewarden_engine.model.backend import PoolShape, StepLayout
+from pagewarden_engine.model.backend import StepLayout
 from pagewarden_engine.model.decoder import Decoder, load_decoder
 from pagewarden_engine.model.parameters import parameter_shapes
 from pagewarden_engine.protocol.messages import Ready, WorkerConfig
@@ -54,15 +54,16 @@ def _assemble(
         config.max_running or MAX_RUNNING,
         config.step_tokens or STEP_TOKENS,
         config.max_context,
-        chosen.page_size,
+        config.scoring_rows,
+        config.cache(chosen.page_size, dtype_name),
     )
 
     def pages_within(memory: GpuMemory) -> int:
-        return gpu_pool_pages(config, limits.page_size, limits.max_running, dtype.itemsize, memory)
+        return gpu_pool_pages(config, limits.cache, limits.max_running, memory)
 
     pages_within(memory)  # a pool that cannot fit is refused before the wait for the weights
     decoder = load_decoder(
-        config.folder,
+        config.checkpoint.folder,
         config.model,
         chosen.backend,
         dtype=dtype_name,
@@ -91,7 +92,7 @@ def _assemble(
         kernels=f"{gpu.name}, {dtype_name}, {'CUDA graphs' if has_graphs else 'no graphs'}",
         reproducible=chosen.backend.reproducible,
         threads=threads,
-        page_size=limits.page_size,
+        cache=limits.cache,
         total_pages=total_pages,
         max_running=limits.max_running,
         step_tokens=limits.step_tokens,
@@ -109,18 +110,16 @@ def _build_runner(
     total_pages: int,
 ) -> tuple[Runner, tuple[str, ...]]:
     """Allocates the pool and captures the graphs. Also returns a warning if it has none."""
-    model, backend, page_size = config.model, chosen.backend, limits.page_size
+    model, backend, cache = config.model, chosen.backend, limits.cache
     # The last page is the spare one, which the ledger does not know of.
-    backend.allocate_pool(
-        PoolShape(model.layers, total_pages + 1, page_size, model.kv_heads, model.head_dim)
-    )
+    backend.allocate_pool(cache, total_pages + 1)
     graphs = None
     warnings: tuple[str, ...] = ()
     if chosen.attention != "reference" and any(layer.experts for layer in model.design.layers):
         warnings = ("Decoding slower, because CUDA graphs cannot capture a mixture of experts.",)
     elif chosen.attention != "reference":
         buckets = bucket_sizes(limits.max_running)
-        shape = GraphShape(buckets, page_size, limits.max_context, model.vocab_size, total_pages)
+        shape = GraphShape(buckets, cache, limits.max_context, model.vocab_size, total_pages)
         try:
             graphs = DecodeGraphs(gpu, decoder.forward, shape)
         except CaptureError as error:
@@ -132,4 +131,4 @@ def _build_runner(
         return decoder.forward(backend.prepare(layout))
 
     sampler = make_sampler(config, gpu.device)
-    return Runner(forward, sampler, page_size, gpu.wait), warnings
+    return Runner(forward, sampler, cache, gpu.wait), warnings

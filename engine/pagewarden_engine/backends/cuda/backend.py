@@ -19,7 +19,8 @@ from pagewarden_engine.backends.cuda.kernels.rope import rotate_and_store
 from pagewarden_engine.backends.cuda.kernels.rows import add_norm, silu_gate
 from pagewarden_engine.backends.mixture import mix
 from pagewarden_engine.checkpoint.design import Activation, Experts
-from pagewarden_engine.model.backend import AttentionSpec, PoolShape, Rotary, StepLayout
+from pagewarden_engine.model.backend import AttentionSpec, Rotary, StepLayout
+from pagewarden_engine.protocol.cache import CacheSpec
 
 Attention = Literal["triton", "flash-attn"]
 
@@ -153,18 +154,18 @@ class CudaBackend:
 
         return apply
 
-    def allocate_pool(self, shape: PoolShape) -> None:
+    def allocate_pool(self, cache: CacheSpec, pages: int) -> None:
         """Replaces any earlier pool. Graphs that were captured over it must not be replayed."""
         self._pool = []
         if self._device.type == "cuda":
             torch.cuda.empty_cache()  # or the old pool stays reserved beside the new one
         pool = torch.zeros(
-            (shape.layers, 2, shape.pages, shape.page_size, shape.kv_heads, shape.head_dim),
+            (cache.layers, 2, pages, cache.page_size, cache.kv_heads, cache.head_dim),
             dtype=self._dtype,
             device=self._device,
         )
         self._pool = [(keys, values) for keys, values in pool]
-        self._page_size = shape.page_size
+        self._page_size = cache.page_size
 
     def prepare(self, layout: StepLayout) -> CudaBatch:
         return make_batch(layout, self._page_size, self._device)

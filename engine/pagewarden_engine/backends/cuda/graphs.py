@@ -12,7 +12,7 @@ from torch import Tensor
 from pagewarden_engine.backends.cuda.batch import CudaBatch, aligned_offsets
 from pagewarden_engine.backends.cuda.device import Gpu
 from pagewarden_engine.model.backend import StepLayout
-from pagewarden_engine.scheduling.pages import pages_for
+from pagewarden_engine.protocol.cache import CacheSpec
 
 _BUCKETS = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 513, 32))
 
@@ -26,7 +26,7 @@ def bucket_sizes(max_running: int) -> list[int]:
 @dataclass(frozen=True, slots=True)
 class GraphShape:
     buckets: Sequence[int]  # increasing
-    page_size: int
+    cache: CacheSpec
     max_context: int
     vocab_size: int
     spare_page: int  # in the pool, and in no sequence: the padding writes its keys here
@@ -45,7 +45,7 @@ class DecodeGraphs:
         # Slots (two words each), tokens, positions, key lengths and key starts: one copy a step.
         self._offsets = aligned_offsets([2 * rows, rows, rows, rows, rows + 1])
         self._inputs = torch.zeros(self._offsets[-1], dtype=torch.int32, device=gpu.device)
-        width = pages_for(shape.max_context, shape.page_size)
+        width = shape.cache.pages_for(shape.max_context)
         self._page_tables = torch.zeros((rows, width), dtype=torch.int32, device=gpu.device)
         self._query_starts = torch.arange(rows + 1, dtype=torch.int32, device=gpu.device)
         self._logit_rows = torch.arange(rows, dtype=torch.int64, device=gpu.device)
@@ -94,7 +94,7 @@ class DecodeGraphs:
 
     def _stage(self, layout: StepLayout, size: int) -> None:
         """Fills `size` rows. Those past the layout's are token 0 at the start of the spare page."""
-        page_size, spare_page = self._shape.page_size, self._shape.spare_page
+        page_size, spare_page = self._shape.cache.page_size, self._shape.spare_page
         spans, width = layout.page_tables.shape
         end = self._offsets[-1]
         # Taken anew each step: torch reuses pinned memory only once the copies from it are done.

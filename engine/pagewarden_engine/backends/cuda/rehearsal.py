@@ -4,10 +4,9 @@ from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from pagewarden_engine.protocol.cache import CacheSpec
 from pagewarden_engine.protocol.options import SamplingOptions
 from pagewarden_engine.protocol.step import NO_SPAN, Opening, Plan, Scoring
-from pagewarden_engine.scheduling.config import SCORING_ROWS
-from pagewarden_engine.scheduling.pages import pages_for
 from pagewarden_engine.worker.runner import Runner
 
 _ALTERNATIVES = 20
@@ -37,7 +36,8 @@ class StepLimits:
     max_running: int
     step_tokens: int
     max_context: int
-    page_size: int
+    scoring_rows: int
+    cache: CacheSpec
 
 
 def rehearse(runner: Runner, limits: StepLimits, spare_page: int) -> None:
@@ -65,14 +65,14 @@ def _span_lengths(limits: StepLimits) -> Iterator[list[int]]:
 def _plan(lengths: Sequence[int], limits: StepLimits, spare_page: int) -> Plan:
     plan = Plan()
     spans, draws, count = plan.spans, plan.draws, len(lengths)
-    unscored = SCORING_ROWS
+    unscored = limits.scoring_rows
     for index, length in enumerate(lengths):
         # Scratch memory follows the longest context, so one decode and one prefill fill the window.
         start = limits.max_context - length if index in (0, count - 1) else 0
         spans.starts.append(start)
         spans.lengths.append(length)
         spans.tokens.extend(array("i", [0]) * length)
-        spans.pages.extend(array("i", [spare_page]) * pages_for(start + length, limits.page_size))
+        spans.pages.extend(array("i", [spare_page]) * limits.cache.pages_for(start + length))
         if scored := min(unscored, length - 1):
             plan.scorings.append(Scoring(index, array("i", [0]) * scored, 1, _ALTERNATIVES))
             unscored -= scored

@@ -13,10 +13,10 @@ from pagewarden_engine.backends.cuda.graphs import DecodeGraphs, GraphShape
 from pagewarden_engine.backends.reference import ReferenceBackend
 from pagewarden_engine.checkpoint.config import ModelConfig
 from pagewarden_engine.checkpoint.design import LayerDesign
-from pagewarden_engine.model.backend import AttentionSpec, Backend, PoolShape, StepLayout
+from pagewarden_engine.model.backend import AttentionSpec, Backend, StepLayout
 from pagewarden_engine.model.decoder import Decoder, Layer, chain
 from pagewarden_engine.model.rope import rotary_table
-from pagewarden_engine.scheduling.pages import pages_for
+from pagewarden_engine.protocol.cache import CacheSpec
 
 # Of the worst row of logits, as a share of its length. Rounding to bfloat16 gives about 0.02.
 TOLERANCE = 0.08
@@ -37,21 +37,21 @@ def find_mismatch(
     """Says how a fresh back end differs from the reference, if it does. This uses it up."""
     window = max(max_context, _SHORTEST)
     context = min(window, max(_LONGEST, page_size + _SHORTEST))
-    pages = _SEQUENCES * pages_for(context, page_size)
     reference = ReferenceBackend(gpu.device, dtype)
     kinds = _layer_kinds(model, context)
     decoder = _random_decoder(backend, model, kinds, dtype, context)
     oracle = _random_decoder(reference, model, kinds, dtype, context)
-    pool = PoolShape(1 + len(kinds), pages + 1, page_size, model.kv_heads, model.head_dim)
+    cache = CacheSpec(page_size, 1 + len(kinds), model.kv_heads, model.head_dim)
+    pages = _SEQUENCES * cache.pages_for(context)
     for each in (backend, reference):
-        each.allocate_pool(pool)
+        each.allocate_pool(cache, pages + 1)
 
     graphs = None
     with contextlib.suppress(CaptureError):  # the real model's capture reports it
-        shape = GraphShape([_SEQUENCES], page_size, window, _VOCABULARY, spare_page=pages)
+        shape = GraphShape([_SEQUENCES], cache, window, _VOCABULARY, spare_page=pages)
         graphs = DecodeGraphs(gpu, decoder.forward, shape)
 
-    for name, layout in _steps(context, page_size):
+    for name, layout in _steps(context, cache):
         if graphs and graphs.covers(layout):
             name, logits = f"{name} replayed as a graph", graphs.run(layout)
         else:
@@ -63,9 +63,9 @@ def find_mismatch(
     return None
 
 
-def _steps(context: int, page_size: int) -> Iterator[tuple[str, StepLayout]]:
+def _steps(context: int, cache: CacheSpec) -> Iterator[tuple[str, StepLayout]]:
     random = np.random.default_rng(0)
-    width = pages_for(context, page_size)
+    width, page_size = cache.pages_for(context), cache.page_size
     tables = random.permutation(_SEQUENCES * width).astype(np.int32).reshape(_SEQUENCES, width)
     long, short, single, follower = range(_SEQUENCES)
     prompt = context - 8

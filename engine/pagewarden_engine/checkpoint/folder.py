@@ -1,0 +1,21 @@
+"""A checkpoint as transformers saves it."""
+
+from pathlib import Path
+
+from pagewarden_engine.checkpoint.config import read_generation_config, read_model_config
+from pagewarden_engine.checkpoint.interface import TokenizerSource
+from pagewarden_engine.checkpoint.shards import local_shards
+from pagewarden_engine.checkpoint.tokenizer_files import read_tokenizer_files
+
+
+class FolderCheckpoint:
+    def __init__(self, folder: Path, name: str | None = None) -> None:
+        """Raises StartupError unless the model is supported and its weight files are all there."""
+        self.folder = folder
+        self.name = name or folder.resolve().name
+        self.config = read_model_config(folder)
+        self.defaults = read_generation_config(folder)
+        local_shards(folder)
+
+    def tokenizer(self) -> TokenizerSource:
+        return read_tokenizer_files(self.folder)

@@ -1,0 +1,42 @@
+"""A model's settings, tokenizer and weights, whatever files they come from."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from pagewarden_engine.checkpoint.config import GenerationDefaults, ModelConfig
+
+
+@dataclass(frozen=True, slots=True)
+class TemplateSource:
+    text: str
+    origin: str  # where it was read, for an error message
+
+
+@dataclass(frozen=True, slots=True)
+class TokenizerSource:
+    """A tokenizer, described as transformers' own files would describe it."""
+
+    spec: dict[str, Any]  # as tokenizer.json
+    origin: str
+    settings: Mapping[str, Any]  # as tokenizer_config.json
+    settings_origin: str
+    token_map: Mapping[str, Any]  # as special_tokens_map.json
+    model_type: str
+    template: TemplateSource | None
+
+
+class Checkpoint(Protocol):
+    """Small, and sent to the worker. What its methods read is not kept. They raise StartupError."""
+
+    @property
+    def name(self) -> str:
+        """Safe to show a client: never a whole path."""
+
+    @property
+    def config(self) -> ModelConfig: ...
+
+    @property
+    def defaults(self) -> GenerationDefaults: ...
+
+    def tokenizer(self) -> TokenizerSource: ...

@@ -1,0 +1,49 @@
+"""Reads the files that describe a folder's tokenizer and chat template."""
+
+from pathlib import Path
+from typing import Any
+
+from pagewarden_engine.checkpoint.interface import TemplateSource, TokenizerSource
+from pagewarden_engine.checkpoint.json_files import read_json
+from pagewarden_engine.errors import StartupError
+
+
+def read_tokenizer_files(folder: Path) -> TokenizerSource:
+    path, config_path = folder / "tokenizer.json", folder / "tokenizer_config.json"
+    if not path.exists():
+        raise StartupError(
+            f"{path} is missing. Copy or download the whole checkpoint, or convert another form of "
+            "tokenizer, such as tokenizer.model, by saving it with transformers."
+        )
+    config = _read_if_present(config_path)
+    return TokenizerSource(
+        spec=read_json(path),
+        origin=str(path),
+        settings=config,
+        settings_origin=str(config_path),
+        token_map=_read_if_present(folder / "special_tokens_map.json"),
+        model_type=str(_read_if_present(folder / "config.json").get("model_type")),
+        template=_read_template(config_path, config),
+    )
+
+
+def _read_if_present(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
+
+
+def _read_template(config_path: Path, config: dict[str, Any]) -> TemplateSource | None:
+    path = config_path.with_name("chat_template.jinja")
+    if path.exists():
+        try:
+            return TemplateSource(path.read_text(encoding="utf-8-sig"), str(path))
+        except (OSError, UnicodeDecodeError) as error:
+            raise StartupError(f"{path} cannot be read as UTF-8 text") from error
+
+    template = config.get("chat_template")
+    if isinstance(template, list) and all(isinstance(entry, dict) for entry in template):
+        template = next((e.get("template") for e in template if e.get("name") == "default"), None)
+    elif isinstance(template, dict):
+        template = template.get("default")
+    if template is not None and not isinstance(template, str):
+        raise StartupError(f"{config_path}: chat_template is neither a string nor a named list")
+    return TemplateSource(template, str(config_path)) if template else None
