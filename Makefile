@@ -60,13 +60,13 @@ soak: install  ## Ten minutes of overload, cancels and worker kills, on loopback
 	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 bench: install  ## LLAMA_SERVER=path compares with llama.cpp
-	$(BIN)/python -m benchmarks $(if $(LLAMA_SERVER),--llama-server "$(LLAMA_SERVER)") $(ARGS)
+	$(BIN)/python -m benchmarks.compare $(if $(LLAMA_SERVER),--llama-server "$(LLAMA_SERVER)") $(ARGS)
 
 bench-gpu: has-torch
 	$(FROM_SOURCE) -m benchmarks.gpu $(ARGS)
 
 bench-%: install  ## The others in docs/benchmarks.md
-	$(BIN)/python -m benchmarks.$* $(ARGS)
+	$(BIN)/python -m $(subst /,.,$(basename $(wildcard benchmarks/*/$*.py benchmarks/$*))) $(ARGS)
 
 install: .venv/installed
 

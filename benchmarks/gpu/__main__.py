@@ -27,15 +27,15 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.errors import BenchmarkError
 from benchmarks.gpu.engine_contender import measure_engine
 from benchmarks.gpu.hardware import probe, step_bytes
 from benchmarks.gpu.isolation import run_apart
 from benchmarks.gpu.transformers_contender import measure_transformers
 from benchmarks.gpu.workloads import FEW_STREAMS, MANY_STREAMS, PREFILL_CONTEXTS, Figures
-from benchmarks.random_weights import SHAPES, write_random_checkpoint
-from benchmarks.signals import unwind_on_signals
-from benchmarks.table import spread, table
+from benchmarks.harness.errors import BenchmarkError
+from benchmarks.harness.random_weights import SHAPES, write_random_checkpoint
+from benchmarks.harness.signals import unwind_on_signals
+from benchmarks.harness.table import spread, table
 from pagewarden_engine.checkpoint.config import read_model_config
 
 TARGET_SHAPE, TARGET_CONTEXT = "llama-3-8b", 512

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.errors import BenchmarkError
 from benchmarks.gpu.hardware import clock
 from benchmarks.gpu.workloads import MANY_STREAMS, SETTLING_STEPS, TIMED_STEPS, Figures, measure
+from benchmarks.harness.errors import BenchmarkError
 from pagewarden_engine.checkpoint.folder import FolderCheckpoint
 from pagewarden_engine.host.engine import Policy, scheduler_for
 from pagewarden_engine.protocol.messages import WorkerConfig

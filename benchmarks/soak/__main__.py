@@ -13,10 +13,10 @@ from statistics import mean
 import click
 import psutil
 
-from benchmarks.command import model_option, progress, run
-from benchmarks.pagewarden_peer import PagewardenPeer, start_pagewarden
+from benchmarks.harness.command import model_option, progress, run
+from benchmarks.harness.pagewarden_peer import PagewardenPeer, start_pagewarden
+from benchmarks.harness.table import table
 from benchmarks.soak.load import MEAN_TOKENS, Load
-from benchmarks.table import table
 from pagewarden_engine.resources import usable_cpus
 
 OVERLOAD = 3

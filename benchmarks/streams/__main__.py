@@ -24,13 +24,13 @@ from statistics import median
 
 import click
 
-from benchmarks.errors import BenchmarkError
-from benchmarks.random_weights import write_random_checkpoint
-from benchmarks.report import cpu_name
-from benchmarks.signals import unwind_on_signals
+from benchmarks.compare.report import cpu_name
+from benchmarks.harness.errors import BenchmarkError
+from benchmarks.harness.random_weights import write_random_checkpoint
+from benchmarks.harness.signals import unwind_on_signals
+from benchmarks.harness.table import spread, table
 from benchmarks.streams.servers import Run, Server, start_bare, start_with_stand_in
 from benchmarks.streams.vocabulary import write_tokenizer
-from benchmarks.table import spread, table
 
 TARGET_RATIO = 1.5
 _WARM_UP_TOKENS = 16

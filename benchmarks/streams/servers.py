@@ -10,9 +10,9 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.errors import BenchmarkError
-from benchmarks.pagewarden_peer import PagewardenPeer
-from benchmarks.processes import LOOPBACK, Program, free_port, running
+from benchmarks.harness.errors import BenchmarkError
+from benchmarks.harness.pagewarden_peer import PagewardenPeer
+from benchmarks.harness.processes import LOOPBACK, Program, free_port, running
 from benchmarks.streams.client import exchange
 from benchmarks.streams.stand_in import Activity, take_activity
 from benchmarks.streams.vocabulary import WORD_IDS, word

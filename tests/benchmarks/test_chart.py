@@ -4,8 +4,8 @@ from xml.etree import ElementTree
 import pytest
 from click.testing import CliRunner
 
-from benchmarks.chart import main
-from benchmarks.workloads import WORKLOADS
+from benchmarks.compare.chart import main
+from benchmarks.harness.workloads import WORKLOADS
 
 RATES = {"pagewarden": [1, 30, 40], "llama-server": [10, 10, 99], "llama-server -kvu": [20] * 3}
 FIGURES = {

@@ -26,7 +26,9 @@ def benchmark(tmp_path):
 
 
 def test_a_run_on_a_real_server(benchmark, model):
-    table, figures = benchmark("benchmarks", *model, "--workloads=shared,long", "--quantize=int8")
+    table, figures = benchmark(
+        "benchmarks.compare", *model, "--workloads=shared,long", "--quantize=int8"
+    )
     runs = {workload: len(rates["pagewarden"]) for workload, rates in figures["rates"].items()}
     assert runs == {"shared": 3, "long": 3}
     assert figures["shares"].keys() == figures["latencies"].keys() == runs.keys()
@@ -39,17 +41,17 @@ def test_a_run_on_a_real_server(benchmark, model):
 
 
 def test_accuracy_tells_int8_from_16_bits(benchmark, model):
-    _, figures = benchmark("benchmarks.accuracy", *model, "--tokens=100")
+    _, figures = benchmark("benchmarks.quality.accuracy", *model, "--tokens=100")
     plain, quantized = (figures["divergence"][name]["mean"] for name in ("16-bit", "int8"))
     assert figures["tokens"] == 100
     assert 0 < 10 * plain < quantized < 0.05
 
 
 def test_interference_watches_the_stream_for_the_whole_prompt(benchmark, model):
-    _, figures = benchmark("benchmarks.interference", *model, "--runs=2")
+    _, figures = benchmark("benchmarks.features.interference", *model, "--runs=2")
     assert [sum(run["gaps"]) >= run["beside"] for run in figures["runs"]] == [True, True]
 
 
 def test_speculation_runs_every_task(benchmark, model):
-    _, figures = benchmark("benchmarks.speculation", *model, "--runs=1")
+    _, figures = benchmark("benchmarks.features.speculation", *model, "--runs=1")
     assert [len(pairs) for pairs in figures["tasks"].values()] == [1, 1, 1]

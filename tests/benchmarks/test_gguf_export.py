@@ -3,9 +3,9 @@ import numpy as np
 import pytest
 from safetensors.torch import load_file
 
-from benchmarks.checkpoint import Checkpoint
-from benchmarks.errors import BenchmarkError
-from benchmarks.gguf_export import cached_gguf
+from benchmarks.compare.gguf_export import cached_gguf
+from benchmarks.harness.checkpoint import Checkpoint
+from benchmarks.harness.errors import BenchmarkError
 from tests.support.checkpoints import write_tiny_checkpoint
 
 

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.errors import BenchmarkError
 from benchmarks.gpu.hardware import step_bytes
 from benchmarks.gpu.isolation import run_apart
-from benchmarks.random_weights import SHAPES
+from benchmarks.harness.errors import BenchmarkError
+from benchmarks.harness.random_weights import SHAPES
 from pagewarden_engine.checkpoint.config import read_model_config
 
 

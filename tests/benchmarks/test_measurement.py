@@ -6,15 +6,15 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from benchmarks.errors import BenchmarkError
-from benchmarks.latency import Latency, decode_rate
-from benchmarks.limits import Ceiling, Limits
-from benchmarks.memory import WorkerMemory
-from benchmarks.peer import Answer, Arrival
-from benchmarks.processes import running, wait_until_idle
-from benchmarks.report import Report
-from benchmarks.throughput import Run, check_agreement, measure, run_once
-from benchmarks.workloads import WORKLOADS, Workload
+from benchmarks.compare.limits import Ceiling, Limits
+from benchmarks.compare.report import Report
+from benchmarks.compare.throughput import Run, check_agreement, measure, run_once
+from benchmarks.features.memory import WorkerMemory
+from benchmarks.harness.errors import BenchmarkError
+from benchmarks.harness.latency import Latency, decode_rate
+from benchmarks.harness.peer import Answer, Arrival
+from benchmarks.harness.processes import running, wait_until_idle
+from benchmarks.harness.workloads import WORKLOADS, Workload
 
 SMALL = Workload("small", streams=1, prompt=5, output=3)
 LONG = Workload("long", streams=1, prompt=5, output=3, decode_only=True)

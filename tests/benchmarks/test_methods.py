@@ -6,14 +6,14 @@ from unittest.mock import AsyncMock
 import pytest
 import torch
 
-from benchmarks.accuracy import divergence
-from benchmarks.checkpoint import Checkpoint
-from benchmarks.errors import BenchmarkError
-from benchmarks.limits import Limits, ceiling, measure_limits
-from benchmarks.peer import Answer, Arrival
-from benchmarks.scheduling import Size, SteadyLoad
-from benchmarks.speculation import TASKS, compare, repeated_share
-from benchmarks.workloads import Workload
+from benchmarks.compare.limits import Limits, ceiling, measure_limits
+from benchmarks.features.scheduling import Size, SteadyLoad
+from benchmarks.features.speculation import TASKS, compare, repeated_share
+from benchmarks.harness.checkpoint import Checkpoint
+from benchmarks.harness.errors import BenchmarkError
+from benchmarks.harness.peer import Answer, Arrival
+from benchmarks.harness.workloads import Workload
+from benchmarks.quality.accuracy import divergence
 
 # Its layer has 4 * 8 * 8 + 3 * 8 * 16 = 640 weights, and its head 80. A cached token is 32 bytes.
 MODEL = Checkpoint(

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks.errors import BenchmarkError
+from benchmarks.harness.errors import BenchmarkError
 from benchmarks.streams.servers import check_stream
 from benchmarks.streams.stand_in import take_activity
 from pagewarden.v1 import inference_pb2 as pb

@@ -7,8 +7,8 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Unpack
 
-from benchmarks.peer import REQUEST_TIMEOUT, Answer, Arrival
-from benchmarks.processes import LOOPBACK, Program, free_port, running
+from benchmarks.harness.peer import REQUEST_TIMEOUT, Answer, Arrival
+from benchmarks.harness.processes import LOOPBACK, Program, free_port, running
 from pagewarden import AsyncClient, GenerateOptions, TransportError
 
 NAME = "pagewarden"

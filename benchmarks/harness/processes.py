@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.errors import BenchmarkError
+from benchmarks.harness.errors import BenchmarkError
 
 LOOPBACK = "127.0.0.1"
 

@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from benchmarks.errors import BenchmarkError
-from benchmarks.latency import decode_rate
-from benchmarks.peer import Arrival, Peer
-from benchmarks.processes import wait_until_idle
-from benchmarks.workloads import WARM_UP, Workload
+from benchmarks.harness.errors import BenchmarkError
+from benchmarks.harness.latency import decode_rate
+from benchmarks.harness.peer import Arrival, Peer
+from benchmarks.harness.processes import wait_until_idle
+from benchmarks.harness.workloads import WARM_UP, Workload
 
 _T = TypeVar("_T")
 

@@ -15,13 +15,14 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
-from benchmarks.checkpoint import Checkpoint
-from benchmarks.command import model_option, progress, threads_option
-from benchmarks.prose import prose
-from benchmarks.saving import json_option, save
-from benchmarks.table import table
+from benchmarks.harness.checkpoint import Checkpoint
+from benchmarks.harness.command import model_option, progress, threads_option
+from benchmarks.harness.prose import prose
+from benchmarks.harness.saving import json_option, save
+from benchmarks.harness.table import table
 from pagewarden_engine.backends.cpu.backend import CpuBackend
 from pagewarden_engine.checkpoint.config import read_model_config
+from pagewarden_engine.checkpoint.source import open_checkpoint
 from pagewarden_engine.errors import StartupError
 from pagewarden_engine.model.backend import StepLayout
 from pagewarden_engine.model.decoder import load_decoder
@@ -105,4 +106,4 @@ def _engine_logits(folder: Path, ids: list[int], threads: int, int8: bool) -> to
 
 
 if __name__ == "__main__":
-    main(prog_name="python -m benchmarks.accuracy")
+    main(prog_name="python -m benchmarks.quality.accuracy")

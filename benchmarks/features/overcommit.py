@@ -13,11 +13,11 @@ from statistics import median
 
 import click
 
-from benchmarks.command import model_option, progress, run, threads_option
-from benchmarks.errors import BenchmarkError
-from benchmarks.pagewarden_peer import start_pagewarden
-from benchmarks.peer import REQUEST_TIMEOUT
-from benchmarks.table import spread, table
+from benchmarks.harness.command import model_option, progress, run, threads_option
+from benchmarks.harness.errors import BenchmarkError
+from benchmarks.harness.pagewarden_peer import start_pagewarden
+from benchmarks.harness.peer import REQUEST_TIMEOUT
+from benchmarks.harness.table import spread, table
 from pagewarden import AsyncClient
 
 ASKED = 256
@@ -81,4 +81,4 @@ async def _rate(client: AsyncClient, rng: random.Random, callers: int, used: int
 
 
 if __name__ == "__main__":
-    main(prog_name="python -m benchmarks.overcommit")
+    main(prog_name="python -m benchmarks.features.overcommit")

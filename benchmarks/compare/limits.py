@@ -18,9 +18,9 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.checkpoint import Checkpoint
-from benchmarks.errors import BenchmarkError
-from benchmarks.workloads import Workload
+from benchmarks.harness.checkpoint import Checkpoint
+from benchmarks.harness.errors import BenchmarkError
+from benchmarks.harness.workloads import Workload
 
 _SOURCE = Path(__file__).with_suffix(".c")
 _FLAGS = ("-O3", "-march=native", "-ffp-contract=fast", "-pthread")

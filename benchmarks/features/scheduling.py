@@ -16,10 +16,10 @@ from pathlib import Path
 
 import click
 
-from benchmarks.report import cpu_name
-from benchmarks.saving import json_option, save
-from benchmarks.table import spread, table
-from benchmarks.throughput import in_turn
+from benchmarks.compare.report import cpu_name
+from benchmarks.compare.throughput import in_turn
+from benchmarks.harness.saving import json_option, save
+from benchmarks.harness.table import spread, table
 from pagewarden_engine.protocol.cache import CacheSpec
 from pagewarden_engine.protocol.options import RequestSpec
 from pagewarden_engine.protocol.step import StepResult
@@ -112,4 +112,4 @@ def main(tokens: int, runs: int, json_path: Path | None) -> None:
 
 
 if __name__ == "__main__":
-    main(prog_name="python -m benchmarks.scheduling")
+    main(prog_name="python -m benchmarks.features.scheduling")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from benchmarks.processes import Program
+from benchmarks.harness.processes import Program
 
 REQUEST_TIMEOUT = 900  # seconds
 

@@ -12,11 +12,11 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks.checkpoint import Checkpoint
-from benchmarks.pagewarden_peer import start_pagewarden
-from benchmarks.processes import running
-from benchmarks.throughput import run_once
-from benchmarks.workloads import WARM_UP, WORKLOADS
+from benchmarks.compare.throughput import run_once
+from benchmarks.harness.checkpoint import Checkpoint
+from benchmarks.harness.pagewarden_peer import start_pagewarden
+from benchmarks.harness.processes import running
+from benchmarks.harness.workloads import WARM_UP, WORKLOADS
 
 _PAGE_SIZE = 16
 _BARE_TORCH = "import time, torch; print('torch imported', flush=True); time.sleep(600)"

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import safe_open
 
-from benchmarks.checkpoint import Checkpoint
-from benchmarks.errors import BenchmarkError
+from benchmarks.harness.checkpoint import Checkpoint
+from benchmarks.harness.errors import BenchmarkError
 
 _Q8_0 = gguf.GGMLQuantizationType.Q8_0
 

@@ -11,11 +11,11 @@ from typing import Any
 
 import click
 
-from benchmarks.command import model_option, progress, run, threads_option
-from benchmarks.latency import decode_rate
-from benchmarks.pagewarden_peer import PagewardenPeer, start_pagewarden
-from benchmarks.table import spread, table
-from benchmarks.throughput import in_turn
+from benchmarks.compare.throughput import in_turn
+from benchmarks.harness.command import model_option, progress, run, threads_option
+from benchmarks.harness.latency import decode_rate
+from benchmarks.harness.pagewarden_peer import PagewardenPeer, start_pagewarden
+from benchmarks.harness.table import spread, table
 
 TOKENS = 64
 STREAMS = (1, 16)
@@ -69,4 +69,4 @@ async def _rate(peer: PagewardenPeer, streams: int, turn: int, options: dict[str
 
 
 if __name__ == "__main__":
-    main(prog_name="python -m benchmarks.constraint")
+    main(prog_name="python -m benchmarks.features.constraint")

@@ -14,13 +14,13 @@ import click
 import grpc
 import psutil
 
-from benchmarks.command import model_option, progress, run, threads_option
-from benchmarks.errors import BenchmarkError
-from benchmarks.pagewarden_peer import PagewardenPeer, start_pagewarden
-from benchmarks.processes import LOOPBACK
-from benchmarks.table import spread, table
-from benchmarks.throughput import run_once
-from benchmarks.workloads import WARM_UP, WORKLOADS
+from benchmarks.compare.throughput import run_once
+from benchmarks.harness.command import model_option, progress, run, threads_option
+from benchmarks.harness.errors import BenchmarkError
+from benchmarks.harness.pagewarden_peer import PagewardenPeer, start_pagewarden
+from benchmarks.harness.processes import LOOPBACK
+from benchmarks.harness.table import spread, table
+from benchmarks.harness.workloads import WARM_UP, WORKLOADS
 
 WORKLOAD = WORKLOADS["batch"]
 _EXPORT_DELAY = 0.2  # seconds; short, so that a run's export is counted with that run
@@ -96,4 +96,4 @@ def _server_cpu(peer: PagewardenPeer) -> float:
 
 
 if __name__ == "__main__":
-    main(prog_name="python -m benchmarks.tracing")
+    main(prog_name="python -m benchmarks.features.tracing")

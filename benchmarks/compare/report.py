@@ -8,12 +8,12 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from benchmarks import pagewarden_peer
-from benchmarks.latency import Latency
-from benchmarks.limits import Ceiling, Limits
-from benchmarks.memory import WorkerMemory
-from benchmarks.table import spread, table
-from benchmarks.throughput import Runs
+from benchmarks.compare.limits import Ceiling, Limits
+from benchmarks.compare.throughput import Runs
+from benchmarks.features.memory import WorkerMemory
+from benchmarks.harness import pagewarden_peer
+from benchmarks.harness.latency import Latency
+from benchmarks.harness.table import spread, table
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 import click
 
-from benchmarks.errors import BenchmarkError
-from benchmarks.signals import unwind_on_signals
+from benchmarks.harness.errors import BenchmarkError
+from benchmarks.harness.signals import unwind_on_signals
 from pagewarden import PagewardenError
 from pagewarden_engine.resources import usable_cpus
 

@@ -13,8 +13,8 @@ from statistics import median
 
 import click
 
-from benchmarks.pagewarden_peer import NAME
-from benchmarks.saving import check_folder
+from benchmarks.harness.pagewarden_peer import NAME
+from benchmarks.harness.saving import check_folder
 
 _TITLES = {
     "single": ("One stream", "16 tokens in, 128 out"),
@@ -129,4 +129,4 @@ def _text(kind: str, x: float, y: float, words: str) -> str:
 
 
 if __name__ == "__main__":
-    main(prog_name="python -m benchmarks.chart")
+    main(prog_name="python -m benchmarks.compare.chart")

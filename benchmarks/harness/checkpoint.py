@@ -8,7 +8,7 @@ from typing import Any, Self
 from huggingface_hub import try_to_load_from_cache
 from tokenizers import Tokenizer
 
-from benchmarks.errors import BenchmarkError
+from benchmarks.harness.errors import BenchmarkError
 
 _CACHE_ELEMENT_BYTES = 2  # float16. A wider cache would count against the server, never for it.
 

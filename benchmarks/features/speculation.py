@@ -18,16 +18,16 @@ from statistics import mean
 
 import click
 
-from benchmarks.command import model_option, progress, run, threads_option
-from benchmarks.errors import BenchmarkError
-from benchmarks.latency import decode_rate
-from benchmarks.pagewarden_peer import PagewardenPeer, start_pagewarden
-from benchmarks.peer import Answer
-from benchmarks.processes import wait_until_idle
-from benchmarks.report import cpu_name
-from benchmarks.saving import json_option, save
-from benchmarks.table import spread, table
-from benchmarks.throughput import in_turn
+from benchmarks.compare.report import cpu_name
+from benchmarks.compare.throughput import in_turn
+from benchmarks.harness.command import model_option, progress, run, threads_option
+from benchmarks.harness.errors import BenchmarkError
+from benchmarks.harness.latency import decode_rate
+from benchmarks.harness.pagewarden_peer import PagewardenPeer, start_pagewarden
+from benchmarks.harness.peer import Answer
+from benchmarks.harness.processes import wait_until_idle
+from benchmarks.harness.saving import json_option, save
+from benchmarks.harness.table import spread, table
 
 _PASSAGE = (
     "The ferry leaves the north pier at seven, shortly after the bakery opens. Anna buys two rolls "
@@ -158,4 +158,4 @@ async def compare(servers: Sequence[PagewardenPeer], task: Task, turn: int) -> P
 
 
 if __name__ == "__main__":
-    main(prog_name="python -m benchmarks.speculation")
+    main(prog_name="python -m benchmarks.features.speculation")

@@ -18,18 +18,18 @@ from typing import Any
 
 import click
 
-from benchmarks.checkpoint import Checkpoint
-from benchmarks.command import model_option, progress, run, threads_option
-from benchmarks.gguf_export import cached_gguf
-from benchmarks.limits import ceiling, measure_limits
-from benchmarks.llama_peer import CONFIGURATIONS, cpu_features, start_llama
-from benchmarks.memory import measure_memory
-from benchmarks.pagewarden_peer import start_pagewarden
-from benchmarks.peer import Peer
-from benchmarks.report import Report, cpu_name
-from benchmarks.saving import json_option, save
-from benchmarks.throughput import SENTENCE, check_agreement, measure
-from benchmarks.workloads import WORKLOADS
+from benchmarks.compare.gguf_export import cached_gguf
+from benchmarks.compare.limits import ceiling, measure_limits
+from benchmarks.compare.llama_peer import CONFIGURATIONS, cpu_features, start_llama
+from benchmarks.compare.report import Report, cpu_name
+from benchmarks.compare.throughput import SENTENCE, check_agreement, measure
+from benchmarks.features.memory import measure_memory
+from benchmarks.harness.checkpoint import Checkpoint
+from benchmarks.harness.command import model_option, progress, run, threads_option
+from benchmarks.harness.pagewarden_peer import start_pagewarden
+from benchmarks.harness.peer import Peer
+from benchmarks.harness.saving import json_option, save
+from benchmarks.harness.workloads import WORKLOADS
 
 
 def _some_of(flag: str, known: Collection[str], help_text: str) -> Callable[[Any], Any]:
@@ -131,4 +131,4 @@ def _serve_flags(quantize: str | None) -> list[str]:
 
 
 if __name__ == "__main__":
-    main(prog_name="python -m benchmarks")
+    main(prog_name="python -m benchmarks.compare")

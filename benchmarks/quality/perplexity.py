@@ -13,9 +13,9 @@ import click
 import torch
 from transformers import AutoModelForCausalLM
 
-from benchmarks.command import model_option, progress, run, threads_option
-from benchmarks.pagewarden_peer import start_pagewarden
-from benchmarks.prose import prose
+from benchmarks.harness.command import model_option, progress, run, threads_option
+from benchmarks.harness.pagewarden_peer import start_pagewarden
+from benchmarks.harness.prose import prose
 
 _ORACLE_CHUNK = 512  # tokens; it bounds the oracle's own logits
 
@@ -64,4 +64,4 @@ def _oracle_logprobs(model: str, ids: list[int]) -> list[float]:
 
 
 if __name__ == "__main__":
-    main(prog_name="python -m benchmarks.perplexity")
+    main(prog_name="python -m benchmarks.quality.perplexity")

@@ -17,16 +17,16 @@ from statistics import median
 
 import click
 
-from benchmarks.command import model_option, progress, run, threads_option
-from benchmarks.errors import BenchmarkError
-from benchmarks.pagewarden_peer import PagewardenPeer, start_pagewarden
-from benchmarks.peer import REQUEST_TIMEOUT
-from benchmarks.processes import wait_until_idle
-from benchmarks.report import cpu_name
-from benchmarks.saving import json_option, save
-from benchmarks.table import spread, table
-from benchmarks.throughput import in_turn, run_once
-from benchmarks.workloads import WARM_UP
+from benchmarks.compare.report import cpu_name
+from benchmarks.compare.throughput import in_turn, run_once
+from benchmarks.harness.command import model_option, progress, run, threads_option
+from benchmarks.harness.errors import BenchmarkError
+from benchmarks.harness.pagewarden_peer import PagewardenPeer, start_pagewarden
+from benchmarks.harness.peer import REQUEST_TIMEOUT
+from benchmarks.harness.processes import wait_until_idle
+from benchmarks.harness.saving import json_option, save
+from benchmarks.harness.table import spread, table
+from benchmarks.harness.workloads import WARM_UP
 
 _STREAM_PROMPT = 16  # tokens
 _HEAD_START = 4  # messages that the stream gets before the prompt is sent
@@ -117,4 +117,4 @@ async def _read_beside_stream(
 
 
 if __name__ == "__main__":
-    main(prog_name="python -m benchmarks.interference")
+    main(prog_name="python -m benchmarks.features.interference")

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from benchmarks.errors import BenchmarkError
+from benchmarks.harness.errors import BenchmarkError
 from pagewarden_engine.checkpoint.config import read_model_config
 from pagewarden_engine.checkpoint.shards import INDEX_FILE
 from pagewarden_engine.model.parameters import parameter_shapes

@@ -12,8 +12,8 @@ from itertools import pairwise
 from statistics import median
 from typing import Self
 
-from benchmarks.errors import BenchmarkError
-from benchmarks.peer import Arrival
+from benchmarks.harness.errors import BenchmarkError
+from benchmarks.harness.peer import Arrival
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,10 +12,10 @@ from http import HTTPStatus
 from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 
-from benchmarks.errors import BenchmarkError
-from benchmarks.peer import REQUEST_TIMEOUT, Answer, Arrival
-from benchmarks.processes import LOOPBACK, Program, free_port, running
-from benchmarks.workloads import WARM_UP, Workload
+from benchmarks.harness.errors import BenchmarkError
+from benchmarks.harness.peer import REQUEST_TIMEOUT, Answer, Arrival
+from benchmarks.harness.processes import LOOPBACK, Program, free_port, running
+from benchmarks.harness.workloads import WARM_UP, Workload
 
 # Each slot has a cache of its own, or all share one, which wins some workloads and loses others.
 CONFIGURATIONS = ("split", "unified")

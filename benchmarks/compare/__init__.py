@@ -1,0 +1,1 @@
+"""pagewarden beside other servers, on the same workloads."""
