@@ -7,7 +7,8 @@ import click
 
 from pagewarden_service.settings import Settings
 
-_SERVER_PACKAGES = ("tokenizers", "safetensors", "structlog", "prometheus_client")
+# Of the cpu extra. Some of them come with other software, so no single one tells.
+_SERVER_PACKAGES = ("llguidance", "ml_dtypes", "safetensors", "structlog", "tokenizers", "xxhash")
 
 
 @click.command(params=Settings.options())
@@ -24,9 +25,10 @@ def serve(**flags: Any) -> None:
         raise click.UsageError("Give both --tls-cert and --tls-key, or neither.")
     if settings.tls_client_ca and not settings.tls_cert:
         raise click.UsageError("--tls-client-ca needs --tls-cert and --tls-key.")
-    if not all(map(find_spec, _SERVER_PACKAGES)):
+    if missing := [name for name in _SERVER_PACKAGES if not find_spec(name)]:
         raise click.ClickException(
-            'The server is not installed. In the repository, run: pip install ".[server]"'
+            f"The server is not installed ({missing[0]} is missing). In the repository, run "
+            'pip install ".[cpu]", or pip install ".[server]" for a GPU.'
         )
 
     try:  # these read some of their variables as they are imported
