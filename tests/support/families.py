@@ -25,6 +25,12 @@ def _settings(window):
             "rope_parameters": {"rope_type": "llama3", "rope_theta": 5e5, **LLAMA3_ROPE},
         },
         "mistral": {"model_type": "mistral", "sliding_window": window, "dtype": torch.float32},
+        "ministral": {
+            "model_type": "ministral",
+            "head_dim": 16,
+            "sliding_window": window,
+            "layer_types": ["full_attention", "sliding_attention"],
+        },
         "mixtral": {
             "model_type": "mixtral",
             "sliding_window": window,

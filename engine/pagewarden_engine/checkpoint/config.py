@@ -1,5 +1,6 @@
 """Reads config.json and generation_config.json, as transformers 4 and 5 write them."""
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,7 +8,38 @@ from pagewarden_engine.checkpoint.design import MOST_LAYERS, Design
 from pagewarden_engine.checkpoint.families import FAMILIES
 from pagewarden_engine.checkpoint.families.family import Family
 from pagewarden_engine.checkpoint.fields import Fields
+from pagewarden_engine.checkpoint.foreign_settings import refuse_foreign_settings
 from pagewarden_engine.checkpoint.json_files import read_json
+from pagewarden_engine.errors import StartupError
+
+log = logging.getLogger(__name__)
+
+ADAPTER_FILE = "adapter_config.json"
+
+# Ways of decoding that a request has no default for, each with the value that turns it off.
+_UNUSED_DECODING: dict[str, object] = {
+    "num_beams": 1,
+    "penalty_alpha": 0,
+    "typical_p": 1,
+    "top_h": None,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "no_repeat_ngram_size": 0,
+    "presence_penalty": 0,
+    "frequency_penalty": 0,
+    "guidance_scale": 1,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "stop_strings": [],
+    "bad_words_ids": [],
+    "sequence_bias": [],
+    "suppress_tokens": [],
+    "begin_suppress_tokens": [],
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
+    "exponential_decay_length_penalty": None,
+    "watermarking_config": None,
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,10 +76,18 @@ class GenerationDefaults:
 
 def read_model_config(folder: Path) -> ModelConfig:
     """Refuses, by name, any setting that asks for arithmetic which the decoder does not do."""
+    if (folder / ADAPTER_FILE).exists():
+        raise StartupError(
+            f"{folder / ADAPTER_FILE} describes an adapter, and adapters are not applied. Merge it "
+            "into its model with peft's merge_and_unload, and serve the result."
+        )
     path = folder / "config.json"
     whole = Fields(path, read_json(path))
     family = _find_family(whole)
     fields = whole.section(family.text_section) if family.text_section else whole
+    for place in (whole, fields):
+        _refuse_quantized(place)
+        refuse_foreign_settings(place, family.defaults)
     fields = fields.over(family.defaults)
 
     hidden_size = fields.size("hidden_size")
@@ -81,29 +121,33 @@ def read_model_config(folder: Path) -> ModelConfig:
 
 
 def _find_family(fields: Fields) -> Family:
-    if fields.get("auto_map"):
-        raise fields.refusal(
-            "auto_map", "remote code is never run. Choose a model that transformers has built in"
-        )
+    # auto_map is not read: as in transformers, a type that is built in needs no remote code.
     family = FAMILIES.get(fields.text("model_type") or "")
     if family is None:
         raise fields.refusal("model_type", f"only these are supported: {', '.join(FAMILIES)}")
     if fields.get("architectures") not in (None, [], *([name] for name in family.architectures)):
         raise fields.refusal("architectures", f"only {family.architectures[0]} is supported")
-    name = "quantization_config"
-    if fields.get(name):
-        settings = fields.section(name)
-        place, name = (settings, "quant_method") if settings.get("quant_method") else (fields, name)
-        raise place.refusal(name, "only bfloat16, float16 and float32 weights are supported")
     return family
 
 
+def _refuse_quantized(fields: Fields) -> None:
+    for name in ("quantization_config", "compression_config", "quantization"):
+        if fields.get(name):
+            settings = fields.section(name)
+            problem = "only bfloat16, float16 and float32 weights are supported"
+            if settings.get("quant_method"):
+                raise settings.refusal("quant_method", problem)
+            raise fields.refusal(name, problem)
+
+
 def read_generation_config(folder: Path) -> GenerationDefaults:
-    """The file is optional. Its values have the same ranges as a request's."""
+    """Its values have the same ranges as a request's."""
     path = folder / "generation_config.json"
     if not path.exists():
-        return GenerationDefaults()
+        path = folder / "config.json"  # where older checkpoints keep them
     fields = Fields(path, read_json(path))
+    if unused := [n for n, off in _UNUSED_DECODING.items() if fields.get(n) not in (None, off)]:
+        log.warning("%s: these settings are not applied: %s.", path, ", ".join(unused))
 
     temperature = fields.number("temperature", 0, 100)
     top_p = fields.number("top_p", 0, 1)
@@ -112,6 +156,7 @@ def read_generation_config(folder: Path) -> GenerationDefaults:
     top_k = fields.integer("top_k", lowest=-1)  # some authors write -1 for off
     return GenerationDefaults(
         eos_ids=fields.token_ids("eos_token_id"),
+        # Sampling is this API's default, so only an explicit false means greedy.
         temperature=0.0 if fields.flag("do_sample") is False else temperature,
         top_p=top_p,
         top_k=0 if top_k == -1 else top_k,

@@ -1,31 +1,43 @@
-"""Downloads a checkpoint from the Hugging Face hub, or finds it in the hub's local cache."""
+"""Finds a model on the Hugging Face hub, or in the hub's local cache.
 
-import threading
+A start with nothing to download costs one request, and loads only the library's HTTP client.
+"""
+
+import contextlib
+import logging
+import os
+import re
+import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from urllib.parse import quote
 
-from huggingface_hub import (
-    HfApi,
-    errors,
-    get_hf_file_metadata,
-    hf_hub_download,
-    hf_hub_url,
-    try_to_load_from_cache,
+from huggingface_hub import constants, errors
+from huggingface_hub.utils import (  # type: ignore[attr-defined]
+    build_hf_headers,
+    get_session,
+    hf_raise_for_status,
+    validate_repo_id,
 )
-from huggingface_hub.utils import tqdm, validate_repo_id  # type: ignore[attr-defined]
 
-from pagewarden_engine.checkpoint.config import read_model_config
+from pagewarden_engine.checkpoint.config import ADAPTER_FILE, read_model_config
 from pagewarden_engine.checkpoint.shards import INDEX_FILE, local_shards, shard_names
 from pagewarden_engine.errors import StartupError
 
-_LISTING_TIMEOUT = 10  # seconds, after which the cache is tried
+log = logging.getLogger(__name__)
+
+RETRY_DELAYS = (0.5, 1.0, 4.0)  # seconds
+_LISTING_TIMEOUT = 10  # seconds
+_COMMIT = re.compile("[0-9a-f]{40}")
+# These say whether the model is supported, and which weight files it has.
+_DECIDING_FILES = ("config.json", ADAPTER_FILE, INDEX_FILE)
 _SMALL_FILES = (
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "chat_template.json",
 )
 
 
@@ -38,126 +50,132 @@ def is_hub_name(model: str) -> bool:
 
 
 def download(model: str, revision: str | None, on_progress: Callable[[int, int], None]) -> Path:
-    # Network errors have the types of whichever HTTP library this huggingface_hub is built on, so
-    # nothing narrower than Exception catches them all.
-    try:
-        info = HfApi().model_info(model, revision=revision, timeout=_LISTING_TIMEOUT)
-    except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError) as error:
-        raise _explain(error, model, revision) from error
-    except Exception as error:
-        if folder := _find_cached(model, revision):
-            return folder
-        raise _explain(error, model, revision) from error
-
-    files = {file.rfilename for file in info.siblings or ()}
-    if "config.json" not in files:
-        raise StartupError(f"{model} has no config.json. Choose a model in transformers' format.")
-    try:
-        return _fetch(model, revision, files, on_progress)
-    except StartupError:
-        raise
-    except Exception as error:
-        raise _explain(error, model, revision) from error
+    """The folder of the revision's newest commit or, failing that, of the one in the cache."""
+    cached = _CachedModel(model, revision or "main")
+    delays = list(RETRY_DELAYS)
+    while True:
+        # Network errors have the types of whichever HTTP library this huggingface_hub is built on,
+        # so nothing narrower than Exception catches them all.
+        try:
+            return _update(model, revision, cached, on_progress)
+        except Exception as error:
+            problem, may_pass = _explain(error, model, revision)
+            if folder := cached.whole_snapshot():
+                if not isinstance(error, errors.OfflineModeIsEnabled):
+                    log.warning("Starting from the cached commit %s. %s", folder.name, problem)
+                return folder
+            if not (may_pass and delays):
+                raise StartupError(problem) from error
+        time.sleep(delays.pop(0))
 
 
-def _fetch(
-    model: str, revision: str | None, files: set[str], on_progress: Callable[[int, int], None]
+class _CachedModel:
+    """One revision of a model, in the layout that the hub documents for its cache."""
+
+    def __init__(self, model: str, revision: str) -> None:
+        self._root = Path(constants.HF_HUB_CACHE) / f"models--{model.replace('/', '--')}"
+        self._revision = revision
+        self._ref = self._root / "refs" / revision
+
+    def snapshot(self, commit: str) -> Path:
+        return self._root / "snapshots" / commit
+
+    def whole_snapshot(self) -> Path | None:
+        commit = self._commit()
+        folder = self.snapshot(commit)
+        if not (_COMMIT.fullmatch(commit) and (folder / "config.json").exists()):
+            return None
+        read_model_config(folder)
+        try:
+            local_shards(folder)
+        except StartupError:
+            return None
+        return folder if (folder / "tokenizer.json").exists() else None
+
+    def point_to(self, commit: str) -> None:
+        if self._commit() != commit:
+            with contextlib.suppress(OSError):  # a read-only cache still serves
+                self._ref.parent.mkdir(parents=True, exist_ok=True)
+                draft = self._ref.with_name(f"{self._ref.name}.{os.urandom(4).hex()}")
+                draft.write_text(commit)
+                draft.replace(self._ref)
+
+    def _commit(self) -> str:
+        try:
+            return self._ref.read_text().strip()
+        except (OSError, ValueError):
+            return self._revision
+
+
+def _update(
+    model: str, revision: str | None, cached: _CachedModel, on_progress: Callable[[int, int], None]
 ) -> Path:
-    silent = _progress_bar(lambda _: None)
-    # Asking by the revision's name records its commit in the cache, for a later start offline.
-    folder = Path(
-        hf_hub_download(model, "config.json", revision=revision, tqdm_class=silent)
-    ).parent
-    commit = folder.name
+    commit, files = _list_files(model, revision)
+    if files.isdisjoint({"config.json", ADAPTER_FILE}):
+        raise StartupError(f"{model} has no config.json. Choose a model in transformers' format.")
+    folder = cached.snapshot(commit)
+
+    def fetch(names: list[str], on_progress: Callable[[int, int], None]) -> None:
+        if missing := [name for name in names if name in files and not (folder / name).exists()]:
+            from pagewarden_engine.checkpoint.hub_files import fetch_files
+
+            fetch_files(model, commit, missing, folder, on_progress)
+
+    fetch([*_DECIDING_FILES], lambda *_: None)
     read_model_config(folder)
-    if INDEX_FILE in files:
-        hf_hub_download(model, INDEX_FILE, revision=commit, tqdm_class=silent)
-
-    # Weights go last, so that a cache which has them has everything.
-    wanted = [name for name in _SMALL_FILES if name in files] + shard_names(folder, files, model)
-    # Each file is asked for its size, because a mirror may leave sizes out of its listing.
-    missing = {
-        name: get_hf_file_metadata(hf_hub_url(model, name, revision=commit)).size or 0
-        for name in wanted
-        if not (folder / name).exists()
-    }
-    total = sum(missing.values())
-    finished = reported = 0
-
-    def report(file_bytes: int) -> None:
-        # A file may have two bars, for the network and the disk, and a retry rewinds them.
-        nonlocal reported
-        done = finished + min(file_bytes, size)
-        if done > reported:
-            reported = done
-            on_progress(done, total)
-
-    for name, size in missing.items():
-        hf_hub_download(model, name, revision=commit, tqdm_class=_progress_bar(report))
-        report(size)
-        finished += size
+    # Weights go last, so that a snapshot which has them has everything.
+    fetch([*_SMALL_FILES, *shard_names(folder, files, model)], on_progress)
+    # Only now, so that an update which fails leaves the revision on its last whole snapshot.
+    cached.point_to(commit)
     return folder
 
 
-def _progress_bar(report: Callable[[int], None]) -> type[tqdm]:
-    """A bar that draws nothing and reports its count: the hub's only hook for progress."""
-
-    class Bar(tqdm):
-        # tqdm would otherwise start a thread and make a semaphore.
-        monitor_interval = 0
-        _lock = threading.RLock()
-
-        def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **options | {"disable": True})  # type: ignore[no-untyped-call]
-
-        def update(self, n: float | None = 1) -> None:
-            self.n += n or 0
-            report(int(self.n))
-
-    return Bar
+def _list_files(model: str, revision: str | None) -> tuple[str, set[str]]:
+    # HfApi.model_info asks the same, but takes longer to import than the rest of a warm start.
+    url = f"{constants.ENDPOINT}/api/models/{model}"
+    if revision is not None:
+        url += f"/revision/{quote(revision, safe='')}"
+    response = get_session().get(url, headers=build_hf_headers(), timeout=_LISTING_TIMEOUT)
+    hf_raise_for_status(response)
+    listing = response.json()
+    if not _COMMIT.fullmatch(listing["sha"]):
+        raise ValueError("the listing names no commit")
+    return listing["sha"], {file["rfilename"] for file in listing["siblings"]}
 
 
-def _find_cached(model: str, revision: str | None) -> Path | None:
-    config = try_to_load_from_cache(model, "config.json", revision=revision)
-    if not isinstance(config, str):
-        return None
-    folder = Path(config).parent
-    read_model_config(folder)
-    try:
-        local_shards(folder)
-    except StartupError:  # an unfinished download
-        return None
-    return folder
-
-
-def _explain(error: Exception, model: str, revision: str | None) -> StartupError:
-    uncached = f"{model} is not fully in the local cache"
+def _explain(error: BaseException, model: str, revision: str | None) -> tuple[str, bool]:
+    """The line for the operator, and whether another try might succeed."""
+    failed = f"{model} cannot be downloaded"
     match error:
+        case StartupError():
+            return str(error), False
+        case errors.LocalEntryNotFoundError(__cause__=Exception() as cause):
+            return _explain(cause, model, revision)
         case errors.GatedRepoError():
-            message = f"{model} is gated. Accept its terms on the hub, and set HF_TOKEN."
+            return f"{model} is gated. Accept its terms on the hub, and set HF_TOKEN.", False
         case errors.RepositoryNotFoundError():
-            message = (
+            return (
                 f"--model {model} is neither a folder nor a model on the hub. Check the spelling, "
                 "or set HF_TOKEN if it is private."
-            )
+            ), False
         case errors.RevisionNotFoundError():
-            message = (
-                f"{model} has no revision {revision!r}. Give --revision a branch, tag or commit."
-            )
+            advice = "Give --revision a branch, tag or commit."
+            return f"{model} has no revision {revision!r}. {advice}", False
         case errors.OfflineModeIsEnabled():
-            message = f"{uncached}, and HF_HUB_OFFLINE is set. Unset it, or give --model a folder."
+            return (
+                f"{model} is not fully in the local cache, and HF_HUB_OFFLINE is set. Unset it, "
+                "or give --model a folder."
+            ), False
         case errors.HfHubHTTPError():
-            message = (
-                f"{uncached}, and the hub answered HTTP {error.response.status_code}. Check the "
-                "name and HF_TOKEN, or try again later."
-            )
+            status = error.response.status_code
+            busy = status in (408, 429) or status >= 500
+            advice = "Try again later." if busy else "Check the name and HF_TOKEN."
+            return f"{failed}: the hub answered HTTP {status}. {advice}", busy
         case OSError(strerror=str(reason)) if not isinstance(error, ConnectionError):
-            message = (
-                f"{model} cannot be saved: {reason}. Set HF_HOME to a writable folder with room."
-            )
+            advice = "Set HF_HOME to a writable folder with room."
+            return f"{model} cannot be saved: {reason}. {advice}", False
         case _:
-            message = (
-                f"{uncached}, and the hub cannot be reached ({type(error).__name__}). Check the "
-                "network, or give --model a folder."
-            )
-    return StartupError(message)
+            return (
+                f"{failed}: the hub cannot be reached ({type(error).__name__}). Check the network, "
+                "or give --model a folder."
+            ), True

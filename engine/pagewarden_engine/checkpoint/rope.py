@@ -50,6 +50,8 @@ def read_rope(fields: Fields, section: Fields, theta_name: str) -> Rope:
     for place in (fields, section):
         if place.positive("partial_rotary_factor") not in (None, 1):
             raise place.refusal("partial_rotary_factor", "only 1 is supported")
+    if section.get("llama_4_scaling_beta"):
+        raise section.refusal("llama_4_scaling_beta", "queries are not scaled by their position")
     for name, value in section.values.items():
         if isinstance(value, dict) and name.isidentifier():
             raise section.refusal(name, "all layers of this family must have the same RoPE")
@@ -70,6 +72,8 @@ def _read_scaling(fields: Fields, section: Fields) -> RopeScaling | None:
 
     key = "type" if section.get("rope_type") is None else "rope_type"
     match section.text(key):
+        case None if section.positive("factor") not in (None, 1):
+            raise section.refusal("rope_type", "a factor needs one")
         case None | "default":
             return None
         case "linear":

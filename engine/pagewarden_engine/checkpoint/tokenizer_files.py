@@ -39,6 +39,15 @@ def _read_template(config_path: Path, config: dict[str, Any]) -> TemplateSource 
         except (OSError, UnicodeDecodeError) as error:
             raise StartupError(f"{path} cannot be read as UTF-8 text") from error
 
+    return _template_in(config_path, config) or _read_legacy_template(config_path.parent)
+
+
+def _read_legacy_template(folder: Path) -> TemplateSource | None:
+    path = folder / "chat_template.json"  # as transformers' processors used to save it
+    return _template_in(path, _read_if_present(path))
+
+
+def _template_in(config_path: Path, config: dict[str, Any]) -> TemplateSource | None:
     template = config.get("chat_template")
     if isinstance(template, list) and all(isinstance(entry, dict) for entry in template):
         template = next((e.get("template") for e in template if e.get("name") == "default"), None)

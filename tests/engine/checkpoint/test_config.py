@@ -24,6 +24,8 @@ MINIMAL = {
     "num_attention_heads": 4,
 }
 QWEN = {"model_type": "qwen3", "num_key_value_heads": 2}
+REMOTE = {"auto_map": {"AutoModelForCausalLM": "own.Model"}}
+ONE_WINDOW = ["full_attention", "sliding_attention"]
 
 
 def model_config(folder, **changes):
@@ -49,6 +51,27 @@ def test_a_new_config(tmp_path):
 
 
 @pytest.mark.parametrize(
+    "changes",
+    [
+        REMOTE,
+        REMOTE | {"architectures": ["LlamaForCausalLM"]},
+        {"dual_chunk_attention_config": None, "is_causal": True, "rope_interleaved": False},
+        {"sliding_window": 2048, "logit_scale": 1.0},
+        {"sliding_window": 128, "use_sliding_window": False},
+    ],
+)
+def test_settings_that_change_nothing_are_served(tmp_path, changes):
+    assert model_config(tmp_path, **changes) == model_config(tmp_path)
+
+
+@pytest.mark.parametrize("architecture", ["MistralForCausalLM", "MinistralForCausalLM"])
+def test_ministral_has_its_window_where_the_config_says(tmp_path, architecture):
+    changes = {"model_type": "ministral", "architectures": [architecture], "sliding_window": 8}
+    config = model_config(tmp_path, **QWEN | changes, layer_types=ONE_WINDOW)
+    assert [layer.window for layer in config.design.layers] == [None, 8]
+
+
+@pytest.mark.parametrize(
     ("changes", "message"),
     [
         ({"model_type": "gpt2"}, 'model_type is "gpt2".*llama, mistral'),
@@ -56,7 +79,27 @@ def test_a_new_config(tmp_path):
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantization_config.*awq"),
         ({"quantization_config": {"load_in_4bit": True}}, "load_in_4bit.*bfloat16"),
-        ({"auto_map": {"AutoModelForCausalLM": "own.Model"}}, "own.Model.*remote code"),
+        ({"quantization": {"bits": 4}}, "quantization is.*bfloat16"),
+        ({"model_type": "gemma3", "text_config": {"quantization_config": {"bits": 4}}}, "bits"),
+        (REMOTE | {"model_type": "own"}, 'model_type is "own"'),
+        (REMOTE | {"architectures": ["OwnForCausalLM"]}, "architectures.*OwnForCausalLM"),
+        (REMOTE | {"scale_emb": 12}, "scale_emb is 12"),
+        (QWEN | {"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention_config"),
+        (QWEN | {"is_causal": False}, "is_causal is false"),
+        (QWEN | {"model_type": "mixtral", "layer_types": ["mamba"] * 2}, "layer_types.*mamba"),
+        (
+            QWEN | {"model_type": "mixtral", "sliding_window": 8, "layer_types": ONE_WINDOW},
+            "layer_types.*every layer",
+        ),
+        ({"sliding_window": 128}, "sliding_window is 128"),
+        ({"attention_chunk_size": 128}, "attention_chunk_size"),
+        ({"final_logit_softcapping": 30}, "final_logit_softcapping"),
+        ({"query_pre_attn_scalar": 4}, "query_pre_attn_scalar"),
+        ({"no_rope_layers": [1, 0]}, "no_rope_layers"),
+        ({"per_layer_config": {"1": {"skip": ["mlp"]}}}, "per_layer_config"),
+        ({"transformers_weights": "other.safetensors"}, "transformers_weights"),
+        ({"rope_scaling": {"factor": 2}}, "rope_scaling.rope_type is missing"),
+        ({"rope_parameters": {"llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
         ({"model_type": "qwen2", "architectures": ["Qwen2Model"]}, "only Qwen2ForCausalLM"),
         ({"num_hidden_layers": 2**31 - 1}, "num_hidden_layers.*1024"),
         (QWEN | {"layer_types": ["linear_attention"] * 2}, "layer_types.*linear_attention"),
@@ -102,13 +145,25 @@ def test_what_is_unsupported_or_malformed_is_refused_by_name(tmp_path, changes, 
 
 
 def test_generation_defaults(tmp_path):
-    assert read_generation_config(tmp_path) == GenerationDefaults()
+    assert generation_config(tmp_path) == GenerationDefaults()
     values = {"temperature": 0.6, "top_p": 0.9, "top_k": 20, "min_p": 0, "repetition_penalty": 1.1}
     assert generation_config(tmp_path, eos_token_id=[1, 2], **values) == GenerationDefaults(
         frozenset({1, 2}), **values
     )
     assert generation_config(tmp_path, do_sample=False, temperature=0.6).temperature == 0
     assert generation_config(tmp_path, do_sample=True, top_k=-1) == GenerationDefaults(top_k=0)
+
+
+def test_an_older_checkpoint_has_its_generation_defaults_in_the_config(tmp_path):
+    model_config(tmp_path, do_sample=True, temperature=0.3)
+    assert read_generation_config(tmp_path).temperature == 0.3
+    assert generation_config(tmp_path).temperature is None
+
+
+def test_generation_settings_that_are_not_applied_are_named(tmp_path, caplog):
+    generation_config(tmp_path, num_beams=1, typical_p=0.5, suppress_tokens=[3])
+    [warning] = caplog.messages
+    assert warning.endswith("not applied: typical_p, suppress_tokens.")
 
 
 @pytest.mark.parametrize(

@@ -2,19 +2,24 @@
 
 import hashlib
 import json
+import os
+import subprocess
+import sys
 import threading
+from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
 import pytest
 from huggingface_hub import constants
 
+from pagewarden_engine.checkpoint import hub as hub_module
 from pagewarden_engine.checkpoint.source import open_checkpoint
 from pagewarden_engine.errors import StartupError
+from tests.support.server import ServerProcess, wait_until
 
 MODEL = "owner/tiny"
 TOKEN = "made-up-token"
-COMMIT = "c" * 40
 INDEX = "model.safetensors.index.json"
 CONFIG = {
     "model_type": "llama",
@@ -33,7 +38,7 @@ def index_of(*names):
 NEEDED = {
     "config.json": json.dumps(CONFIG).encode(),
     "tokenizer.json": b"{}",
-    "chat_template.jinja": b"template",
+    "chat_template.json": b"template",
     INDEX: index_of("a.safetensors", "b.safetensors", "a.safetensors"),
     "a.safetensors": b"a" * 3000,
     "b.safetensors": b"b" * 2000,
@@ -44,14 +49,23 @@ UNNEEDED = {"consolidated.safetensors": b"c", "pytorch_model.bin": b"p", "onnx/m
 class HubHandler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, urlsplit(self.path).path
-        if MODEL not in path:
-            self.reply(404, headers={"X-Error-Code": "RepoNotFound"})
+        request = f"{self.command} {path.rsplit('/', 1)[-1]}"
+        if hub.outages[request] > 0:
+            hub.outages[request] -= 1
+            self.reply(503)
+        elif request == hub.stalls_at:
+            self.reply(200, b"the start", {"Content-Length": 3000})
+            hub.stopped.wait()
+        elif MODEL not in path or hub.private:
+            self.reply(401, headers={"X-Error-Code": "RepoNotFound"})
         elif path.startswith("/api/"):
             if "/revision/" in path and not path.endswith("/v1"):
                 self.reply(404, headers={"X-Error-Code": "RevisionNotFound"})
                 return
             files = [{"rfilename": name} for name in hub.files]
-            self.reply(200, json.dumps({"id": MODEL, "sha": COMMIT, "siblings": files}).encode())
+            self.reply(
+                200, json.dumps({"id": MODEL, "sha": hub.commit, "siblings": files}).encode()
+            )
         elif hub.gated and self.headers["Authorization"] != f"Bearer {TOKEN}":
             self.reply(403, headers={"X-Error-Code": "GatedRepo"})
         else:
@@ -59,7 +73,7 @@ class HubHandler(BaseHTTPRequestHandler):
             hub.requested.add(name)
             data = hub.files[name]
             etag = hashlib.sha256(data).hexdigest()
-            self.reply(200, data, {"X-Repo-Commit": COMMIT, "ETag": etag})
+            self.reply(200, data, {"X-Repo-Commit": hub.commit, "ETag": etag})
 
     def do_HEAD(self):
         self.do_GET()
@@ -80,9 +94,13 @@ class Hub(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), HubHandler)
         self.files, self.requested, self.gated = NEEDED | UNNEEDED, set(), False
+        self.commit, self.private, self.stalls_at = "c" * 40, False, None
+        self.outages = Counter()  # how many times to fail a request, such as "GET config.json"
+        self.stopped = threading.Event()
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def stop(self):
+        self.stopped.set()
         self.shutdown()
         self.server_close()
 
@@ -97,6 +115,13 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setattr(hub_module, "RETRY_DELAYS", (0, 0))
+    hub.env = {  # the same, for another process
+        "HF_ENDPOINT": address,
+        "HF_HUB_CACHE": str(tmp_path / "cache"),
+        "HF_HUB_OFFLINE": "0",
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1",
+    }
     yield hub
     hub.stop()
 
@@ -141,10 +166,86 @@ def test_the_cache_serves_without_the_hub(hub, monkeypatch, revision, cause):
     assert_refused(cause, MODEL, revision)
 
 
+@pytest.mark.parametrize(
+    "request_", ["GET tiny", "GET config.json", "HEAD a.safetensors", "GET b.safetensors"]
+)
+def test_a_busy_hub_is_asked_again_a_few_times(hub, request_):
+    hub.outages[request_] = 5
+    assert_refused("HTTP 503. Try again later")
+    assert {path.name: path.read_bytes() for path in find().iterdir()} == NEEDED
+
+
+@pytest.mark.parametrize("cause", ["HTTP 503", "gpt2"])
+def test_an_update_that_fails_leaves_the_cached_model(hub, monkeypatch, caplog, cause):
+    old = find()
+    hub.commit, hub.files["b.safetensors"] = "d" * 40, b"newer"
+    if cause == "gpt2":
+        hub.files["config.json"] = b'{"model_type": "gpt2"}'
+    else:
+        hub.outages["GET b.safetensors"] = 1
+    assert find() == old
+    assert f"cached commit {old.name}" in caplog.text
+    assert cause in caplog.text
+
+    def find_offline():
+        with monkeypatch.context() as patch:
+            patch.setattr(constants, "HF_HUB_OFFLINE", True)
+            return find()
+
+    assert find_offline() == old
+    hub.commit, hub.files["config.json"] = "e" * 40, NEEDED["config.json"]
+    assert (find() / "b.safetensors").read_bytes() == b"newer"
+    assert find_offline().name == hub.commit
+
+
+def test_a_cached_private_model_needs_no_token(hub, caplog):
+    folder = find()
+    hub.private = True
+    assert find() == folder
+    assert "HF_TOKEN" in caplog.text
+
+
+def test_sigterm_in_a_download_leaves_no_partial_file(hub, tmp_path):
+    def partial_files():
+        return list(tmp_path.rglob("*.incomplete"))
+
+    hub.stalls_at = "GET a.safetensors"
+    etag = hashlib.sha256(NEEDED["a.safetensors"]).hexdigest()
+    with ServerProcess(MODEL, env=hub.env) as server:
+        [partial] = wait_until(lambda: [p for p in partial_files() if p.name.startswith(etag)])
+        server.terminate()
+        assert server.process.wait(60) == 0
+    assert partial_files() == []
+
+    partial.write_bytes(b"as SIGKILL leaves it")
+    hub.stalls_at = None
+    find()
+    assert partial_files() == []
+
+
+def test_a_warm_start_loads_no_downloader(hub):
+    find()
+    code = (
+        "import sys; from pagewarden_engine.checkpoint.source import open_checkpoint;"
+        f"open_checkpoint({MODEL!r}, None, print);"
+        "print({'huggingface_hub.hf_api', 'huggingface_hub.file_download'} & set(sys.modules))"
+    )
+    output = subprocess.check_output([sys.executable, "-c", code], env=os.environ | hub.env)
+    assert output.strip() == b"set()"
+
+
+@pytest.mark.parametrize("base", [NEEDED, {}], ids=["beside its model", "alone"])
+def test_an_adapter_is_refused_by_name(hub, tmp_path, base):
+    hub.files = base | {"adapter_config.json": b"{}", "adapter_model.safetensors": b"l"}
+    assert_refused("adapter_config.json.*merge_and_unload")
+    assert not any(name.endswith("safetensors") for name in hub.requested)
+    assert_refused("adapter_config.json", write(tmp_path, hub.files))
+
+
 def test_an_unsupported_model_is_refused_before_its_weights(hub):
     hub.files["config.json"] = b'{"model_type": "gpt2"}'
     assert_refused("gpt2")
-    assert hub.requested == {"config.json"}
+    assert hub.requested == {"config.json", INDEX}
 
 
 def test_what_the_hub_refuses(hub):

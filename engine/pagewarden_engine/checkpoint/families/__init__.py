@@ -5,6 +5,7 @@ from pagewarden_engine.checkpoint.families import gemma, llama, mistral, qwen
 FAMILIES = {
     "llama": llama.LLAMA,
     "mistral": mistral.MISTRAL,
+    "ministral": mistral.MISTRAL,
     "mixtral": mistral.MIXTRAL,
     "qwen2": qwen.QWEN2,
     "qwen3": qwen.QWEN3,

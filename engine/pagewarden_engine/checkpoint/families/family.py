@@ -44,6 +44,13 @@ def read_sliding(fields: Fields, layers: int, by_default: Callable[[int], bool])
     return [each == "sliding_attention" for each in types]
 
 
+def read_shared_window(fields: Fields, layers: int, window: int | None) -> int | None:
+    """For a family that gives its window to every layer or to none."""
+    if not all(read_sliding(fields, layers, lambda _: True)) and window is not None:
+        raise fields.refusal("layer_types", "this model_type has its window on every layer")
+    return window
+
+
 def read_experts(fields: Fields, size_name: str, *, renormalized: bool) -> Experts:
     name = "num_local_experts" if fields.get("num_local_experts") is not None else "num_experts"
     count = fields.size(name, MOST_EXPERTS)

@@ -9,12 +9,6 @@ from pagewarden_engine.checkpoint.rope import read_rope
 
 
 def _read_design(fields: Fields, layers: int) -> Design:
-    for name in ("attn_logit_softcapping", "final_logit_softcapping"):
-        if fields.get(name) is not None:
-            raise fields.refusal(name, "only models without soft caps are supported")
-    if fields.flag("use_bidirectional_attention"):
-        raise fields.refusal("use_bidirectional_attention", "only causal models are supported")
-
     ropes = fields.section("rope_parameters")
     if ropes.values.keys() - {"full_attention", "sliding_attention"}:
         raise fields.refusal("rope_parameters", "must hold full_attention and sliding_attention")

@@ -5,6 +5,7 @@ from pagewarden_engine.checkpoint.families.family import (
     Family,
     read_activation,
     read_experts,
+    read_shared_window,
     read_sliding,
 )
 from pagewarden_engine.checkpoint.fields import Fields
@@ -22,14 +23,17 @@ def _read_mistral(fields: Fields, layers: int) -> Design:
 
 def _read_mixtral(fields: Fields, layers: int) -> Design:
     experts = read_experts(fields, "intermediate_size", renormalized=True)
-    layer = LayerDesign(read_shared_rope(fields), fields.integer("sliding_window"), experts)
+    window = read_shared_window(fields, layers, fields.integer("sliding_window"))
+    layer = LayerDesign(read_shared_rope(fields), window, experts)
     return Design((layer,) * layers, activation=read_activation(fields))
 
 
 _DEFAULTS = {"max_position_embeddings": 131_072, "num_key_value_heads": 8}
 
 MISTRAL = Family(
-    ("MistralForCausalLM",), _DEFAULTS | {"rope_theta": 1e4, "sliding_window": 4096}, _read_mistral
+    ("MistralForCausalLM", "MinistralForCausalLM"),  # the second has layers without the window
+    _DEFAULTS | {"rope_theta": 1e4, "sliding_window": 4096},
+    _read_mistral,
 )
 MIXTRAL = Family(
     ("MixtralForCausalLM",),

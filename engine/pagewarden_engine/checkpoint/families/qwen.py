@@ -5,6 +5,7 @@ from pagewarden_engine.checkpoint.families.family import (
     Family,
     read_activation,
     read_experts,
+    read_shared_window,
     read_sliding,
 )
 from pagewarden_engine.checkpoint.fields import Fields
@@ -20,7 +21,7 @@ def _read_qwen3(fields: Fields, layers: int) -> Design:
 
 
 def _read_qwen3_moe(fields: Fields, layers: int) -> Design:
-    rope, window = read_shared_rope(fields), _window(fields)
+    rope, window = read_shared_rope(fields), read_shared_window(fields, layers, _window(fields))
     renormalized = bool(fields.flag("norm_topk_prob"))
     experts = read_experts(fields, "moe_intermediate_size", renormalized=renormalized)
     period, dense = fields.size("decoder_sparse_step"), fields.get("mlp_only_layers") or []
