@@ -1,4 +1,4 @@
-# Every target sets up what it needs, under .venv and .venv-protos.
+# Every target sets up what it needs, in folders whose names begin with .venv.
 PYTHON ?= python3
 BIN := .venv/bin
 ARGS ?=
@@ -12,32 +12,21 @@ PROTOC_GEN_GO_GRPC := v1.6.2
 GO_PLUGINS := .venv-protos/go-$(PROTOC_GEN_GO)-$(PROTOC_GEN_GO_GRPC)
 GO_OPTIONS := module=$(GO_MODULE),M$(PROTO:protos/%=%)=$(GO_MODULE)/pagewardenv1
 KERNEL_SOURCES := CMakeLists.txt $(shell find engine/pagewarden_engine/backends/cpu/csrc -type f)
-FROM_SOURCE := PYTHONPATH="$(CURDIR)/engine:$(CURDIR)/service:$(CURDIR)/clients/python:$$PYTHONPATH" \
-	"$$(test -x $(BIN)/python && echo $(BIN)/python || echo $(PYTHON))"
+INSTALL_INPUTS := pyproject.toml constraints.txt $(KERNEL_SOURCES)
 
-.PHONY: run test test-gpu has-torch flash-layer lint lint-go format simulate soak bench bench-gpu
-.PHONY: install protos check-protos clean
+.PHONY: run test lint lint-go format simulate soak bench install protos check-protos clean
 
-run: install  ## Serve the default model. Flags go in ARGS="--model ..."
+# Only a GPU and the reference back end need torch.
+NEEDS_TORCH = $(shell nvidia-smi --list-gpus 2>/dev/null | grep '^GPU')$(findstring reference,$(ARGS) $(PAGEWARDEN_ATTENTION))
+SERVING = $(or $(wildcard .venv/installed),.venv/serves-$(if $(NEEDS_TORCH),server,cpu))
+
+run:  ## Serve the default model. Flags go in ARGS="--model ..."
+	@$(MAKE) --no-print-directory --silent $(SERVING)
 	$(BIN)/pagewarden serve $(ARGS)
 
 # A file's tests share their servers, so each file stays in one process.
 test: install
 	$(BIN)/pytest --ignore=tests/interop --numprocesses=2 --dist=loadfile $(ARGS)
-
-# With no GPU, it runs what it can and lists the rest.
-test-gpu: has-torch
-	$(FROM_SOURCE) -m pytest --confcutdir=tests/gpu tests/gpu $(ARGS)
-
-# A GPU machine may have no network, so nothing is installed where torch already is.
-has-torch:
-	@test -x $(BIN)/python || $(PYTHON) -c "import torch" 2>/dev/null || $(MAKE) install
-
-# flash-attn without its CUDA code, so that test-gpu can check our calls to it with no GPU.
-flash-layer: install
-	$(BIN)/pip install --quiet einops setuptools wheel
-	FLASH_ATTENTION_SKIP_CUDA_BUILD=TRUE FLASH_ATTENTION_FORCE_BUILD=TRUE \
-		$(BIN)/pip install --quiet --no-build-isolation --no-deps flash-attn==2.8.3
 
 lint: install
 	$(BIN)/ruff check .
@@ -62,18 +51,81 @@ soak: install  ## Ten minutes of overload, cancels and worker kills, on loopback
 bench: install  ## LLAMA_SERVER=path compares with llama.cpp
 	$(BIN)/python -m benchmarks.compare $(if $(LLAMA_SERVER),--llama-server "$(LLAMA_SERVER)") $(ARGS)
 
-bench-gpu: has-torch
-	$(FROM_SOURCE) -m benchmarks.gpu $(ARGS)
-
 bench-%: install  ## The others in docs/benchmarks.md
 	$(BIN)/python -m $(subst /,.,$(basename $(wildcard benchmarks/*/$*.py benchmarks/$*))) $(ARGS)
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml constraints.txt $(KERNEL_SOURCES)
+INSTALL := PAGEWARDEN_REQUIRE_KERNELS=1 $(BIN)/pip install --constraint constraints.txt --editable
+
+.venv/installed: $(INSTALL_INPUTS) | $(BIN)/pip
+	$(INSTALL) ".[server,dev]"
+	touch $@
+
+.venv/serves-%: $(INSTALL_INPUTS) | $(BIN)/pip
+	$(INSTALL) ".[$*]"
+	touch $@
+
+$(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: set PYTHON")'
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	PAGEWARDEN_REQUIRE_KERNELS=1 $(BIN)/pip install --constraint constraints.txt --editable ".[server,dev]"
+	$(PYTHON) -m venv .venv
+
+# The GPU's checks. Its machine may have torch and no network: see docs/development.md.
+WHEELS := .wheels
+WHEELS_PYTHON ?= 3.12
+WHEELS_CPU ?= x86_64
+WHEELS_GLIBC ?= 35
+OFFLINE := .venv-offline
+OFFLINE_INSTALL := $(OFFLINE)/bin/python -m pip install --no-index --find-links $(WHEELS) --no-build-isolation
+GPU_PYTHON = PYTHONPATH="$(CURDIR)/engine:$(CURDIR)/service:$(CURDIR)/clients/python:$$PYTHONPATH" \
+	"$$(for each in $(BIN)/python $(OFFLINE)/bin/python $(PYTHON); do command -v $$each && break; done)"
+
+.PHONY: test-gpu bench-gpu has-torch flash-layer gpu-wheels
+
+# With no GPU, it runs what it can and lists the rest.
+test-gpu: has-torch
+	$(GPU_PYTHON) -m pytest --confcutdir=tests/gpu tests/gpu $(ARGS)
+
+bench-gpu: has-torch
+	$(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
+
+# Nothing is fetched where torch already is.
+has-torch:
+	@if test -x $(BIN)/pytest; then true; \
+	elif test -d .venv || ! $(PYTHON) -c "import torch" 2>/dev/null; then $(MAKE) install; \
+	elif test -d $(WHEELS); then $(MAKE) $(OFFLINE)/installed; fi
+
+# pip matches a platform's name exactly, so every older glibc is named too. numpy is a third of the
+# size, and whoever has transformers has it.
+gpu-wheels:
+	rm -rf $(WHEELS) && mkdir -p build
+	@$(PYTHON) -c 'import tomllib; file = tomllib.load(open("pyproject.toml", "rb")); project = file["project"]; \
+		print(*file["build-system"]["requires"], *project["dependencies"], *project["optional-dependencies"]["cpu"], sep="\n")' \
+		> build/gpu-requirements.txt
+	$(PYTHON) -m pip download --quiet --dest $(WHEELS) --only-binary=:all: --python-version $(WHEELS_PYTHON) \
+		$(foreach glibc,2014 $(addprefix _2_,$(shell seq 17 $(WHEELS_GLIBC))),--platform manylinux$(glibc)_$(WHEELS_CPU)) \
+		--constraint constraints.txt --requirement build/gpu-requirements.txt pytest pytest-timeout
+	rm $(WHEELS)/numpy-*.whl
+	@du -sh $(WHEELS)
+
+# It borrows the machine's packages, pip among them, and adds those that are missing or too old.
+# --system-site-packages would not do, since the machine's Python may itself be in a venv.
+$(OFFLINE)/installed: $(INSTALL_INPUTS) $(WHEELS)
+	$(PYTHON) -m venv --clear --without-pip $(OFFLINE)
+	$(PYTHON) -c 'import sys; print(*filter(None, sys.path), sep="\n")' > "$$(echo $(OFFLINE)/lib/*/site-packages)/borrowed.pth"
+	$(OFFLINE_INSTALL) scikit-build-core pytest pytest-timeout
+	PAGEWARDEN_REQUIRE_KERNELS=1 $(OFFLINE_INSTALL) --editable ".[server]" || { \
+		echo "Trying again without the CPU's kernels, which a GPU does not use."; \
+		SKBUILD_WHEEL_CMAKE=false SKBUILD_WHEEL_PY_API=py3 $(OFFLINE_INSTALL) --editable ".[server]"; }
+	touch $@
+
+# flash-attn without its CUDA code, so that test-gpu can check our calls to it with no GPU.
+flash-layer: .venv/flash-layer
+
+.venv/flash-layer: | .venv/installed
+	$(BIN)/pip install --quiet einops setuptools wheel
+	FLASH_ATTENTION_SKIP_CUDA_BUILD=TRUE FLASH_ATTENTION_FORCE_BUILD=TRUE \
+		$(BIN)/pip install --quiet --no-build-isolation --no-deps flash-attn==2.8.3
 	touch $@
 
 # The generator has an environment of its own, because it pins an old protobuf.
@@ -108,10 +160,12 @@ TOOLS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/pagewarden/tools
 CONDA_TOOLS := buf grpcurl docker-compose etcd kubernetes-client kubernetes-server
 COLLECTOR_MANIFEST := tests/interop/collector/manifest.yaml
 COLLECTOR_RELEASE = $(shell sed -n 's/^  version: //p' $(COLLECTOR_MANIFEST))
-TOOLS_PATH := $(TOOLS)/conda/bin:$(TOOLS)/collector:$(TOOLS)/prometheus/usr/bin
+APIDIFF_RELEASE := v0.0.0-20261211212107-2c960c75c82f
+APIDIFF := $(TOOLS)/apidiff-$(APIDIFF_RELEASE)
+TOOLS_PATH := $(TOOLS)/conda/bin:$(TOOLS)/collector:$(TOOLS)/prometheus/usr/bin:$(APIDIFF)
 
-.PHONY: tools tools-path test-interop
-tools: $(TOOLS)/prometheus/usr/bin/promtool
+.PHONY: tools tools-path test-interop test-compatibility record-release
+tools: $(TOOLS)/prometheus/usr/bin/promtool $(APIDIFF)/apidiff
 	@command -v micromamba >/dev/null || { echo "make tools needs micromamba" >&2; exit 1; }
 	test "$$(cat $(TOOLS)/conda/wanted 2>/dev/null)" = "$(CONDA_TOOLS)" || { \
 		micromamba create --yes --quiet --prefix $(TOOLS)/conda --channel conda-forge $(CONDA_TOOLS) && \
@@ -121,6 +175,9 @@ tools: $(TOOLS)/prometheus/usr/bin/promtool
 		go run go.opentelemetry.io/collector/cmd/builder@v$(COLLECTOR_RELEASE) \
 			--config "$(CURDIR)/$(COLLECTOR_MANIFEST)" && \
 		cp "$(CURDIR)/$(COLLECTOR_MANIFEST)" built.yaml; }
+
+$(APIDIFF)/apidiff:
+	GOBIN="$(APIDIFF)" go install golang.org/x/exp/cmd/apidiff@$(APIDIFF_RELEASE)
 
 # conda-forge's prometheus lacks promtool, so Debian's is unpacked, which needs no root. Newer
 # releases have promtool in a package of its own.
@@ -140,5 +197,11 @@ tools-path:
 test-interop: install tools  ## The tests that run outside programs. Needs Go and micromamba
 	PATH="$(TOOLS_PATH):$$PATH" $(BIN)/pytest tests/interop $(ARGS)
 
+test-compatibility: install tools  ## `make test` runs these too, but may lack buf and apidiff
+	PATH="$(TOOLS_PATH):$$PATH" $(BIN)/pytest tests/compatibility $(ARGS)
+
+record-release: install  ## Makes HEAD the release that later commits must not break
+	$(BIN)/python -m tests.compatibility.record
+
 clean:
-	rm -rf .venv .venv-protos build dist
+	rm -rf .venv .venv-protos $(OFFLINE) $(WHEELS) build dist

@@ -1,6 +1,7 @@
 """These tests use the GPU if there is one. Otherwise Triton's interpreter runs the kernels."""
 
 import os
+import re
 from collections import Counter
 
 import pytest
@@ -22,6 +23,26 @@ def gpu(device):
     if not HAS_GPU:
         pytest.skip("needs an NVIDIA GPU")
     return device
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _fail_if_avoidable((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _fail_if_avoidable((yield))
+
+
+def _fail_if_avoidable(report):
+    """A test may be skipped for the hardware, or for flash-attn, which has no wheel to carry."""
+    if report.skipped and not hasattr(report, "wasxfail"):
+        reason = report.longrepr[2].removeprefix("Skipped: ")
+        if not re.search("GPU|flash-attn", reason):
+            report.outcome = "failed"
+            report.longrepr = f"{reason}. With no network, bring what `make gpu-wheels` gathers."
+    return report
 
 
 def pytest_terminal_summary(terminalreporter):
