@@ -1,4 +1,5 @@
 # Two images: `--target cpu`, the default, and `--target cuda`. See docs/operations.md.
+# The classic builder builds every stage above its target, so all of cpu's come first.
 
 FROM ubuntu:24.04 AS base
 RUN apt-get update \
@@ -6,37 +7,15 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 ENV PATH=/opt/venv/bin:$PATH
 
-# torch has a stage of its own, so that a change of source neither fetches it nor compiles
-# flash-attn again.
-FROM base AS torch
+FROM base AS toolchain
 RUN apt-get update && apt-get install --yes --no-install-recommends g++ python3-dev python3-venv
-ENV PIP_NO_CACHE_DIR=1
+ENV PIP_NO_CACHE_DIR=1 PAGEWARDEN_REQUIRE_KERNELS=1
 WORKDIR /src
 RUN python3 -m venv /opt/venv
-COPY constraints.txt .
-# An index of CPU-only builds keeps gigabytes of CUDA libraries out of the cpu image.
-ARG TORCH_INDEX_URL
-RUN pip install --constraint constraints.txt ${TORCH_INDEX_URL:+--index-url "$TORCH_INDEX_URL"} torch
 
-FROM torch AS build
-ENV PAGEWARDEN_REQUIRE_KERNELS=1
+FROM toolchain AS build
 COPY . .
-RUN pip install --constraint constraints.txt ".[server]"
-
-# The toolkit's major version must be that of the CUDA which torch was built for.
-FROM nvidia/cuda:13.0.2-devel-ubuntu24.04 AS flash-attn
-RUN apt-get update && apt-get install --yes --no-install-recommends python3-dev
-COPY --from=torch /opt/venv /opt/venv
-ENV PATH=/opt/venv/bin:$PATH
-RUN pip install ninja numpy packaging psutil setuptools wheel
-ARG FLASH_ATTN_CUDA_ARCHS="80;90"
-ARG MAX_JOBS=4
-RUN FLASH_ATTENTION_FORCE_BUILD=TRUE \
-    pip wheel --no-build-isolation --no-deps --wheel-dir /wheels flash-attn==2.8.3.post2
-
-FROM build AS build-cuda
-COPY --from=flash-attn /wheels /wheels
-RUN pip install --constraint constraints.txt /wheels/*.whl
+RUN pip install --constraint constraints.txt ".[cpu]"
 
 FROM base AS runtime
 RUN useradd --uid 10001 --user-group --home-dir /cache --create-home pagewarden
@@ -51,6 +30,32 @@ HEALTHCHECK --interval=10s --timeout=5s --start-period=15m \
 ENTRYPOINT ["pagewarden"]
 CMD ["serve"]
 
+FROM runtime AS cpu
+COPY --from=build /opt/venv /opt/venv
+USER 10001:10001
+
+# torch has a stage of its own, so that a change of source neither fetches it nor compiles
+# flash-attn again.
+FROM toolchain AS torch
+COPY constraints.txt .
+RUN pip install --constraint constraints.txt torch
+
+# The toolkit's major version must be that of the CUDA which torch was built for.
+FROM nvidia/cuda:13.0.2-devel-ubuntu24.04 AS flash-attn
+RUN apt-get update && apt-get install --yes --no-install-recommends python3-dev
+COPY --from=torch /opt/venv /opt/venv
+ENV PATH=/opt/venv/bin:$PATH
+RUN pip install ninja numpy packaging psutil setuptools wheel
+ARG FLASH_ATTN_CUDA_ARCHS="80;90"
+ARG MAX_JOBS=4
+RUN FLASH_ATTENTION_FORCE_BUILD=TRUE \
+    pip wheel --no-build-isolation --no-deps --wheel-dir /wheels flash-attn==2.8.3.post2
+
+FROM torch AS build-cuda
+COPY . .
+COPY --from=flash-attn /wheels /wheels
+RUN pip install --constraint constraints.txt ".[server]" /wheels/*.whl
+
 FROM runtime AS cuda
 # Triton compiles a C launcher for each kernel at run time. torch brings CUDA's libraries.
 RUN apt-get update \
@@ -64,6 +69,5 @@ ENV PAGEWARDEN_DEVICE=cuda \
     TRITON_CACHE_DIR=/cache/triton
 USER 10001:10001
 
-FROM runtime AS cpu
-COPY --from=build /opt/venv /opt/venv
-USER 10001:10001
+# A build with no --target makes the last stage.
+FROM cpu AS default

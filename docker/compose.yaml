@@ -7,7 +7,6 @@ services:
     build:
       context: ..
       target: cpu
-      args: [TORCH_INDEX_URL]
     image: pagewarden:cpu
     # The sidecar owns the namespace, so it stops after the server and takes its last spans.
     network_mode: service:collector

@@ -12,6 +12,12 @@ def _lines(name):
     return [line for line in lines if line and not line.startswith("#")]
 
 
+def bases():
+    """What each stage starts from, in the file's order."""
+    starts = [line.split() for line in _lines("Dockerfile") if line.startswith("FROM ")]
+    return {name: base for _, base, _, name in starts}
+
+
 def instructions(target):
     """(keyword, arguments) for a stage, after those of the stages that it extends."""
     stages = {}

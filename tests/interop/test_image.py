@@ -1,7 +1,6 @@
 """The cpu image's steps, read from the Dockerfile and replayed under a temporary folder.
 
-The host stands in for the base image, so apt-get, useradd and USER are left out. torch and its
-requirements are lent by the test environment, because they take minutes to download.
+The host stands in for the base image, so apt-get, useradd and USER are left out.
 """
 
 import json
@@ -9,13 +8,10 @@ import os
 import re
 import shutil
 import sys
-from importlib.metadata import distribution
 from pathlib import Path
 
-from packaging.requirements import Requirement
-
 import pagewarden
-from tests.interop.dockerfile import environment, instructions, write_context
+from tests.interop.dockerfile import bases, environment, instructions, write_context
 from tests.interop.harness import daemon, fetch, free_address, read_yaml, run, succeeds
 from tests.support.programs import require
 from tests.support.server import wait_until
@@ -27,28 +23,6 @@ def rooted(target, root):
         (keyword, re.sub(r"(?<![\w/])/(opt/venv|src|cache)\b", rf"{root}/\1", arguments))
         for keyword, arguments in instructions(target)
     ]
-
-
-def lend_torch(venv, folder):
-    """Through a .pth file, since pip never changes what lies outside its environment."""
-    entries, seen, pending = set(), set(), [Requirement("torch")]
-    while pending:
-        wanted = pending.pop()
-        package = distribution(wanted.name)
-        entries |= {Path(package.locate_file(file.parts[0])) for file in package.files}
-        for needed in map(Requirement, package.requires or []):
-            extras = [{"extra": extra} for extra in ["", *wanted.extras]]
-            if needed not in seen and (
-                not needed.marker or any(map(needed.marker.evaluate, extras))
-            ):
-                seen.add(needed)
-                pending.append(needed)
-    folder.mkdir()
-    for entry in entries:
-        if entry.name not in ("..", "__pycache__"):
-            (folder / entry.name).symlink_to(entry)
-    [site_packages] = venv.glob("lib/python*/site-packages")
-    (site_packages / "lent.pth").write_text(f"{folder}\n")
 
 
 def replay_build(root, host):
@@ -67,8 +41,6 @@ def replay_build(root, host):
                 shutil.copy(context / source, workdir / target)
         elif keyword == "RUN" and not arguments.startswith("apt-get"):
             run("sh", "-c", arguments, cwd=workdir, env=environment(steps[:index], host))
-            if " -m venv " in arguments:
-                lend_torch(Path(arguments.split()[-1]), root / "lent")
     # Only the venv is copied to the final stage.
     shutil.rmtree(workdir)
     shutil.rmtree(context)
@@ -77,10 +49,13 @@ def replay_build(root, host):
 def test_the_install_steps_give_a_server_that_passes_the_health_check(tmp_path, tiny_model):
     require("curl")
     # pip's own settings stay, so that it finds its index.
-    dropped = ("PAGEWARDEN_", "PYTHON", "VIRTUAL_ENV", "TORCH_INDEX_URL")
+    dropped = ("PAGEWARDEN_", "PYTHON", "VIRTUAL_ENV")
     host = {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
     host["PATH"] = f"{sys.base_prefix}/bin:{os.defpath}"
-    replay_build(tmp_path, host)
+    # Optimizing the kernels and compiling every module would be most of the time.
+    replay_build(tmp_path, host | {"SKBUILD_CMAKE_BUILD_TYPE": "None", "PIP_COMPILE": "0"})
+    [packages] = tmp_path.glob("opt/venv/lib/*/site-packages")
+    assert not (packages / "torch").exists()
 
     steps = rooted("cpu", tmp_path)
     last = dict(steps)
@@ -105,6 +80,20 @@ def test_the_install_steps_give_a_server_that_passes_the_health_check(tmp_path, 
         assert len(completion.choices[0].token_ids) == 4
         assert fetch(f"http://{metrics_address}/livez")
     assert not is_healthy()
+
+
+def test_the_classic_builder_builds_only_what_the_cpu_image_needs():
+    needed, pending = set(), ["cpu"]
+    while pending:
+        if (stage := pending.pop()) in bases():
+            needed.add(stage)
+            pending += [bases()[stage], *re.findall(r"--from=([\w-]+)", str(instructions(stage)))]
+    order = list(bases())
+    assert set(order[: order.index("cpu") + 1]) == needed
+
+
+def test_the_default_image_is_the_cpu_one():
+    assert instructions(list(bases())[-1]) == instructions("cpu")
 
 
 def test_both_images_run_as_the_user_that_the_pod_names():
