@@ -39,8 +39,13 @@ def accepted(schema, texts):
 def test_no_number_outside_its_bounds_is_accepted(kind, low, high, bounds):
     schema = {"type": kind, low: bounds[0], "allOf": [{high: bounds[1]}]}
     near = [f"{Decimal(str(bound)) + nudge:f}" for bound in bounds for nudge in NUDGES]
-    for text in accepted(schema, [*near, "-0", "-0.0"]):
-        Draft202012Validator(schema).validate(json.loads(text))
+    middle = sum(map(int, bounds)) // 2
+    found = accepted(schema, [*near, "-0", "-0.0", str(middle)])
+    assert [
+        text for text in found if not Draft202012Validator(schema).is_valid(json.loads(text))
+    ] == []
+    if bounds[0] < middle < bounds[1] and max(map(abs, bounds)) < 2**53:
+        assert str(middle) in found
 
 
 @pytest.mark.parametrize(
