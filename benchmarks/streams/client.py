@@ -1,7 +1,7 @@
 """Just enough HTTP/2 (RFC 9113) to call Generate many times on one connection.
 
-grpcio's client spends about as much on a message as its server does, so it would set the pace.
-This one only collects bytes while the clock runs.
+grpcio's client spends as much on a message as the bare server does, even with no parsing. It would
+set that server's pace, and flatter ours. This one only collects bytes, for a quarter of that.
 """
 
 import socket

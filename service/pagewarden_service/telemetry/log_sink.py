@@ -1,4 +1,8 @@
-"""Where log lines go. Whatever reads them may stall or vanish, and serving must not notice."""
+"""Where log lines go. Whatever reads them may stall or vanish, and serving must not notice.
+
+logging's QueueListener would write every line later. Here an incident is in the log before its
+client has the id, and a process that is killed for its memory leaves its last lines.
+"""
 
 import os
 import select

@@ -25,6 +25,12 @@ def test_repeats_are_dropped_counted_and_let_through_again():
     assert log()["suppressed"] == 7
 
 
+def test_a_line_is_written_before_the_call_returns(tmp_path):
+    with (tmp_path / "log").open("w") as file:
+        LogSink(file.fileno()).write_line("last words")
+        assert (tmp_path / "log").read_text() == "last words\n"
+
+
 def test_a_reader_that_stalls_blocks_nobody_and_later_gets_whole_lines_in_order():
     reading, writing = os.pipe()
     sink, count = LogSink(writing), MAX_BACKLOG_BYTES // 500

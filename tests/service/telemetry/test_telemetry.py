@@ -154,14 +154,17 @@ def test_metrics_follow_the_ledger(traced, collector, switches):
     for _ in range(2):
         client.complete(prompt_ids=ids(40, 9), max_tokens=3, ignore_eos=True)
     before = scrape(traced)
-    with switches.on("slow"), client.generate(**WHOLE_POOL) as hog:
-        next(hog)
+    with switches.on("hold_step"), client.generate(**WHOLE_POOL):
+        ledger = wait_until(lambda: (now := client.cache_stats()).used_pages and now)
         with pytest.raises(pagewarden.CacheBusyError):
             client.complete("Hi", max_queue_time=0)
         full = scrape(traced)
     assert full("pagewarden_cache_utilization_ratio") == full("pagewarden_requests_running") == 1
-    assert full("pagewarden_cache_pages") == 32
-    assert full("pagewarden_cache_reserved_pages") > 0
+    # Its first step has drawn the one page of its prompt.
+    pages = [full("pagewarden_cache_pages", state=state) for state in ("used", "cached", "free")]
+    assert pages == [1, ledger.cached_pages, ledger.free_pages]
+    assert len(set(pages)) == 3
+    assert full("pagewarden_cache_reserved_pages") == 31
     refusals = {"name": "pagewarden_refusals_total", "reason": "CACHE_BUSY", "cause": "no_wait"}
     assert full(**refusals) == before(**refusals) + 1
 
