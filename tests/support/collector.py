@@ -21,9 +21,11 @@ def attributes(holder):
 class _Receiver:
     def __init__(self, reply):
         self.requests = []
+        self.seconds_left = None  # of the last call's deadline
         self._reply = reply
 
     def Export(self, request, context):  # noqa: N802
+        self.seconds_left = context.time_remaining()
         self.requests.append(request)
         return self._reply
 

@@ -1,32 +1,37 @@
 """/metrics, /livez and /readyz over plain HTTP, since Kubernetes cannot probe gRPC over TLS."""
 
 import asyncio
+import contextlib
 import socket
 import threading
 from collections.abc import Callable
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
-
-from prometheus_client import CollectorRegistry
-from prometheus_client.exposition import choose_encoder
+from typing import TYPE_CHECKING, Any
 
 from pagewarden_engine.errors import StartupError
 from pagewarden_service.flag_types import Address
 
+if TYPE_CHECKING:
+    from prometheus_client import CollectorRegistry
+
+MAX_SILENT_CONNECTIONS = 128  # each holds a thread and a descriptor
 _PATIENCE = 5.0  # seconds, for the event loop and for a client
 
 
 class Endpoints(ThreadingTCPServer):
     allow_reuse_address = True
     daemon_threads = True
+    request_queue_size = socket.SOMAXCONN  # one that overflows it is tried again a second later
 
     def __init__(
-        self, address: Address, registry: CollectorRegistry, is_ready: Callable[[], bool]
+        self, address: Address, registry: "CollectorRegistry", is_ready: Callable[[], bool]
     ) -> None:
         """Starts serving. Called on the event loop whose life it reports."""
         self.registry = registry
         self.is_ready = is_ready
+        self.silent: dict[socket.socket, None] = {}  # yet to send a whole request, oldest first
         self._loop = asyncio.get_running_loop()
         self.address_family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
         try:
@@ -43,6 +48,19 @@ class Endpoints(ThreadingTCPServer):
         self._loop.call_soon_threadsafe(answered.set)
         return answered.wait(_PATIENCE)
 
+    def process_request(self, request: Any, client_address: Any) -> None:
+        """To make room it drops the oldest, so that idle connections cannot keep a probe out."""
+        self.silent[request] = None
+        for oldest in list(self.silent)[:-MAX_SILENT_CONNECTIONS]:
+            self.silent.pop(oldest, None)
+            with contextlib.suppress(OSError):  # it has just closed
+                oldest.shutdown(socket.SHUT_RDWR)
+        super().process_request(request, client_address)
+
+    def close_request(self, request: Any) -> None:
+        self.silent.pop(request, None)
+        super().close_request(request)
+
     def handle_error(self, request: object, client_address: object) -> None:
         """A client that hangs up is not worth a traceback."""
 
@@ -53,8 +71,11 @@ class _Handler(BaseHTTPRequestHandler):
     server_version, sys_version = "pagewarden", ""
 
     def do_GET(self) -> None:
+        self.server.silent.pop(self.request, None)
         match self.path.partition("?")[0]:
             case "/metrics":
+                from prometheus_client.exposition import choose_encoder  # slow to import
+
                 encode, content_type = choose_encoder(self.headers.get("Accept", ""))
                 self._reply(HTTPStatus.OK, encode(self.server.registry), content_type)
             case "/livez":

@@ -10,27 +10,18 @@ from pagewarden_engine.errors import BusyCause
 from pagewarden_service.errors import REASONS, ApiError
 from pagewarden_service.streaming.outcome import Outcome
 
-# The buckets that the GenAI semantic conventions advise.
-_DURATIONS = [0.01 * 2**power for power in range(14)]
+# In seconds. Each has the buckets that the GenAI conventions advise, and then reaches as far as our
+# limits do: a request may queue for an hour. A GPU's tokens come sooner than their first bucket.
+_DURATIONS = [0.01 * 2**power for power in range(21)]
 _FIRST_TOKEN = [
-    0.001,
-    0.005,
-    0.01,
-    0.02,
-    0.04,
-    0.06,
-    0.08,
-    0.1,
-    0.25,
-    0.5,
-    0.75,
-    1,
-    2.5,
-    5,
-    7.5,
-    10,
+    *(0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5),
+    *(10 * 2**power for power in range(10)),
 ]
-_PER_TOKEN = [0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5]
+_PER_TOKEN = [
+    *(0.001, 0.0025, 0.005, 0.0075),
+    *(0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5),
+    *(5 * 2**power for power in range(7)),
+]
 
 # Not "1", to which the Collector adds "_ratio" for Prometheus and the Python exporter nothing.
 _RATIO = "ratio"

@@ -1,107 +1,134 @@
-"""Sets up OpenTelemetry from the standard OTEL_* variables, and flushes it within a deadline."""
+"""Sets up OpenTelemetry from the standard OTEL_* variables, and flushes it within a deadline.
+
+The SDK and the Prometheus library are imported where they are used. Most servers export nothing,
+and should not pay for them at each start.
+"""
 
 import os
-import re
 import threading
 import time
+from collections.abc import Callable
+from functools import cached_property
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import structlog
 from opentelemetry import metrics, trace
-from opentelemetry.exporter.prometheus import PrometheusMetricReader
-from opentelemetry.sdk.metrics import MeterProvider
-from opentelemetry.sdk.metrics.export import MetricReader, PeriodicExportingMetricReader
-from opentelemetry.sdk.resources import OTELResourceDetector, Resource
-from opentelemetry.sdk.trace import TracerProvider
-from opentelemetry.sdk.trace.export import BatchSpanProcessor
-from prometheus_client import CollectorRegistry
 
 from pagewarden_engine.errors import StartupError
 from pagewarden_service import SERVER_VERSION
+from pagewarden_service.flag_types import Address
+from pagewarden_service.telemetry import exporters
+from pagewarden_service.telemetry.variables import tidy_environment
+
+if TYPE_CHECKING:
+    from opentelemetry.sdk.resources import Resource
+    from prometheus_client import CollectorRegistry
+
+log = structlog.get_logger()
 
 FLUSH_SECONDS = 2.0
 
 _SCOPE = "pagewarden"
-_HEADER = re.compile(r"\s*[\w!#$%&*+.^`|~-]+\s*=[ !#-:<-\[\]-~]*", re.ASCII)
-_PROTOCOLS = {"grpc": "grpc", "http/protobuf": "http"}
-_EXPORTERS = {
-    "TRACES": ("trace_exporter", "OTLPSpanExporter"),
-    "METRICS": ("metric_exporter", "OTLPMetricExporter"),
-}
 
 
 class Providers:
     """Export runs on background threads with bounded queues, so a dead collector stalls nothing."""
 
     def __init__(self, replica_id: str, *, prometheus: bool) -> None:
-        self.registry = CollectorRegistry()
+        """`prometheus` says that the caller serves `registry`, whatever the variables say."""
         self.tracer: trace.Tracer = trace.NoOpTracer()
         self.meter: metrics.Meter = metrics.NoOpMeter(_SCOPE)
-        self._providers: list[TracerProvider | MeterProvider] = []
+        self._replica_id = replica_id
+        self._shutdowns: list[Callable[[], None]] = []
+        tidy_environment()
         try:
-            self._start(replica_id, prometheus)
+            self._start(prometheus)
         except StartupError:
             raise
         except Exception as error:  # the exporters raise classes of their own
             raise StartupError(f"An OTEL_* variable has a bad value: {error}") from None
 
-    def _start(self, replica_id: str, prometheus: bool) -> None:
-        ours = {
-            "service.name": "pagewarden",
-            "service.version": SERVER_VERSION,
-            "service.instance.id": replica_id,
-        }
-        resource = Resource.create(ours).merge(OTELResourceDetector().detect())
+    @cached_property
+    def registry(self) -> "CollectorRegistry":
+        from prometheus_client import CollectorRegistry
 
-        if exporter := _otlp_exporter("TRACES"):
-            tracing = TracerProvider(resource=resource, shutdown_on_exit=False)
-            tracing.add_span_processor(BatchSpanProcessor(exporter))
-            self.tracer = tracing.get_tracer(_SCOPE, SERVER_VERSION)
-            self._providers.append(tracing)
-
-        readers: list[MetricReader] = []
-        if exporter := _otlp_exporter("METRICS"):
-            readers.append(PeriodicExportingMetricReader(exporter))
-        if prometheus:
-            readers.append(PrometheusMetricReader(registry=self.registry, scope_info_enabled=False))
-        if readers:
-            metering = MeterProvider(readers, resource, shutdown_on_exit=False)
-            self.meter = metering.get_meter(_SCOPE, SERVER_VERSION)
-            self._providers.append(metering)
+        return CollectorRegistry()
 
     def flush(self) -> None:
         """The SDK's own shutdown can wait far longer, so it runs on threads that we can abandon."""
         deadline = time.monotonic() + FLUSH_SECONDS
-        threads = [threading.Thread(target=each.shutdown, daemon=True) for each in self._providers]
+        threads = [threading.Thread(target=each, daemon=True) for each in self._shutdowns]
         for thread in threads:
             thread.start()
         for thread in threads:
             thread.join(max(deadline - time.monotonic(), 0))
 
+    def _start(self, prometheus: bool) -> None:
+        import_module("opentelemetry.propagate")  # now, and not in the first call
+        # Removed, because the SDK would also empty the /metrics that a flag has asked for.
+        disabled = os.environ.pop("OTEL_SDK_DISABLED", "") == "true"
+        for_traces = [] if disabled else exporters.chosen("TRACES")
+        for_metrics = [] if disabled else exporters.chosen("METRICS")
+        if span_exporters := exporters.pushing("TRACES", for_traces):
+            self._start_tracing(span_exporters)
+        metric_exporters = exporters.pushing("METRICS", for_metrics)
+        is_scraped = prometheus or "prometheus" in for_metrics
+        if metric_exporters or is_scraped:
+            self._start_metering(metric_exporters, is_scraped)
+        if is_scraped and not prometheus:
+            self._serve_registry()
 
-def _otlp_exporter(signal: str) -> Any:
-    """None if the signal has no endpoint or is switched off."""
+    @cached_property
+    def _resource(self) -> "Resource":
+        from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 
-    def setting(name: str) -> tuple[str, str]:
-        variable = f"OTEL_EXPORTER_OTLP_{signal}_{name}"
-        variable = variable if os.environ.get(variable) else f"OTEL_EXPORTER_OTLP_{name}"
-        return variable, os.environ.get(variable, "").strip()
+        ours = {
+            "service.name": "pagewarden",
+            "service.version": SERVER_VERSION,
+            "service.instance.id": self._replica_id,
+        }
+        return Resource.create(ours).merge(OTELResourceDetector().detect())
 
-    kind = os.environ.get(f"OTEL_{signal}_EXPORTER", "").strip() or "otlp"
-    if kind not in ("otlp", "none"):
-        raise StartupError(f"OTEL_{signal}_EXPORTER must be otlp or none, not {kind!r}.")
-    if kind == "none" or not setting("ENDPOINT")[1]:
-        return None
-    for name in ("CERTIFICATE", "CLIENT_CERTIFICATE", "CLIENT_KEY"):
-        variable, path = setting(name)
-        if path and not os.access(path, os.R_OK):
-            raise StartupError(f"{variable} names a file that cannot be read.")
-    # The library would log a malformed header, which is usually a credential.
-    variable, headers = setting("HEADERS")
-    if not all(_HEADER.fullmatch(each) for each in headers.split(",") if each.strip()):
-        raise StartupError(f"{variable} must be name=value pairs, separated by commas.")
-    variable, protocol = setting("PROTOCOL")
-    if (package := _PROTOCOLS.get(protocol or "grpc")) is None:
-        raise StartupError(f"{variable} must be grpc or http/protobuf, not {protocol!r}.")
-    module, name = _EXPORTERS[signal]
-    return getattr(import_module(f"opentelemetry.exporter.otlp.proto.{package}.{module}"), name)()
+    def _start_tracing(self, span_exporters: list[Any]) -> None:
+        from opentelemetry.sdk.trace import TracerProvider
+        from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+        # The SDK refuses a batch that is longer than the queue, even its default one.
+        batch = min(
+            int(os.environ.get("OTEL_BSP_MAX_EXPORT_BATCH_SIZE", 512)),
+            int(os.environ.get("OTEL_BSP_MAX_QUEUE_SIZE", 2048)),
+        )
+        provider = TracerProvider(resource=self._resource, shutdown_on_exit=False)
+        for exporter in span_exporters:
+            processor = BatchSpanProcessor(exporter, max_export_batch_size=batch)
+            provider.add_span_processor(processor)
+            self._shutdowns.append(processor.shutdown)
+        self.tracer = provider.get_tracer(_SCOPE, SERVER_VERSION)
+
+    def _start_metering(self, metric_exporters: list[Any], is_scraped: bool) -> None:
+        from opentelemetry.sdk.metrics import MeterProvider
+        from opentelemetry.sdk.metrics.export import MetricReader, PeriodicExportingMetricReader
+
+        readers: list[MetricReader] = [*map(PeriodicExportingMetricReader, metric_exporters)]
+        self._shutdowns += [reader.shutdown for reader in readers]
+        if is_scraped:
+            from opentelemetry.exporter.prometheus import PrometheusMetricReader
+
+            readers.append(PrometheusMetricReader(registry=self.registry, scope_info_enabled=False))
+        provider = MeterProvider(readers, self._resource, shutdown_on_exit=False)
+        self.meter = provider.get_meter(_SCOPE, SERVER_VERSION)
+
+    def _serve_registry(self) -> None:
+        from prometheus_client import start_http_server
+
+        host = os.environ.get("OTEL_EXPORTER_PROMETHEUS_HOST", "localhost")
+        port = int(os.environ.get("OTEL_EXPORTER_PROMETHEUS_PORT", 9464))
+        try:
+            server, _ = start_http_server(port, host, self.registry)
+        except OSError as error:
+            raise StartupError(
+                f"OTEL_METRICS_EXPORTER=prometheus cannot listen at {Address(host, port)}: "
+                f"{error.strerror}. Set OTEL_EXPORTER_PROMETHEUS_HOST or _PORT."
+            ) from None
+        log.info("serving_metrics", metrics_address=str(Address(host, server.server_port)))

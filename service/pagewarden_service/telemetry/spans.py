@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from typing import Any
 
 import structlog
-from opentelemetry import propagate, trace
+from grpc import StatusCode
+from opentelemetry import trace
 
 from pagewarden_engine.api import Request, RequestSpec
 from pagewarden_service.errors import ApiError
@@ -14,12 +15,26 @@ from pagewarden_service.streaming.outcome import Outcome
 
 _PAGE_FIGURES = ("required_pages", "available_pages", "total_pages", "cause")
 
+# The codes that make a server's span an error, by the gRPC conventions. The rest are the caller's.
+_SERVER_FAULTS = {
+    StatusCode.UNKNOWN,
+    StatusCode.DEADLINE_EXCEEDED,
+    StatusCode.UNIMPLEMENTED,
+    StatusCode.INTERNAL,
+    StatusCode.UNAVAILABLE,
+    StatusCode.DATA_LOSS,
+}
+
 
 @contextmanager
 def rpc_span(
-    tracer: trace.Tracer, method: str, metadata: Mapping[str, Any]
+    tracer: trace.Tracer, method: str, metadata: Mapping[str, Any], timeout: float | None = None
 ) -> Iterator[trace.Span]:
     """Joins the caller's trace, and puts its ids on this task's log lines."""
+    # It reads OTEL_PROPAGATORS as it is imported, which must wait until Providers has tidied that.
+    from opentelemetry import propagate
+
+    started = time.monotonic()
     attributes = {"rpc.system.name": "grpc", "rpc.method": method, "rpc.status_code": "CANCELLED"}
     with tracer.start_as_current_span(
         method,
@@ -34,14 +49,27 @@ def rpc_span(
                 trace_id=trace.format_trace_id(ids.trace_id),
                 span_id=trace.format_span_id(ids.span_id),
             )
-        yield span
+        try:
+            yield span
+        finally:
+            if timeout is not None and _ran_out(span, timeout, time.monotonic() - started):
+                span.set_attribute("rpc.status_code", "DEADLINE_EXCEEDED")
+                span.set_attribute("error.type", "DEADLINE_EXCEEDED")
+                span.set_status(trace.StatusCode.ERROR)
+
+
+def _ran_out(span: trace.Span, timeout: float, elapsed: float) -> bool:
+    """A deadline arrives as a cancellation, and early: the client's clock started before ours."""
+    was_cancelled = getattr(span, "attributes", {}).get("rpc.status_code") == "CANCELLED"
+    return was_cancelled and elapsed > 0.99 * timeout - 0.1  # gRPC also rounds it up by 1%
 
 
 def set_status(span: trace.Span, error: ApiError | None) -> None:
     """Not called for an RPC that its client abandons, which stays CANCELLED."""
     span.set_attribute("rpc.status_code", error.code.name if error else "OK")
     if error:
-        span.set_status(trace.StatusCode.ERROR, error.reason)
+        if error.code in _SERVER_FAULTS:
+            span.set_status(trace.StatusCode.ERROR, error.reason)
         span.set_attribute("error.type", error.reason)
         for key, value in error.metadata.items():
             group = "pagewarden.admission" if key in _PAGE_FIGURES else "pagewarden"

@@ -1,20 +1,27 @@
 """Traces, metrics and the HTTP probes."""
 
+import re
 import secrets
+import signal
 import socket
+from contextlib import ExitStack
 from http.client import HTTPConnection
 from itertools import pairwise
 
 import grpc
+import psutil
 import pytest
+from opentelemetry.proto.trace.v1.trace_pb2 import Status
 from prometheus_client.parser import text_string_to_metric_families
 
 import pagewarden
 from pagewarden.v1 import inference_pb2 as pb
 from pagewarden.v1.inference_pb2_grpc import InferenceServiceStub
+from pagewarden_service.limits import MAX_QUEUE_SECONDS
+from pagewarden_service.telemetry.endpoints import MAX_SILENT_CONNECTIONS
 from tests.support import faults
 from tests.support.collector import Collector, attributes
-from tests.support.server import ServerProcess, refusal_to_start, wait_until
+from tests.support.server import ServerProcess, wait_until
 from tests.support.streams import ids
 
 SERVICE = "pagewarden.v1.InferenceService"
@@ -36,6 +43,8 @@ def traced(tiny_model, collector, switches):
         "OTEL_BSP_SCHEDULE_DELAY": "20",
         "OTEL_METRIC_EXPORT_INTERVAL": "500",
         "OTEL_SERVICE_NAME": "renamed",
+        "OTEL_METRICS_EXPORTER": "OTLP, console",
+        "OTEL_TRACES_EXPORTER": "zipkin,otlp",
     }
     flags = {"cache_pages": 32, "metrics_listen": "127.0.0.1:0"}
     with ServerProcess(tiny_model, **flags, **options | {"env": env}) as process:
@@ -67,6 +76,11 @@ def get(server, path):
     connection.request("GET", path)
     response = connection.getresponse()
     return response.status, response.read().decode()
+
+
+def connect_to_probes(server):
+    host, port = server.wait_for("listening")["metrics_address"].split(":")
+    return socket.create_connection((host, port), timeout=5)
 
 
 def scrape(server):
@@ -134,6 +148,7 @@ def test_a_trace_explains_a_refusal(traced, collector, switches):
         "pagewarden.admission.available_pages": 0,
     }
     assert expected.items() <= attributes(spans["Generate"]).items()
+    assert spans["Generate"].status.code == Status.STATUS_CODE_UNSET  # no fault of the server's
     traced.assert_idle()
 
 
@@ -144,6 +159,7 @@ def test_an_incident_id_leads_to_the_log_and_the_trace(traced, collector, switch
     [span] = wait_until(
         lambda: [s for s in collector.spans() if s.span_id.hex() == line["span_id"]]
     )
+    assert span.status.code == Status.STATUS_CODE_ERROR
     assert attributes(span)["pagewarden.incident_id"] == raised.value.incident_id
     assert faults.MARKER in attributes(span.events[0])["exception.stacktrace"]
     assert scrape(traced)("pagewarden_incidents_total") == 1
@@ -189,15 +205,67 @@ def test_no_caller_can_add_a_series(traced):
     assert len({series_after(index) for index in range(4)}) == 1
 
 
-def test_the_probes_follow_loading_and_draining(launch, switches):
+@pytest.mark.parametrize(
+    ("name", "lowest", "highest", "released"),
+    [
+        ("gen_ai_server_time_to_first_token", 0.001, MAX_QUEUE_SECONDS, 7.5),
+        ("gen_ai_server_request_duration", 0.01, 2 * MAX_QUEUE_SECONDS, 81.92),
+        ("pagewarden_queue_time", 0.01, MAX_QUEUE_SECONDS, 81.92),
+        ("gen_ai_server_time_per_output_token", 0.001, 120, 2.5),  # the default --step-timeout
+    ],
+)
+def test_a_histogram_reaches_as_far_as_the_limits(traced, name, lowest, highest, released):
+    traced.client.complete("Hi", max_tokens=2, ignore_eos=True)
+    bucket = name + r'_seconds_bucket\{.*le="([\d.]+)"'
+    found = wait_until(lambda: re.findall(bucket, get(traced, "/metrics")[1]))
+    bounds = [float(bound) for bound in found]
+    assert min(bounds) <= lowest < highest <= max(bounds)
+    assert released in bounds
+
+
+def test_a_burst_of_probes_waits_for_no_second_try(traced):
+    """Stopped, the server accepts nothing: whatever overflows its backlog cannot connect."""
+    with ExitStack() as stack:
+        traced.process.send_signal(signal.SIGSTOP)
+        try:
+            probes = [stack.enter_context(connect_to_probes(traced)) for _ in range(100)]
+        finally:
+            traced.process.send_signal(signal.SIGCONT)
+        for probe in probes:
+            probe.settimeout(60)
+            probe.sendall(b"GET /livez HTTP/1.0\r\n\r\n")
+        assert {probe.recv(12) for probe in probes} == {b"HTTP/1.0 200"}
+
+
+def test_idle_connections_are_bounded_and_keep_no_probe_out(traced):
+    process = psutil.Process(traced.process.pid)
+    allowed = process.num_fds() + MAX_SILENT_CONNECTIONS + 20
+    with ExitStack() as stack:
+        for _ in range(2 * MAX_SILENT_CONNECTIONS):
+            stack.enter_context(connect_to_probes(traced)).sendall(b"GET")
+        assert get(traced, "/livez")[0] == 200
+        assert process.num_fds() < allowed
+
+
+def test_the_probes_follow_loading_and_draining_whatever_the_variables_say(
+    launch, switches, collector
+):
+    options = switches.server_options
+    env = options["env"] | {
+        "OTEL_SDK_DISABLED": "TRUE",
+        "OTEL_METRICS_EXPORTER": "NONE",
+        "OTEL_EXPORTER_OTLP_ENDPOINT": collector.endpoint,
+    }
+
     def probes():
         return [get(server, path)[0] for path in ("/livez", "/readyz", "/metrics", "/other")]
 
     with switches.on("hold_start"):
-        server = launch(metrics_listen="127.0.0.1:0", **switches.server_options)
+        server = launch(metrics_listen="127.0.0.1:0", **options | {"env": env})
         assert probes() == [200, 503, 200, 404]
     server.ready()
     assert probes() == [200, 200, 200, 404]
+    assert scrape(server)("pagewarden_ready") == 1
     with switches.on("hold_step"), server.client.generate("Hi"):
         wait_until(lambda: server.client.cache_stats().running_requests)
         server.terminate()
@@ -205,40 +273,23 @@ def test_the_probes_follow_loading_and_draining(launch, switches):
         assert probes() == [200, 503, 200, 404]
 
 
-@pytest.mark.parametrize("protocol", ["grpc", "http/protobuf"])
-def test_a_collector_that_never_answers_stalls_neither_requests_nor_shutdown(launch, protocol):
+def test_a_collector_that_never_answers_stalls_neither_requests_nor_shutdown(launch):
     with socket.create_server(("127.0.0.1", 0)) as deaf:
         env = {
             "OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{deaf.getsockname()[1]}",
-            "OTEL_EXPORTER_OTLP_PROTOCOL": protocol,
-            "OTEL_EXPORTER_OTLP_TIMEOUT": "3600",  # so only our own deadline can end the wait
+            "OTEL_EXPORTER_OTLP_TRACES_PROTOCOL": "grpc",
+            "OTEL_EXPORTER_OTLP_METRICS_PROTOCOL": "http/protobuf",
+            "OTEL_EXPORTER_OTLP_TIMEOUT": "3600000",  # so only our own deadline can end the wait
             "OTEL_BSP_SCHEDULE_DELAY": "20",
+            "OTEL_METRIC_EXPORT_INTERVAL": "20",
         }
         server = launch(env=env).ready()
         for _ in range(50):
             assert server.client.complete("Hi", max_tokens=2).choices[0].finish_reason
         deaf.settimeout(60)
-        with deaf.accept()[0]:
+        with deaf.accept()[0], deaf.accept()[0]:
             server.terminate()
             assert server.process.wait(5) == 0
-
-
-@pytest.mark.parametrize(
-    ("name", "value", "named"),
-    [
-        ("OTEL_EXPORTER_OTLP_PROTOCOL", "pigeon", "OTEL_EXPORTER_OTLP_PROTOCOL"),
-        ("OTEL_EXPORTER_OTLP_HEADERS", "authorization:s3cret", "OTEL_EXPORTER_OTLP_HEADERS"),
-        ("OTEL_EXPORTER_OTLP_CERTIFICATE", "/no/such/file", "OTEL_EXPORTER_OTLP_CERTIFICATE"),
-        ("OTEL_EXPORTER_OTLP_COMPRESSION", "zstd", "zstd"),
-        ("OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT", "many", "OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT"),
-        ("OTEL_PROPAGATORS", "absent", "absent"),
-    ],
-)
-def test_a_bad_otel_variable_is_one_line(tiny_model, name, value, named):
-    env = {"OTEL_EXPORTER_OTLP_ENDPOINT": "http://127.0.0.1:1", name: value}
-    line = refusal_to_start(f"--model={tiny_model}", env=env)
-    assert named in line
-    assert "s3cret" not in line
 
 
 def test_a_malformed_trace_context_is_ignored(traced):
