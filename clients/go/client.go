@@ -28,6 +28,7 @@ type Client struct {
 
 // NewClient makes a client, which connects at its first call. The target is one HOST:PORT, whose
 // DNS name may stand for many replicas, or one HOST:PORT for each replica, separated by commas.
+// "dns:///HOST:PORT" is the same as the first.
 func NewClient(target string, options ...Option) (*Client, error) {
 	var s settings
 	for _, option := range options {
@@ -36,6 +37,9 @@ func NewClient(target string, options ...Option) (*Client, error) {
 		}
 	}
 	addresses := strings.Fields(strings.ReplaceAll(target, ",", " "))
+	if len(addresses) == 1 {
+		addresses[0] = strings.TrimPrefix(addresses[0], "dns:///")
+	}
 	r, err := newReplicas(addresses, s)
 	if err != nil {
 		return nil, fmt.Errorf("pagewarden: %w", err)

@@ -2,8 +2,11 @@ package pagewarden
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"net"
+	"os"
+	"slices"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -33,8 +36,8 @@ func (s *standIn) Generate(_ *pb.GenerateRequest, stream grpc.ServerStreamingSer
 	return s.refusal
 }
 
-func (*standIn) Tokenize(context.Context, *pb.TokenizeRequest) (*pb.TokenizeResponse, error) {
-	return &pb.TokenizeResponse{TokenIds: make([]int32, 8<<20)}, nil
+func (*standIn) Detokenize(_ context.Context, request *pb.DetokenizeRequest) (*pb.DetokenizeResponse, error) {
+	return &pb.DetokenizeResponse{Text: strings.Repeat("a", 80*len(request.TokenIds))}, nil
 }
 
 func refusing(t *testing.T, code codes.Code, reason string, options ...Option) (*standIn, *Client) {
@@ -78,6 +81,14 @@ func TestAttempts(t *testing.T) {
 	}
 }
 
+func TestCancelledByAStoppingServer(t *testing.T) {
+	service, client := refusing(t, codes.Canceled, "")
+	client.Complete(t.Context(), nil)
+	if attempts := service.attempts.Load(); attempts != 2 {
+		t.Errorf("%d attempts, want gRPC's and a direct one", attempts)
+	}
+}
+
 func TestHeaders(t *testing.T) {
 	const parent = "00-0123456789abcdef0123456789abcdef-0123456789abcdef-01"
 	service, client := refusing(t, codes.Internal, "INTERNAL", WithAPIKey("key"))
@@ -96,13 +107,40 @@ func TestHeaders(t *testing.T) {
 
 func TestLargestResponse(t *testing.T) {
 	_, client := refusing(t, codes.Internal, "INTERNAL")
-	if ids, err := client.Tokenize(t.Context(), &pb.TokenizeRequest{}); len(ids) != 8<<20 {
-		t.Errorf("got %d ids, %v", len(ids), err)
+	if text, err := client.Detokenize(t.Context(), make([]int32, 1<<18)); len(text) != 80<<18 {
+		t.Errorf("got %d bytes, %v", len(text), err)
+	}
+}
+
+// The Python client's tests read the same file.
+func TestTargets(t *testing.T) {
+	var targets struct {
+		Accepted map[string][]string
+		Refused  []string
+	}
+	data, _ := os.ReadFile("testdata/targets.json")
+	if err := json.Unmarshal(data, &targets); err != nil {
+		t.Fatal(err)
+	}
+	for target, want := range targets.Accepted {
+		client, err := NewClient(target)
+		if err != nil {
+			t.Fatal(err)
+		}
+		if got, err := client.replicas.list(t.Context()); !slices.Equal(got, want) {
+			t.Errorf("the target %q has the replicas %v (%v), want %v", target, got, err, want)
+		}
+		client.Close()
+	}
+	for _, target := range targets.Refused {
+		if _, err := NewClient(target); err == nil {
+			t.Errorf("the target %q was accepted", target)
+		}
 	}
 }
 
 func TestBadSettings(t *testing.T) {
-	for _, target := range []string{"", " , ", "host", ":1", "host:0", "host:65536", "dns:///host:1", "host:1,other"} {
+	for _, target := range []string{"host", ":1"} {
 		if _, err := NewClient(target); err == nil {
 			t.Errorf("the target %q was accepted", target)
 		}

@@ -190,6 +190,10 @@ func busy(err error) bool {
 }
 
 // temporary reports whether another replica could accept what this one did not.
-func temporary(err error) bool {
-	return busy(err) || status.Code(err) == codes.Unavailable
+func temporary(err error) bool { return busy(err) || gone(err) }
+
+// gone reports whether a replica is not serving. One that stops cancels the calls it has not begun.
+func gone(err error) bool {
+	_, byCaller := errors.AsType[contextError](err)
+	return status.Code(err) == codes.Unavailable || status.Code(err) == codes.Canceled && !byCaller
 }

@@ -7,8 +7,10 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"math"
 	"math/rand/v2"
 	"net"
+	"net/url"
 	"slices"
 	"strconv"
 	"sync"
@@ -34,8 +36,8 @@ var serviceConfig string
 const (
 	// The server's limit. It refuses more as RESOURCE_EXHAUSTED, which gRPC would retry in vain.
 	maxRequestBytes = 8 << 20
-	// Tokenize's response reaches 8 MiB, twice gRPC's default.
-	maxResponseBytes = 16 << 20
+	// No limit: the longest Detokenize depends on the vocabulary.
+	maxResponseBytes = math.MaxInt32
 )
 
 // replicas reaches the servers in two ways: all together on one channel, which gRPC balances and
@@ -72,14 +74,15 @@ func newReplicas(addresses []string, s settings) (*replicas, error) {
 	r.connected.open = map[string]int{}
 	r.options = append(dialOptions(s), grpc.WithStatsHandler(&r.connected))
 	options := append(slices.Clone(r.options), grpc.WithDefaultServiceConfig(serviceConfig))
-	target := "dns:///" + addresses[0]
+	endpoint, finder := url.PathEscape(addresses[0]), resolver.Builder(followName{})
 	if len(addresses) > 1 {
-		list := manual.NewBuilderWithScheme("pagewarden")
+		list := manual.NewBuilderWithScheme(scheme)
 		list.InitialState(state)
-		target, options = "pagewarden:///replicas", append(options, grpc.WithResolvers(list))
+		endpoint, finder = "replicas", list
 	}
 	var err error
-	if r.balanced, err = grpc.NewClient(target, options...); err != nil {
+	r.balanced, err = grpc.NewClient(scheme+":///"+endpoint, append(options, grpc.WithResolvers(finder))...)
+	if err != nil {
 		return nil, err
 	}
 	r.lifetime, r.end = context.WithCancel(context.Background())
@@ -102,8 +105,6 @@ func dialOptions(s settings) []grpc.DialOption {
 		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: 20 * time.Second, Timeout: 10 * time.Second}),
 		// A connection's peer must be the replica itself.
 		grpc.WithNoProxy(),
-		// Ignores configs in DNS TXT records, and saves the wait for their lookup.
-		grpc.WithDisableServiceConfig(),
 		grpc.WithDefaultCallOptions(
 			grpc.MaxCallSendMsgSize(maxRequestBytes),
 			grpc.MaxCallRecvMsgSize(maxResponseBytes),
@@ -129,17 +130,14 @@ func (r *replicas) list(ctx context.Context) ([]string, error) {
 	}
 	// A draining replica may have left the DNS while it still runs our requests.
 	found := r.connected.addresses()
-	host, port, _ := net.SplitHostPort(r.addresses[0])
-	ips, err := net.DefaultResolver.LookupHost(ctx, host)
+	published, err := lookUp(ctx, r.addresses[0])
 	if ctx.Err() != nil {
 		return nil, typed(ctx, status.FromContextError(ctx.Err()).Err())
 	}
 	if err != nil && len(found) == 0 {
 		return nil, status.Error(codes.Unavailable, err.Error())
 	}
-	for _, ip := range ips {
-		found = append(found, net.JoinHostPort(ip, port))
-	}
+	found = append(found, published...)
 	slices.Sort(found)
 	return slices.Compact(found), nil
 }
@@ -238,7 +236,7 @@ func onEvery[T any](ctx context.Context, r *replicas, rpc call[T], positive func
 	return none, errs[max(0, slices.IndexFunc(errs, fromServer))]
 }
 
-func inconclusive(err error) bool { return err != nil && status.Code(err) != codes.Unavailable }
+func inconclusive(err error) bool { return err != nil && !gone(err) }
 
 // connectedPeers is a [stats.Handler] that knows where the open connections lead.
 type connectedPeers struct {

@@ -3,17 +3,21 @@
 package pagewarden_test
 
 import (
+	"bufio"
 	"context"
 	"encoding/binary"
+	"fmt"
 	"io"
 	"net"
 	"net/netip"
 	"os"
 	"strconv"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"syscall"
 	"testing"
+	"time"
 
 	"golang.org/x/net/dns/dnsmessage"
 	"google.golang.org/grpc/codes"
@@ -147,4 +151,37 @@ func TestDraining(t *testing.T) {
 
 	publish(second) // as a headless Service does
 	cancels(t, client, id, finish)
+}
+
+func TestNewReplicaIsFound(t *testing.T) {
+	*pagewarden.LookupInterval = 20 * time.Millisecond
+	client := connect(t, publish(first))
+	must(client.CacheStats(t.Context()))
+	publish(first, second)
+	useBoth(t, client)
+}
+
+// Each line of stdin is the name's addresses from then on. Calls go on until stdin ends.
+func TestRollingRestart(t *testing.T) {
+	lines := bufio.NewScanner(os.Stdin)
+	lines.Scan()
+	client := connect(t, "dns:///"+publish(strings.Fields(lines.Text())...))
+	useBoth(t, client)
+
+	var done atomic.Bool
+	var group sync.WaitGroup
+	for range 2 {
+		group.Go(func() {
+			for ; !done.Load(); time.Sleep(10 * time.Millisecond) {
+				must(client.Complete(t.Context(), request(2)))
+				must(client.Quote(t.Context(), request(2)))
+			}
+		})
+	}
+	for fmt.Println("published"); lines.Scan(); fmt.Println("published") {
+		publish(strings.Fields(lines.Text())...)
+	}
+	done.Store(true)
+	group.Wait()
+	must(client.Complete(t.Context(), request(2)))
 }

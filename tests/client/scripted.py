@@ -41,7 +41,7 @@ def piece(text, index=0, *, last=False, **fields):
 class ScriptedServer(inference_pb2_grpc.InferenceServiceServicer):
     """Generate sends `messages`, then fails with `error`, or waits for the caller if `hold`."""
 
-    def __init__(self):
+    def __init__(self, listen="127.0.0.1:0"):
         self.messages = []
         self.error = None
         self.hold = False
@@ -57,7 +57,7 @@ class ScriptedServer(inference_pb2_grpc.InferenceServiceServicer):
         )
         inference_pb2_grpc.add_InferenceServiceServicer_to_server(self, self._server)
         health_pb2_grpc.add_HealthServicer_to_server(self.health, self._server)
-        self.address = f"127.0.0.1:{self._server.add_insecure_port('127.0.0.1:0')}"
+        self.address = f"{listen.rpartition(':')[0]}:{self._server.add_insecure_port(listen)}"
         self._server.start()
 
     def set_ready(self, ready):
@@ -80,6 +80,9 @@ class ScriptedServer(inference_pb2_grpc.InferenceServiceServicer):
 
     def Tokenize(self, request, context):
         return pb.TokenizeResponse(token_ids=[2**30] * len(request.prompt))
+
+    def Detokenize(self, request, context):
+        return pb.DetokenizeResponse(text="a" * 80 * len(request.token_ids))
 
     def CacheStats(self, request, context):
         self._watch(context)

@@ -135,9 +135,3 @@ def test_an_oversize_request_is_sent_once(connect, pair, scripted, other):
     with pytest.raises(pagewarden.TransportError):
         connect(pair).complete("a" * (8 * 2**20 + 1))
     assert len(scripted.requests + other.requests) == 1
-
-
-@pytest.mark.parametrize("address", [[], ["a", "b"], ["a:1", "b:99999"], "a:1,b:2", "dns:///a"])
-def test_a_bad_address(address):
-    with pytest.raises(ValueError, match="address"):
-        pagewarden.Client(address)

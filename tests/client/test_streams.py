@@ -1,11 +1,14 @@
 """How a stream ends. The server here stays silent for as long as a test needs."""
 
 import asyncio
+import json
+import pickle
 import threading
 
 import pytest
 
 import pagewarden
+from pagewarden.v1 import inference_pb2 as pb
 from tests.client.scripted import PATIENCE, piece
 
 
@@ -114,3 +117,27 @@ def test_complete_sorts_out_interleaved_choices(scripted, connect):
     found = [(each.index, each.text, each.token_ids, each.seed) for each in completion.choices]
     assert found == [(0, "aA", [1, 2], 9), (1, "bB", [3, 4], 9)]
     assert completion.text == "aA"
+
+
+def test_a_completion_reads_as_a_whole(scripted, connect):
+    cut = {"finish_reason": "FINISH_REASON_LENGTH", "length_limit": "LENGTH_LIMIT_MAX_TOKENS"}
+    scripted.messages = [
+        pb.GenerateResponse(index=0, usage={"prompt_tokens": 7, "completion_tokens": 2}, **cut),
+        pb.GenerateResponse(index=1, usage={"prompt_tokens": 7, "completion_tokens": 3}),
+    ]
+    scripted.messages[1].finish_reason = 99  # from a newer server
+    completion = pickle.loads(pickle.dumps(connect(scripted.address).complete("Hi", n=2)))
+    assert completion.usage == pb.Usage(prompt_tokens=7, completion_tokens=5)
+    assert completion.choices[0].usage.completion_tokens == 2
+
+    reason = completion.finish_reason
+    assert f"{reason}" == str(reason) == pb.FinishReason.Name(reason) == "FINISH_REASON_LENGTH"
+    assert "length_limit=LENGTH_LIMIT_MAX_TOKENS" in repr(completion)
+    assert str(completion.choices[1].finish_reason) == "99"
+    assert reason == pagewarden.FinishReason.FINISH_REASON_LENGTH
+    assert ({2: "found"}[reason], json.dumps(reason)) == ("found", "2")
+    assert pb.GenerateResponse(finish_reason=reason).finish_reason == 2
+
+
+def test_the_longest_detokenize_of_long_tokens_is_received(scripted, connect):
+    assert len(connect(scripted.address).detokenize([1] * 2**18)) == 80 * 2**18

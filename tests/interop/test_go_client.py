@@ -2,11 +2,17 @@
 
 import os
 import subprocess
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 import pytest
 
+import pagewarden
+from tests.client.names import Name
 from tests.support.certificates import write_certificates
 from tests.support.faults import Switches
 from tests.support.programs import require
@@ -18,6 +24,7 @@ MODULE = REPOSITORY / "clients" / "go"
 class Replica(NamedTuple):
     server: ServerProcess
     switches: Switches
+    release: Callable[[], None]  # turns off the switches that it was started with
 
 
 def run(*command, **variables):
@@ -31,10 +38,14 @@ def run(*command, **variables):
 
 
 @pytest.fixture(scope="module")
-def go_test(tmp_path_factory):
-    binary = tmp_path_factory.mktemp("go") / "tests"
-    run(require("go"), "test", "-c", "-tags=interop", "-o", binary)
+def binary(tmp_path_factory):
+    path = tmp_path_factory.mktemp("go") / "tests"
+    run(require("go"), "test", "-c", "-tags=interop", "-o", path)
+    return path
 
+
+@pytest.fixture(scope="module")
+def go_test(binary):
     def go_test(name, *servers, **variables):
         for position, server in zip(("FIRST", "SECOND"), servers, strict=False):
             variables[f"{position}_REPLICA"] = server.address
@@ -48,11 +59,14 @@ def go_test(tmp_path_factory):
 @pytest.fixture(scope="module")
 def replica_on(go_test, tiny_model, tmp_path_factory):
     @contextmanager
-    def replica_on(address):
+    def replica_on(address, *held):
         switches = Switches(tmp_path_factory.mktemp("switches"))
         options = {"listen": address, "cache_pages": 32, "max_running": 32, "drain_timeout": 600}
-        with ServerProcess(tiny_model, **options, **switches.server_options) as server:
-            yield Replica(server, switches)
+        with ExitStack() as holds:
+            for name in held:
+                holds.enter_context(switches.on(name))
+            with ServerProcess(tiny_model, **options, **switches.server_options) as server:
+                yield Replica(server, switches, holds.close)
 
     return replica_on
 
@@ -77,15 +91,17 @@ def pair(shared_pair):
         replica.server.assert_idle()
 
 
-@pytest.fixture
-def doomed(pair, replica_on):
-    """One more replica, for a test to end."""
-    with replica_on(beside(pair[0], "127.0.0.3")) as replica:
-        replica.server.ready()
-        yield replica
-
-
-@pytest.mark.parametrize("name", ["Attempts", "Headers", "LargestResponse", "BadSettings"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "Attempts",
+        "CancelledByAStoppingServer",
+        "Headers",
+        "LargestResponse",
+        "Targets",
+        "BadSettings",
+    ],
+)
 def test_with_no_real_server(go_test, name):
     go_test(name)
 
@@ -97,7 +113,9 @@ def test_one_replica(go_test, pair, name):
     go_test(name, pair[0].server)
 
 
-@pytest.mark.parametrize("name", ["Busy", "LeavingCancels", "CancelFindsItsRequest"])
+@pytest.mark.parametrize(
+    "name", ["Busy", "LeavingCancels", "CancelFindsItsRequest", "NewReplicaIsFound"]
+)
 def test_while_requests_run(go_test, pair, name):
     with ExitStack() as stack:
         for replica in pair:
@@ -110,20 +128,63 @@ def test_with_one_replica_full_every_request_succeeds_on_the_other(go_test, pair
         go_test("OneFull", *(replica.server for replica in pair))
 
 
-def test_with_one_replica_killed_new_requests_succeed(go_test, pair, doomed):
-    go_test("OneKilled", doomed.server, pair[1].server)
+def test_with_one_replica_killed_new_requests_succeed(go_test, pair, replica_on):
+    with replica_on(beside(pair[0], "127.0.0.3")) as doomed:
+        go_test("OneKilled", doomed.server.ready(), pair[1].server)
 
 
-def test_a_draining_replica_says_so_and_is_reached_by_cancel(go_test, pair, doomed):
-    with doomed.switches.on("slow"):
-        go_test("Draining", doomed.server, pair[1].server)
-    assert doomed.server.process.wait(60) == 0
+def test_a_replica_says_that_it_is_loading_and_later_draining(go_test, pair, replica_on):
+    with replica_on(beside(pair[0], "127.0.0.3"), "hold_start") as doomed:
+        go_test("Starting", doomed.server)
+        doomed.release()
+        with doomed.switches.on("slow"):
+            go_test("Draining", doomed.server.ready(), pair[1].server)
+        assert doomed.server.process.wait(60) == 0
 
 
-def test_a_loading_server_says_so(go_test, launch, tmp_path):
-    switches = Switches(tmp_path)
-    with switches.on("hold_start"):
-        go_test("Starting", launch(cache_pages=32, **switches.server_options))
+def test_a_rolling_restart_loses_no_request_in_either_client(binary, pair, replica_on, monkeypatch):
+    successors = [replica.server for replica in pair]
+    with ExitStack() as stack:
+        hosts = ("127.0.0.3", "127.0.0.4")
+        started = [stack.enter_context(replica_on(beside(pair[0], host))) for host in hosts]
+        serving = [replica.server.ready() for replica in started]
+        name = Name(monkeypatch, *serving)
+        client = stack.enter_context(pagewarden.Client(f"dns:///{name}"))
+        go = subprocess.Popen(
+            [binary, "-test.run=^TestRollingRestart$", "-test.timeout=2m"],
+            env=os.environ | {"FIRST_REPLICA": serving[0].address},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        stack.enter_context(go)
+
+        def publish():
+            name.publish(*serving)
+            print(*(server.address for server in serving), file=go.stdin, flush=True)
+            assert go.stdout.readline() == "published\n"
+
+        def call_until(done):
+            while not done.is_set():
+                client.complete("Hi", max_tokens=2)
+                client.quote("Hi", max_tokens=2)
+                time.sleep(0.01)
+
+        publish()
+        threads, done = stack.enter_context(ThreadPoolExecutor(2)), threading.Event()
+        stack.callback(done.set)
+        callers = [threads.submit(call_until, done) for _ in range(2)]
+        for successor in successors:
+            serving.append(successor)
+            publish()
+            serving[0].terminate()
+            assert serving.pop(0).process.wait(60) == 0
+            publish()
+        done.set()
+        for caller in callers:
+            caller.result()
+        assert client.model_info().context_window
+        assert go.communicate()[0] == "PASS\n"
 
 
 def test_mutual_tls_and_a_key(go_test, launch, tmp_path):

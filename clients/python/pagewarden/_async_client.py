@@ -4,16 +4,15 @@
 # ruff: noqa: ASYNC109
 
 import asyncio
-import random
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from functools import cached_property
-from typing import TYPE_CHECKING, Self, TypeVar, Unpack, cast
+from typing import TYPE_CHECKING, Self, TypeAlias, TypeVar, Unpack, cast
 
 import grpc
+from google.protobuf.message import Message
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from pagewarden import _fleet
-from pagewarden._base import BaseClient
+from pagewarden._base import BaseClient, Link
 from pagewarden._completion import Completion, gather
 from pagewarden._request import (
     GenerateOptions,
@@ -22,6 +21,7 @@ from pagewarden._request import (
     generate_request,
     tokenize_request,
 )
+from pagewarden._target import Route
 from pagewarden._transport import CallOptions, typed_errors
 from pagewarden.errors import PagewardenError, TransportError
 from pagewarden.v1 import inference_pb2 as pb
@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from pagewarden.v1.inference_pb2_grpc import InferenceServiceAsyncStub
 
 _Reply = TypeVar("_Reply")
+_Link: TypeAlias = Link[grpc.aio.Channel, "InferenceServiceAsyncStub"]
 
 
 async def _reply(call: Awaitable[_Reply]) -> _Reply:
@@ -58,7 +59,11 @@ class AsyncStream:
         self._options = options
         self._may_move = True  # to another replica, until its first message
         self._closed = False
-        self._call = client._inference.Generate(request, **options.now())
+        self._send(client, request)
+
+    def _send(self, client: "AsyncClient", request: pb.GenerateRequest) -> None:
+        self._link = client._link()
+        self._call = self._link.inference.Generate(request, **self._options.now())
 
     def __aiter__(self) -> Self:
         return self
@@ -83,25 +88,24 @@ class AsyncStream:
         try:
             return await self._read()
         except PagewardenError as error:
-            if not (self._client._offers_to_each and _fleet.another_may_accept(error)):
+            if self._closed or not _fleet.another_may_accept(error):
                 raise
             return await self._offer_to_each(error)
 
     async def _offer_to_each(self, refusal: PagewardenError) -> pb.GenerateResponse | None:
         offer = _fleet.last_offer(self._request, refusal)
         refusals = [refusal]
-        replicas = list((await self._client.replicas()).values())
-        random.shuffle(replicas)
-        for replica in replicas:
+        for replica in await self._client._look(self._client._others_to_ask, self._link.route):
             try:
-                self._call = replica._inference.Generate(offer, **self._options.now())
+                self._send(replica, offer)
                 if self._closed:  # close() saw only the call before this one
                     self._call.cancel()
                     return None
                 return await self._read()
             except PagewardenError as error:
-                if not _fleet.another_may_accept(error):
+                if self._closed or not _fleet.another_may_accept(error):
                     raise
+                replica._note_refusal(error)
                 refusals.append(error)
         raise _fleet.most_telling(refusals)
 
@@ -121,19 +125,16 @@ class AsyncStream:
             self.close()
 
 
-class AsyncClient(BaseClient):
+class AsyncClient(BaseClient[grpc.aio.Channel, "InferenceServiceAsyncStub"]):
     """Client, for asyncio. It belongs to the event loop of its first call."""
 
-    @cached_property
-    def _channel(self) -> grpc.aio.Channel:
-        # A channel binds to the current loop, and there may be none when the client is made.
-        if self._credentials is not None:
-            return grpc.aio.secure_channel(self._uri, self._credentials, self._options)
-        return grpc.aio.insecure_channel(self._uri, self._options)
-
-    @cached_property
-    def _inference(self) -> "InferenceServiceAsyncStub":
-        return cast("InferenceServiceAsyncStub", InferenceServiceStub(self._channel))
+    def _open(self, route: Route, options: list[tuple[str, int | str]]) -> _Link:
+        if self._credentials is None:
+            channel = grpc.aio.insecure_channel(route.uri, options)
+        else:
+            channel = grpc.aio.secure_channel(route.uri, self._credentials, options)
+        stub = cast("InferenceServiceAsyncStub", InferenceServiceStub(channel))
+        return Link(route, channel, stub)
 
     def generate(
         self,
@@ -168,7 +169,7 @@ class AsyncClient(BaseClient):
     ) -> pb.QuoteResponse:
         """Says what `generate` would cost and how long it would wait, and runs nothing."""
         request = pb.QuoteRequest(request=generate_request(prompt, options))
-        return await _reply(self._inference.Quote(request, **self._call_options(timeout).now()))
+        return await self._ask_any(lambda stub: stub.Quote, request, timeout)
 
     async def tokenize(
         self,
@@ -179,38 +180,30 @@ class AsyncClient(BaseClient):
     ) -> list[int]:
         """Returns the ids of a prompt or a chat, exactly as `generate` would make them."""
         request = tokenize_request(prompt, chat)
-        response = await _reply(
-            self._inference.Tokenize(request, **self._call_options(timeout).now())
-        )
+        response = await self._ask_any(lambda stub: stub.Tokenize, request, timeout)
         return list(response.token_ids)
 
     async def detokenize(self, token_ids: Sequence[int], *, timeout: float | None = None) -> str:
         """Returns the text of some ids, without control tokens."""
         request = detokenize_request(token_ids)
-        response = await _reply(
-            self._inference.Detokenize(request, **self._call_options(timeout).now())
-        )
+        response = await self._ask_any(lambda stub: stub.Detokenize, request, timeout)
         return response.text
 
     async def cancel(self, request_id: str, *, timeout: float | None = None) -> pb.CancelResponse:
         """Ends a request on whichever replica has it, and returns once its pages are settled."""
         request, options = cancel_request(request_id), self._call_options(timeout)
         outcomes = await self._ask_each(
-            lambda replica: _reply(replica._inference.Cancel(request, **options.now()))
+            lambda link: _reply(link.inference.Cancel(request, **options.now()))
         )
         return _fleet.cancellation(outcomes)
 
     async def cache_stats(self, *, timeout: float | None = None) -> pb.CacheStatsResponse:
         """Returns one replica's page ledger, as it is now."""
-        request = pb.CacheStatsRequest()
-        return await _reply(
-            self._inference.CacheStats(request, **self._call_options(timeout).now())
-        )
+        return await self._ask_any(lambda stub: stub.CacheStats, pb.CacheStatsRequest(), timeout)
 
     async def model_info(self, *, timeout: float | None = None) -> pb.ModelInfoResponse:
         """Describes the model, and every limit on a request."""
-        request = pb.ModelInfoRequest()
-        return await _reply(self._inference.ModelInfo(request, **self._call_options(timeout).now()))
+        return await self._ask_any(lambda stub: stub.ModelInfo, pb.ModelInfoRequest(), timeout)
 
     async def health(self, service: str = "", *, timeout: float | None = None) -> bool:
         """Whether any replica says that it is ready, or with "liveness", that it is alive.
@@ -220,8 +213,8 @@ class AsyncClient(BaseClient):
         request = health_pb2.HealthCheckRequest(service=service)
         options = self._call_options(timeout)
 
-        async def serving(replica: Self) -> bool:
-            stub = health_pb2_grpc.HealthStub(replica._channel)
+        async def serving(link: _Link) -> bool:
+            stub = health_pb2_grpc.HealthStub(link.channel)
             response = await _reply(stub.Check(request, **options.now()))
             return bool(response.status == health_pb2.HealthCheckResponse.SERVING)
 
@@ -229,16 +222,47 @@ class AsyncClient(BaseClient):
 
     async def replicas(self) -> dict[str, Self]:
         """A client of each replica alone, healthy or not, by address. They close with this one."""
-        if not self._target.is_fleet:
-            return self._clients_at(self._target.replicas())
-        return self._clients_at(await asyncio.to_thread(self._target.replicas))
+        return await self._look(lambda: self._each_replica(self._look_up()))
+
+    async def _look(self, find: Callable[..., _Reply], *arguments: object) -> _Reply:
+        """Runs something that blocks if there are names to look up."""
+        if self._target.has_names:
+            return await asyncio.to_thread(find, *arguments)
+        return find(*arguments)
+
+    async def _ask_any(
+        self,
+        method: Callable[["InferenceServiceAsyncStub"], Callable[..., Awaitable[_Reply]]],
+        request: Message,
+        timeout: float | None,
+    ) -> _Reply:
+        options, link = self._call_options(timeout), self._link()
+
+        async def ask(link: _Link) -> _Reply:
+            return await _reply(method(link.inference)(request, **options.now()))
+
+        try:
+            return await ask(link)
+        except PagewardenError as error:
+            if not _fleet.another_may_accept(error):
+                raise
+            refusals = [error]
+        for replica in await self._look(self._others_to_ask, link.route):
+            try:
+                return await ask(replica._link())
+            except PagewardenError as error:
+                if not _fleet.another_may_accept(error):
+                    raise
+                replica._note_refusal(error)
+                refusals.append(error)
+        raise _fleet.most_telling(refusals)
 
     async def _ask_each(
-        self, ask: Callable[[Self], Awaitable[_Reply]]
+        self, ask: Callable[[_Link], Awaitable[_Reply]]
     ) -> list[_Reply | PagewardenError]:
         async def outcome(replica: Self) -> _Reply | PagewardenError:
             try:
-                return await ask(replica)
+                return await ask(replica._link())
             except PagewardenError as error:
                 return error
 
@@ -246,10 +270,8 @@ class AsyncClient(BaseClient):
 
     async def close(self) -> None:
         """Closes every connection. Calls in progress fail with TransportError."""
-        self._offers_to_each = False  # or an unread refusal could open new connections
-        await self._channel.close()
-        for replica in self._replicas.values():
-            await replica.close()
+        for channel in self._channels_to_close():
+            await channel.close()
 
     async def __aenter__(self) -> Self:
         return self

@@ -1,15 +1,15 @@
 """The blocking client."""
 
-import random
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Self, TypeVar, Unpack
+from typing import Self, TypeAlias, TypeVar, Unpack
 
 import grpc
+from google.protobuf.message import Message
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from pagewarden import _fleet
-from pagewarden._base import BaseClient
+from pagewarden._base import BaseClient, Link
 from pagewarden._completion import Completion, gather
 from pagewarden._request import (
     GenerateOptions,
@@ -18,12 +18,14 @@ from pagewarden._request import (
     generate_request,
     tokenize_request,
 )
+from pagewarden._target import Route
 from pagewarden._transport import CallOptions, typed_errors
 from pagewarden.errors import PagewardenError, TransportError
 from pagewarden.v1 import inference_pb2 as pb
 from pagewarden.v1.inference_pb2_grpc import InferenceServiceStub
 
 _Reply = TypeVar("_Reply")
+_Link: TypeAlias = Link[grpc.Channel, InferenceServiceStub]
 
 
 class Stream:
@@ -36,8 +38,12 @@ class Stream:
         self._options = options
         self._may_move = True  # to another replica, until its first message
         self._closed = False
+        self._send(client, request)
+
+    def _send(self, client: "Client", request: pb.GenerateRequest) -> None:
+        self._link = client._link()
         with typed_errors():
-            self._call = client._inference.Generate(request, **options.now())
+            self._call = self._link.inference.Generate(request, **self._options.now())
 
     def __iter__(self) -> Self:
         return self
@@ -62,26 +68,24 @@ class Stream:
         try:
             return self._read()
         except PagewardenError as error:
-            if not (self._client._offers_to_each and _fleet.another_may_accept(error)):
+            if self._closed or not _fleet.another_may_accept(error):
                 raise
             return self._offer_to_each(error)
 
     def _offer_to_each(self, refusal: PagewardenError) -> pb.GenerateResponse | None:
         offer = _fleet.last_offer(self._request, refusal)
         refusals = [refusal]
-        replicas = list((self._client.replicas()).values())
-        random.shuffle(replicas)
-        for replica in replicas:
+        for replica in self._client._others_to_ask(self._link.route):
             try:
-                with typed_errors():
-                    self._call = replica._inference.Generate(offer, **self._options.now())
+                self._send(replica, offer)
                 if self._closed:  # close() saw only the call before this one
                     self._call.cancel()
                     return None
                 return self._read()
             except PagewardenError as error:
-                if not _fleet.another_may_accept(error):
+                if self._closed or not _fleet.another_may_accept(error):
                     raise
+                replica._note_refusal(error)
                 refusals.append(error)
         raise _fleet.most_telling(refusals)
 
@@ -101,19 +105,18 @@ class Stream:
             self.close()
 
 
-class Client(BaseClient):
+class Client(BaseClient[grpc.Channel, InferenceServiceStub]):
     """A connection to a server or its replicas, opened by the first call. Threads may share it.
 
     Every `timeout` is in seconds and covers the whole call. A failed call raises a PagewardenError.
     """
 
-    def _open(self) -> None:
+    def _open(self, route: Route, options: list[tuple[str, int | str]]) -> _Link:
         if self._credentials is None:
-            self._channel = grpc.insecure_channel(self._uri, self._options)
+            channel = grpc.insecure_channel(route.uri, options)
         else:
-            self._channel = grpc.secure_channel(self._uri, self._credentials, self._options)
-        self._inference = InferenceServiceStub(self._channel)
-        self._health = health_pb2_grpc.HealthStub(self._channel)
+            channel = grpc.secure_channel(route.uri, self._credentials, options)
+        return Link(route, channel, InferenceServiceStub(channel))
 
     def generate(
         self,
@@ -148,8 +151,7 @@ class Client(BaseClient):
     ) -> pb.QuoteResponse:
         """Says what `generate` would cost and how long it would wait, and runs nothing."""
         request = pb.QuoteRequest(request=generate_request(prompt, options))
-        with typed_errors():
-            return self._inference.Quote(request, **self._call_options(timeout).now())
+        return self._ask_any(lambda stub: stub.Quote, request, timeout)
 
     def tokenize(
         self,
@@ -160,38 +162,26 @@ class Client(BaseClient):
     ) -> list[int]:
         """Returns the ids of a prompt or a chat, exactly as `generate` would make them."""
         request = tokenize_request(prompt, chat)
-        with typed_errors():
-            response = self._inference.Tokenize(request, **self._call_options(timeout).now())
-        return list(response.token_ids)
+        return list(self._ask_any(lambda stub: stub.Tokenize, request, timeout).token_ids)
 
     def detokenize(self, token_ids: Sequence[int], *, timeout: float | None = None) -> str:
         """Returns the text of some ids, without control tokens."""
         request = detokenize_request(token_ids)
-        with typed_errors():
-            response = self._inference.Detokenize(request, **self._call_options(timeout).now())
-        return response.text
+        return self._ask_any(lambda stub: stub.Detokenize, request, timeout).text
 
     def cancel(self, request_id: str, *, timeout: float | None = None) -> pb.CancelResponse:
         """Ends a request on whichever replica has it, and returns once its pages are settled."""
         request, options = cancel_request(request_id), self._call_options(timeout)
-        outcomes = self._ask_each(
-            lambda replica: replica._inference.Cancel(request, **options.now())
-        )
+        outcomes = self._ask_each(lambda link: link.inference.Cancel(request, **options.now()))
         return _fleet.cancellation(outcomes)
 
     def cache_stats(self, *, timeout: float | None = None) -> pb.CacheStatsResponse:
         """Returns one replica's page ledger, as it is now."""
-        with typed_errors():
-            return self._inference.CacheStats(
-                pb.CacheStatsRequest(), **self._call_options(timeout).now()
-            )
+        return self._ask_any(lambda stub: stub.CacheStats, pb.CacheStatsRequest(), timeout)
 
     def model_info(self, *, timeout: float | None = None) -> pb.ModelInfoResponse:
         """Describes the model, and every limit on a request."""
-        with typed_errors():
-            return self._inference.ModelInfo(
-                pb.ModelInfoRequest(), **self._call_options(timeout).now()
-            )
+        return self._ask_any(lambda stub: stub.ModelInfo, pb.ModelInfoRequest(), timeout)
 
     def health(self, service: str = "", *, timeout: float | None = None) -> bool:
         """Whether any replica says that it is ready, or with "liveness", that it is alive.
@@ -201,21 +191,49 @@ class Client(BaseClient):
         request = health_pb2.HealthCheckRequest(service=service)
         options = self._call_options(timeout)
 
-        def serving(replica: Self) -> bool:
-            response = replica._health.Check(request, **options.now())
+        def serving(link: _Link) -> bool:
+            response = health_pb2_grpc.HealthStub(link.channel).Check(request, **options.now())
             return bool(response.status == health_pb2.HealthCheckResponse.SERVING)
 
         return _fleet.any_serving(self._ask_each(serving))
 
     def replicas(self) -> dict[str, Self]:
         """A client of each replica alone, healthy or not, by address. They close with this one."""
-        return self._clients_at(self._target.replicas())
+        return self._each_replica(self._look_up())
 
-    def _ask_each(self, ask: Callable[[Self], _Reply]) -> list[_Reply | PagewardenError]:
+    def _ask_any(
+        self,
+        method: Callable[[InferenceServiceStub], Callable[..., _Reply]],
+        request: Message,
+        timeout: float | None,
+    ) -> _Reply:
+        options, link = self._call_options(timeout), self._link()
+
+        def ask(link: _Link) -> _Reply:
+            with typed_errors():
+                return method(link.inference)(request, **options.now())
+
+        try:
+            return ask(link)
+        except PagewardenError as error:
+            if not _fleet.another_may_accept(error):
+                raise
+            refusals = [error]
+        for replica in self._others_to_ask(link.route):
+            try:
+                return ask(replica._link())
+            except PagewardenError as error:
+                if not _fleet.another_may_accept(error):
+                    raise
+                replica._note_refusal(error)
+                refusals.append(error)
+        raise _fleet.most_telling(refusals)
+
+    def _ask_each(self, ask: Callable[[_Link], _Reply]) -> list[_Reply | PagewardenError]:
         def outcome(replica: Self) -> _Reply | PagewardenError:
             try:
                 with typed_errors():
-                    return ask(replica)
+                    return ask(replica._link())
             except PagewardenError as error:
                 return error
 
@@ -230,10 +248,8 @@ class Client(BaseClient):
 
     def close(self) -> None:
         """Closes every connection. Calls in progress fail with TransportError."""
-        self._offers_to_each = False  # or an unread refusal could open new connections
-        self._channel.close()
-        for replica in self._replicas.values():
-            replica.close()
+        for channel in self._channels_to_close():
+            channel.close()
 
     def __enter__(self) -> Self:
         return self

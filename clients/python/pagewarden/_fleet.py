@@ -7,6 +7,9 @@ import grpc
 from pagewarden.errors import CacheBusyError, PagewardenError
 from pagewarden.v1 import inference_pb2 as pb
 
+# A server that is stopping cancels the calls that have arrived and not yet begun.
+_GONE = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
+
 
 def cancellation(outcomes: Sequence[pb.CancelResponse | PagewardenError]) -> pb.CancelResponse:
     """A replica that is gone runs nothing, but one that failed otherwise may have the request."""
@@ -15,9 +18,7 @@ def cancellation(outcomes: Sequence[pb.CancelResponse | PagewardenError]) -> pb.
         if reply.found:
             return reply
     for outcome in outcomes:
-        if isinstance(outcome, PagewardenError) and (
-            not replies or outcome.code != grpc.StatusCode.UNAVAILABLE
-        ):
+        if isinstance(outcome, PagewardenError) and (not replies or outcome.code not in _GONE):
             raise outcome
     return replies[0]
 
@@ -31,7 +32,7 @@ def any_serving(outcomes: Sequence[bool | PagewardenError]) -> bool:
 
 def another_may_accept(refusal: PagewardenError) -> bool:
     # Not by code: gRPC's own RESOURCE_EXHAUSTED means an oversize message, which none accepts.
-    return isinstance(refusal, CacheBusyError) or refusal.code == grpc.StatusCode.UNAVAILABLE
+    return isinstance(refusal, CacheBusyError) or refusal.code in _GONE
 
 
 def last_offer(request: pb.GenerateRequest, refusal: PagewardenError) -> pb.GenerateRequest:

@@ -11,6 +11,7 @@ from typing import TypedDict
 
 import grpc
 
+from pagewarden._target import Route
 from pagewarden.errors import _from_rpc_error
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
@@ -26,7 +27,7 @@ _CHANNEL_OPTIONS = (
     ("grpc.keepalive_timeout_ms", 20_000),
     ("grpc.http2.ping_timeout_ms", 20_000),  # gRPC's core times a keepalive ping by this one
     ("grpc.http2.max_pings_without_data", 0),  # a queued request is silent for up to an hour
-    ("grpc.max_receive_message_length", 16 << 20),  # a TokenizeResponse can reach 8 MiB
+    ("grpc.max_receive_message_length", -1),  # the longest Detokenize depends on the vocabulary
     # gRPC retries no request above this size. It must stay under the server's limit, or gRPC's own
     # RESOURCE_EXHAUSTED for an oversize request would be retried like a full cache.
     ("grpc.per_rpc_retry_buffer_size", 4 << 20),
@@ -38,14 +39,15 @@ Headers = tuple[tuple[str, str], ...]
 
 
 def channel_options(
-    *, balance: bool, retries: bool, server_name: str | None
+    route: Route, *, retries: bool, authority: str | None
 ) -> list[tuple[str, int | str]]:
     options: list[tuple[str, int | str]] = [*_CHANNEL_OPTIONS]
-    if server_name is not None:
-        options.append(("grpc.default_authority", server_name))
-    if balance or retries:
+    options.append(("grpc.enable_http_proxy", int(route.may_use_proxy)))
+    if authority is not None:
+        options.append(("grpc.default_authority", authority))
+    if route.is_fleet or retries:
         config = json.loads(Path(__file__).with_name("service_config.json").read_bytes())
-        if not balance:
+        if not route.is_fleet:
             # Health checking would hide a lone server's own account of why it is not ready.
             del config["loadBalancingConfig"], config["healthCheckConfig"]
         if not retries:

@@ -41,7 +41,7 @@ def client_options(*, default_timeout: float | None) -> Callable[[_Command], _Co
             show_default=True,
             show_envvar=True,
             callback=_parse_addresses,
-            help="The server. For replicas, repeat it, use commas, or give dns:///NAME:PORT.",
+            help="The server. For replicas, repeat it, use commas, or give their DNS name.",
         ),
         click.option(
             "--api-key",

@@ -1,0 +1,4 @@
+package pagewarden
+
+// LookupInterval lets a test shorten the wait for a new replica.
+var LookupInterval = &lookupInterval
