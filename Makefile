@@ -76,7 +76,7 @@ WHEELS_PYTHON ?= 3.12
 WHEELS_CPU ?= x86_64
 WHEELS_GLIBC ?= 35
 OFFLINE := .venv-offline
-OFFLINE_INSTALL := $(OFFLINE)/bin/python -m pip install --no-index --find-links $(WHEELS) --no-build-isolation
+OFFLINE_INSTALL := $(OFFLINE)/bin/python -m pip install --quiet --no-index --find-links $(WHEELS) --no-build-isolation
 GPU_PYTHON = PYTHONPATH="$(CURDIR)/engine:$(CURDIR)/service:$(CURDIR)/clients/python:$$PYTHONPATH" \
 	"$$(for each in $(BIN)/python $(OFFLINE)/bin/python $(PYTHON); do command -v $$each && break; done)"
 
@@ -113,7 +113,8 @@ gpu-wheels:
 $(OFFLINE)/installed: $(INSTALL_INPUTS) $(WHEELS)
 	$(PYTHON) -m venv --clear --without-pip $(OFFLINE)
 	$(PYTHON) -c 'import sys; print(*filter(None, sys.path), sep="\n")' > "$$(echo $(OFFLINE)/lib/*/site-packages)/borrowed.pth"
-	$(OFFLINE_INSTALL) scikit-build-core pytest pytest-timeout
+	$(OFFLINE_INSTALL) --upgrade scikit-build-core
+	$(OFFLINE_INSTALL) pytest pytest-timeout
 	PAGEWARDEN_REQUIRE_KERNELS=1 $(OFFLINE_INSTALL) --editable ".[server]" || { \
 		echo "Trying again without the CPU's kernels, which a GPU does not use."; \
 		SKBUILD_WHEEL_CMAKE=false SKBUILD_WHEEL_PY_API=py3 $(OFFLINE_INSTALL) --editable ".[server]"; }
