@@ -22,6 +22,7 @@ python_add_library(_kernels MODULE USE_SABI 3.11 WITH_SOABI
   ${csrc}/memory.cpp
   ${csrc}/module.cpp
   ${csrc}/routing.cpp
+  ${csrc}/sampling.cpp
   ${csrc}/thread_pool.cpp
 )
 target_link_libraries(_kernels PRIVATE Threads::Threads)

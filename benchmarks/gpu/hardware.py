@@ -7,8 +7,8 @@ import time
 import torch
 
 from pagewarden_engine.checkpoint.config import ModelConfig
-from pagewarden_engine.checkpoint.tensors import EMBEDDING
-from pagewarden_engine.model.parameters import parameter_shapes
+from pagewarden_engine.checkpoint.stored import EMBEDDING
+from pagewarden_engine.model.decoder import parameter_shapes
 
 _COPY_BYTES = {"cuda": 2**31, "cpu": 2**27}  # far more than the caches hold
 _COPIES = 5  # in one timing

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from benchmarks.harness.errors import BenchmarkError
 from pagewarden_engine.checkpoint.config import read_model_config
 from pagewarden_engine.checkpoint.shards import INDEX_FILE
-from pagewarden_engine.model.parameters import parameter_shapes
+from pagewarden_engine.model.decoder import parameter_shapes
 
 SHAPES = {
     "llama-3-8b": {
@@ -45,7 +45,7 @@ _COMMON = {
 def write_random_checkpoint(folder: Path, shape: str, device: str) -> None:
     """Draws the weights on the device. Each has a file, so the host holds only one at a time."""
     (folder / "config.json").write_text(json.dumps(_COMMON | SHAPES[shape]))
-    sizes = dict(parameter_shapes(read_model_config(folder)))
+    sizes = parameter_shapes(read_model_config(folder))
     total = sum(map(math.prod, sizes.values())) * torch.bfloat16.itemsize
     if total > (free := shutil.disk_usage(folder).free):
         raise BenchmarkError(

@@ -21,11 +21,12 @@ from benchmarks.harness.prose import prose
 from benchmarks.harness.saving import json_option, save
 from benchmarks.harness.table import table
 from pagewarden_engine.backends.cpu.backend import CpuBackend
-from pagewarden_engine.checkpoint.config import read_model_config
+from pagewarden_engine.checkpoint.folder import FolderCheckpoint
 from pagewarden_engine.checkpoint.source import open_checkpoint
 from pagewarden_engine.errors import StartupError
 from pagewarden_engine.model.backend import StepLayout
 from pagewarden_engine.model.decoder import load_decoder
+from pagewarden_engine.model.weights import Weights
 from pagewarden_engine.protocol.cache import CacheSpec
 
 _PAGE_SIZE = 16
@@ -45,11 +46,14 @@ class Divergence:
 @json_option
 def main(model: str, threads: int, tokens: int, json_path: Path | None) -> None:
     try:
-        folder = open_checkpoint(model, None, lambda *_: None).folder
-        window = read_model_config(folder).context_window
+        checkpoint = open_checkpoint(model, None, lambda *_: None)
     except StartupError as error:
         raise click.ClickException(str(error)) from None
-    ids = Checkpoint.find(str(folder)).encode(prose())[: min(tokens, window)]
+    files = Checkpoint.find(model)
+    folder, ids = (
+        files.folder,
+        files.encode(prose())[: min(tokens, checkpoint.config.context_window)],
+    )
     progress("Running transformers")
     expected = _oracle_logits(folder, ids, threads)
     results = {}
@@ -87,14 +91,12 @@ def _oracle_logits(folder: Path, ids: list[int], threads: int) -> torch.Tensor:
 
 def _engine_logits(folder: Path, ids: list[int], threads: int, int8: bool) -> torch.Tensor:
     torch.set_num_threads(1)  # its threads would spin against the kernels'
-    config, backend = read_model_config(folder), CpuBackend(threads, int8=int8)
-    decoder = load_decoder(
-        folder, config, backend, dtype="auto", max_context=len(ids), on_progress=lambda *_: None
-    )
-    pages = -(-len(ids) // _PAGE_SIZE)
-    backend.allocate_pool(
-        CacheSpec(_PAGE_SIZE, config.layers, config.kv_heads, config.head_dim), pages
-    )
+    checkpoint, backend = FolderCheckpoint(folder), CpuBackend(threads)
+    config, weights = checkpoint.config, Weights(checkpoint, quantize="int8" if int8 else "none")
+    decoder = load_decoder(config, weights, backend, len(ids))
+    cache = CacheSpec(_PAGE_SIZE, config.layers, config.kv_heads, config.head_dim)
+    pages = cache.pages_for(len(ids))
+    backend.allocate_pool(cache, pages)
     layout = StepLayout(
         tokens=np.array(ids, np.int32),
         starts=np.zeros(1, np.int32),
@@ -102,7 +104,7 @@ def _engine_logits(folder: Path, ids: list[int], threads: int, int8: bool) -> to
         page_tables=np.arange(pages, dtype=np.int32)[None],
         logit_rows=np.arange(len(ids), dtype=np.int32),
     )
-    return decoder.forward(backend.prepare(layout))
+    return torch.from_numpy(decoder.forward(backend.prepare(layout)))
 
 
 if __name__ == "__main__":

@@ -1,17 +1,19 @@
 """Grammars, by llguidance. The server tries one and the worker follows it, in the same way."""
 
-import time
+import json
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
-# Every stream waits for a mask, and llguidance's own limits let an ambiguous grammar take a large
-# part of a second for each. An ordinary one takes under a millisecond.
-_CPU_SECONDS_FOR_A_MASK = 0.02
-_CPU_SECONDS_IN_RESERVE = 1.0
+# Lark's strings, regexes and comments, and in the group a token given by its name or its id.
+_LEXEMES = re.compile(
+    r""""(?:\\.|[^"\\\n])*+"?|(?:#|//).*+|/(?:\\[\s\S]|[^/\\])*+/?|(<[^<>\s]++>)"""
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,38 +23,54 @@ class Vocabulary:
 
 
 class Grammars:
-    def __init__(self, vocabulary: Vocabulary) -> None:
-        """Raises ValueError for a tokenizer that llguidance cannot read."""
-        # Imported late: the engine also runs without it, such as in the GPU checks.
-        import llguidance
+    """Indexes the vocabulary at first use, which takes time and memory that many never need."""
 
-        if not vocabulary.eos_ids:
-            raise ValueError("the model has no end-of-sequence token")
-        tokenizer = llguidance.LLTokenizer(
-            vocabulary.tokenizer_json, eos_token=list(vocabulary.eos_ids)
-        )
-        limits = llguidance.LLParserLimits(verbose_errors=False)  # or they would quote the output
-        self._new_matcher = partial(llguidance.LLMatcher, tokenizer, log_level=0, limits=limits)
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+
+    def factory_for(self, grammar: str) -> "Callable[[str], LLMatcher]":
+        """What makes this grammar's matchers. Raises ValueError for an unusable tokenizer.
+
+        An added token such as <think> is the text that it spells, unless the grammar names tokens:
+        then it is a marker that no text matches. A matcher that fails says so in is_error().
+        """
+        names_tokens = any(match[1] for match in _LEXEMES.finditer(grammar))
+        return self._with_markers if names_tokens else self._with_text
 
     def matcher(self, grammar: str) -> "LLMatcher":
-        """Never raises. A matcher that fails, now or later, says so in is_error()."""
-        return self._new_matcher(grammar)
+        return self.factory_for(grammar)(grammar)
+
+    @cached_property
+    def _with_markers(self) -> "Callable[[str], LLMatcher]":
+        return self._index(self._vocabulary.tokenizer_json)
+
+    @cached_property
+    def _with_text(self) -> "Callable[[str], LLMatcher]":
+        return self._index(_without_markers(self._vocabulary))
+
+    def _index(self, tokenizer_json: str) -> "Callable[[str], LLMatcher]":
+        import llguidance
+
+        if not self._vocabulary.eos_ids:
+            raise ValueError("the model has no end-of-sequence token")
+        tokenizer = llguidance.LLTokenizer(tokenizer_json, eos_token=[*self._vocabulary.eos_ids])
+        limits = llguidance.LLParserLimits(verbose_errors=False)  # or they would quote the output
+        return partial(llguidance.LLMatcher, tokenizer, log_level=0, limits=limits)
 
 
-class Follower:
-    """One choice's place in its grammar."""
+def _without_markers(vocabulary: Vocabulary) -> str:
+    """llguidance takes any added token in angle brackets for special, so they become plain ones."""
+    from tokenizers.pre_tokenizers import ByteLevel
 
-    def __init__(self, matcher: "LLMatcher") -> None:
-        self._matcher = matcher
-        self._reserve = _CPU_SECONDS_IN_RESERVE
-
-    def mask(self) -> bytes | None:
-        """A bit for each token that may come next, or None if the grammar failed or is too slow."""
-        started = time.thread_time()
-        bits = self._matcher.compute_bitmask()
-        saved = _CPU_SECONDS_FOR_A_MASK - (time.thread_time() - started)
-        self._reserve = min(self._reserve + saved, _CPU_SECONDS_IN_RESERVE)
-        return None if self._reserve < 0 or self._matcher.is_error() else bits
-
-    def advance(self, tokens: list[int]) -> None:
-        self._matcher.consume_tokens(tokens)
+    spec = json.loads(vocabulary.tokenizer_json)
+    ids, kept = spec["model"]["vocab"], []
+    is_byte_level = "ByteLevel" in json.dumps(spec["decoder"])
+    speller = ByteLevel(add_prefix_space=False, use_regex=False)
+    for token in spec["added_tokens"]:
+        text = token["content"]
+        spelling = speller.pre_tokenize_str(text)[0][0] if is_byte_level else text
+        is_text = not token["special"] and token["id"] not in vocabulary.eos_ids
+        is_plain = is_text and text.startswith("<") and isinstance(ids, dict)
+        if not (is_plain and ids.setdefault(spelling, token["id"]) == token["id"]):
+            kept.append(token)
+    return json.dumps(spec | {"added_tokens": kept})

@@ -41,7 +41,7 @@ def launch_everything(hidden, intermediate, heads, kv_heads, head_dim, window):
         batch = backend.prepare(shuffled_layout(spans, 16))
         tokens = len(batch.tokens)
         for update in (None, rows(tokens, hidden)):
-            add_norm(rows(tokens, hidden), update, rows(hidden), 1e-5)
+            add_norm(rows(tokens, hidden), update, rows(hidden).float(), 1e-5)
         silu_gate(rows(tokens, 2 * intermediate))
         for variant in (batch, misaligned(batch)):
             attend(rows(tokens, (heads + 2 * kv_heads) * head_dim), variant)

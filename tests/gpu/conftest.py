@@ -72,7 +72,7 @@ def tiny_model(tmp_path_factory):
 @pytest.fixture
 def any_gpu():
     """The real Gpu if there is one, and otherwise the stand-in."""
-    from pagewarden_engine.backends.cuda.device import find_gpu
+    from pagewarden_engine.backends.cuda.device import open_gpu
     from tests.gpu.stand_in_gpu import StandInGpu
 
-    return find_gpu("auto") or StandInGpu()
+    return open_gpu("auto") if HAS_GPU else StandInGpu()

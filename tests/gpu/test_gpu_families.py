@@ -12,8 +12,6 @@ from pagewarden_engine.backends.cuda.self_check import find_mismatch
 from pagewarden_engine.backends.reference import ReferenceBackend
 from pagewarden_engine.checkpoint.config import read_model_config
 from pagewarden_engine.model.backend import StepLayout
-from pagewarden_engine.model.decoder import load_decoder
-from pagewarden_engine.protocol.cache import CacheSpec
 from pagewarden_engine.protocol.options import RequestSpec, SamplingOptions
 from tests.gpu.engine_harness import (
     assemble_on,
@@ -24,17 +22,14 @@ from tests.gpu.engine_harness import (
     worker_config,
 )
 from tests.support.families import FAMILIES, write_family
+from tests.support.weights import load_model
 
 WINDOW = 3
 TOKENS = np.int32([40, 300, 7, 121, 88, 215])
 
 
 def prefill_and_decode(folder, backend):
-    config = read_model_config(folder)
-    decoder = load_decoder(
-        folder, config, backend, dtype="float16", max_context=8, on_progress=lambda *_: None
-    )
-    backend.allocate_pool(CacheSpec(256, config.layers, config.kv_heads, config.head_dim), 1)
+    decoder = load_model(folder, backend, max_context=8, page_size=256, pages=1, dtype="float16")
     logits = []
     for start, length in ((0, 5), (5, 1)):
         fields = (TOKENS[start : start + length], [start], [length], [[0]], range(length))

@@ -11,6 +11,7 @@ from pagewarden_engine.backends.reference import ReferenceBackend
 from pagewarden_engine.model.backend import AttentionSpec, Rotary
 from pagewarden_engine.protocol.cache import CacheSpec
 from tests.gpu.attention_cases import assert_close, shuffled_layout
+from tests.support.weights import as_weight
 
 
 @pytest.fixture(params=["default", "float16"])
@@ -39,8 +40,12 @@ def test_add_norm(backend, device, dtype, randn, width, updated):
     # Squares of these overflow float16.
     gain, residual, update = randn(width), randn(3, width, scale=300), randn(3, width, scale=300)
     on_device = residual.to(device, dtype, copy=True)
-    normed = backend.add_norm(gain, 1e-5)(on_device, update.to(device, dtype) if updated else None)
-    expected = ReferenceBackend().add_norm(gain, 1e-5)(residual, update if updated else None)
+    normed = backend.add_norm(gain.numpy(), 1e-5)(
+        on_device, update.to(device, dtype) if updated else None
+    )
+    expected = ReferenceBackend().add_norm(gain.numpy(), 1e-5)(
+        residual, update if updated else None
+    )
     assert_close(normed, expected)
     assert_close(on_device, residual)
 
@@ -48,20 +53,24 @@ def test_add_norm(backend, device, dtype, randn, width, updated):
 @pytest.mark.parametrize("width", [7, 1024, 1536])
 def test_gated_linear(backend, device, dtype, randn, width):
     gate, up, rows = randn(width, 32, scale=0.2), randn(width, 32, scale=0.2), randn(3, 32)
+    gate, up = as_weight(gate), as_weight(up)
     gated = backend.gated_linear(gate, up)(rows.to(device, dtype))
     assert_close(gated, ReferenceBackend().gated_linear(gate, up)(rows))
 
 
 def test_linear_with_a_bias(backend, device, dtype, randn):
     weight, bias, rows = randn(40, 32, scale=0.2), randn(40), randn(3, 32)
-    assert_close(backend.linear(weight, bias)(rows.to(device, dtype)), rows @ weight.T + bias)
+    assert_close(
+        backend.linear([as_weight(weight)], bias.numpy())(rows.to(device, dtype)),
+        rows @ weight.T + bias,
+    )
 
 
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize("wanted", [[], [2, 0]])
 def test_vocabulary(backend, randn, tied, wanted):
     embedding, head = randn(50, 32, scale=0.2), randn(50, 32, scale=0.2)
-    embed, logits = backend.vocabulary(embedding, None if tied else head)
+    embed, logits = backend.vocabulary(as_weight(embedding), None if tied else as_weight(head))
     backend.allocate_pool(CacheSpec(16, 1, 1, 16), 2)
     tokens, logit_rows = np.array([49, 0, 7], np.int32), np.array(wanted, np.int32)
     layout = replace(shuffled_layout([(0, 3)], 16), tokens=tokens, logit_rows=logit_rows)
@@ -72,7 +81,7 @@ def test_vocabulary(backend, randn, tied, wanted):
 
 def test_a_window_of_one_returns_each_tokens_own_value(randn):
     reference = ReferenceBackend(pool_dtype=torch.float32)
-    still = Rotary(torch.ones(5, 4), torch.zeros(5, 4))
+    still = Rotary(np.ones((5, 4), np.float32), np.zeros((5, 4), np.float32))
     attend = reference.attention(AttentionSpec(0, 1, 1, 8, 1.0, still, window=1))
     reference.allocate_pool(CacheSpec(16, 1, 1, 8), 2)
     qkv = randn(5, 24)

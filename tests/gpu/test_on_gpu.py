@@ -6,12 +6,12 @@ import warnings
 import numpy as np
 import pytest
 import torch
+from pagewarden_engine.model.parameters import parameter_shapes
 from safetensors.torch import save_file
 
-from pagewarden_engine.backends.cuda.device import CaptureError, find_gpu
+from pagewarden_engine.backends.cuda.device import CaptureError, open_gpu
 from pagewarden_engine.backends.cuda.graphs import DecodeGraphs
 from pagewarden_engine.checkpoint.config import read_model_config
-from pagewarden_engine.model.parameters import parameter_shapes
 from pagewarden_engine.protocol.options import RequestSpec, SamplingOptions
 from tests.gpu.engine_harness import (
     assemble_on,
@@ -69,11 +69,11 @@ def worker(request, wide_model):
     require_attention(request.param)
     flags = {"dtype": "auto", "max_context": 131072, "max_running": None, "step_tokens": None}
     config = worker_config(wide_model, attention=request.param, **flags)
-    parts = list(assemble_on(find_gpu("cuda"), config))
+    parts = list(assemble_on(open_gpu("cuda"), config))
     assert parts[1].warnings == ()
     yield parts
     parts.clear()  # pytest holds on to the list, and the next worker needs the memory
-    find_gpu("cuda").free_memory()
+    open_gpu("cuda").free_memory()
 
 
 def prompts(*lengths):
@@ -156,7 +156,7 @@ def test_a_full_load_neither_runs_out_of_memory_nor_compiles(worker, monkeypatch
 
 
 def test_work_that_waits_is_refused_and_capture_works_afterwards(gpu):
-    device, total = find_gpu("cuda"), torch.zeros(1, device=gpu)
+    device, total = open_gpu("cuda"), torch.zeros(1, device=gpu)
     with pytest.raises(CaptureError, match="synchronizing"):
         device.capture([total.item])
     (replay,) = device.capture([lambda: total.add_(1)])

@@ -1,5 +1,6 @@
 """Flags that cannot work together, and the sizing of the pool."""
 
+from copy import copy
 from dataclasses import replace
 
 import pytest
@@ -16,6 +17,12 @@ from tests.gpu.engine_harness import assemble_on, generate, scheduler_for, worke
 from tests.gpu.stand_in_gpu import StandInGpu
 
 MIB, GIB = 1 << 20, 1 << 30
+
+
+def with_model(config, model):
+    checkpoint = copy(config.checkpoint)
+    checkpoint.config = model
+    return replace(config, checkpoint=checkpoint)
 
 
 def must_not_load(done, total):
@@ -54,7 +61,7 @@ def test_an_impossible_setting_is_one_line(tiny_model, flags, line):
 )
 def test_auto_computes_in_16_bits(tiny_model, stored, expected):
     config = worker_config(tiny_model, dtype="auto")
-    config = replace(config, model=replace(config.model, dtype=stored))
+    config = with_model(config, replace(config.model, dtype=stored))
     assert compute_type(config, StandInGpu()) == expected
 
 
@@ -64,18 +71,19 @@ def llama_8b(tiny_model):
     shape = {"heads": 32, "kv_heads": 8, "head_dim": 128, "vocab_size": 128256}
     shape["design"] = replace(config.model.design, layers=config.model.design.layers[:1] * 32)
     model = replace(config.model, hidden_size=4096, intermediate_size=14336, **shape)
-    return replace(config, model=model)
+    return with_model(config, model)
 
 
 def test_the_pool_takes_what_weights_and_steps_leave(llama_8b):
     memory = GpuMemory(free=78 * GIB, weights=15 * GIB, step=3 * GIB)
-    pages = gpu_pool_pages(llama_8b, 16, 256, 2, memory)
+    cache = llama_8b.cache(16, "bfloat16")
+    pages = gpu_pool_pages(llama_8b, cache, 256, memory)
     assert pages == int(59 * 512 * 0.97)  # 2 MiB a page; steps take 3.75 GiB, and 0.25 is margin
-    assert gpu_pool_pages(llama_8b, 16, 2, 2, memory) == 2 * 8192 // 16
+    assert gpu_pool_pages(llama_8b, cache, 2, memory) == 2 * 8192 // 16
 
     # A worker that replaces this one is told the number, and may find a little less free.
     again = replace(llama_8b, cache_pages=pages)
-    assert gpu_pool_pages(again, 16, 256, 2, replace(memory, free=77 * GIB)) == pages
+    assert gpu_pool_pages(again, cache, 256, replace(memory, free=77 * GIB)) == pages
 
 
 def test_a_model_that_is_too_big_is_refused_before_loading(llama_8b):

@@ -8,11 +8,10 @@ import pytest
 import torch
 from torch.nn import functional
 
-from pagewarden_engine.backends.cpu.quantization import quantize
 from pagewarden_engine.backends.reference import ReferenceBackend
 from pagewarden_engine.model.backend import AttentionSpec, Rotary, StepLayout
 from pagewarden_engine.protocol.cache import CacheSpec
-from tests.engine.backends.test_cpu_int8 import dequantized
+from tests.engine.backends.test_cpu_int8 import dequantized, int8
 from tests.engine.backends.test_cpu_matmul import matrix, noise
 from tests.support.programs import require
 from tests.support.server import REPOSITORY
@@ -70,7 +69,9 @@ def stored(dtype, seed):
     """The arrays that hold a matrix, and the weights that they stand for."""
     if dtype == torch.int8:
         weight = matrix(21, 211, torch.float32, seed)
-        return list(quantize(weight)), dequantized(weight).double()
+        return [int8(weight).values.copy(), int8(weight).scales.view(np.int16)], dequantized(
+            weight
+        ).double()
     weight = matrix(21, 211, dtype, seed)
     return [weight], weight.double()
 
@@ -101,7 +102,7 @@ def test_attention(run, heads, kv_heads, head_dim, page_size, window):
     tokens = 140  # into a second key tile
     pages = np.random.default_rng(0).permutation(-(-tokens // page_size)).astype(np.int32)
     angles, qkv = noise(tokens, head_dim // 2), noise(tokens, (heads + 2 * kv_heads) * head_dim)
-    rotary = Rotary(angles.cos(), angles.sin())
+    rotary = Rotary(angles.cos().numpy(), angles.sin().numpy())
     reference = ReferenceBackend()
     reference.allocate_pool(CacheSpec(page_size, 1, kv_heads, head_dim), len(pages))
     layout = StepLayout(*map(np.int32, ([0] * tokens, [0], [tokens], [pages], [])))

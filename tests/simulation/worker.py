@@ -9,6 +9,7 @@ from array import array
 from pagewarden_engine.protocol.step import NO_SPAN, StepResult, pending_token
 
 VOCABULARY = 3  # small, so that drafts are found and are often right
+SLOW = "a grammar that is known to be slow"
 _START = 0
 
 
@@ -46,6 +47,8 @@ class StandInWorker:
         self._slots = {}  # (page, offset): (the state before its token, the state after)
         self._last_tokens = []
         self.open_requests = {}
+        self._steps = 0
+        self._late = []
 
     def tables(self, plan):
         """Each span's start, end and page table."""
@@ -66,6 +69,7 @@ class StandInWorker:
     def run(self, plan, poisons):
         """`poisons` maps a request's key to "raise" or "nan", which strikes its second token."""
         self.receive(plan)
+        opened = [opening.key for opening in plan.opened]
         tokens = (t if t >= 0 else self._last_tokens[pending_token(t)] for t in plan.spans.tokens)
         states = [self._compute(tokens, *span) for span in self.tables(plan)]
         assert next(tokens, None) is None
@@ -82,8 +86,14 @@ class StandInWorker:
             if position == 1 and poisons.get(key) == "nan":
                 result.broken.append(draw)
             sampling = self.open_requests[key]
+            assert key not in self._late or sampling.grammar != SLOW, "a step waits for a grammar"
             result.tokens.append(_draw([states[s][-1] for s in spans], sampling, choice, position))
         self._last_tokens = result.tokens
+        self._steps += 1
+        grammars = {key: each.grammar for key, each in self.open_requests.items() if each.grammar}
+        working = [key for key in grammars if key in {*draws.requests, *self._late, *opened}]
+        result.late_grammars = self._late = [k for k in working if hash((k, self._steps)) % 3 == 0]
+        result.slow_grammars = [key for key, grammar in grammars.items() if grammar == SLOW]
         return result
 
     def _compute(self, tokens, start, end, table):

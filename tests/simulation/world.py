@@ -13,6 +13,7 @@ from pagewarden_engine.scheduling.request import Finish, State
 from pagewarden_engine.scheduling.scheduler import Scheduler
 from tests.simulation.auditor import Auditor
 from tests.simulation.worker import (
+    SLOW,
     VOCABULARY,
     PoisonedStepError,
     StandInWorker,
@@ -105,7 +106,9 @@ class World:
             budget=rng.randint(1, MAX_BUDGET),
             choices=rng.choice([1, 1, 1, 2, 3]),
             sampling=SamplingOptions(
-                seed=rng.randrange(3), stop_ids=frozenset(rng.choice([(), (0,)]))
+                seed=rng.randrange(3),
+                stop_ids=frozenset(rng.choice([(), (0,)])),
+                grammar=rng.choice([None] * 6 + ["quick", SLOW]),
             ),
             cache_scope=rng.choice([b"", b"", b"other"]),
             max_queue_time=rng.choice([0, 5, 50, 10_000]),

@@ -9,8 +9,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from pagewarden_engine.backends.mixture import mix
+from pagewarden_engine.backends.tensors import to_tensor
 from pagewarden_engine.checkpoint.design import Activation, Experts
-from pagewarden_engine.model.backend import AttentionSpec, StepLayout
+from pagewarden_engine.checkpoint.weight import Weight
+from pagewarden_engine.model.backend import AttentionSpec, Floats, StepLayout
 from pagewarden_engine.protocol.cache import CacheSpec
 
 _QUERY_TILE = 128  # queries attended at once, which bounds the scores' memory
@@ -46,7 +48,7 @@ class ReferenceBackend:
         return False  # torch picks a matmul's order of summation by its shape
 
     def vocabulary(
-        self, embedding: Tensor, head: Tensor | None, scale: float = 1.0
+        self, embedding: Weight, head: Weight | None, scale: float = 1.0
     ) -> tuple[Callable[[ReferenceBatch], Tensor], Callable[[Tensor, ReferenceBatch], Tensor]]:
         table = self._own(embedding)
         output = table if head is None else self._own(head)
@@ -59,18 +61,18 @@ class ReferenceBackend:
 
         return embed, logits
 
-    def add_norm(self, weight: Tensor, eps: float) -> Callable[[Tensor, Tensor | None], Tensor]:
-        gain = self._own(weight).float()
+    def add_norm(self, gain: Floats, eps: float) -> Callable[[Tensor, Tensor | None], Tensor]:
+        gains = self._floats(gain)
 
         def apply(residual: Tensor, update: Tensor | None) -> Tensor:
             if update is not None:
                 residual += update
-            return _normalize(residual, eps) * gain
+            return _normalize(residual, eps) * gains
 
         return apply
 
-    def head_norm(self, gains: Tensor, eps: float) -> Callable[[Tensor], Tensor]:
-        gain = self._own(gains).float()
+    def head_norm(self, gains: Floats, eps: float) -> Callable[[Tensor], Tensor]:
+        gain = self._floats(gains)
 
         def apply(qkv: Tensor) -> Tensor:
             heads = torch.unflatten(qkv[:, : gain.numel()], 1, gain.shape)
@@ -79,25 +81,25 @@ class ReferenceBackend:
 
         return apply
 
-    def linear(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
-        matrix = self._own(weight)
+    def linear(self, parts: Sequence[Weight], bias: Floats | None) -> Callable[[Tensor], Tensor]:
+        matrix = self._own(*parts)
         if bias is None:
             return lambda rows: _project(rows, matrix)
-        offset = self._own(bias).float()
+        offset = self._floats(bias)
         return lambda rows: _project(rows, matrix) + offset
 
     def gated_linear(
-        self, gate: Tensor, up: Tensor, activation: Activation = "silu"
+        self, gate: Weight, up: Weight, activation: Activation = "silu"
     ) -> Callable[[Tensor], Tensor]:
-        to_gate, to_up = self.linear(gate, None), self.linear(up, None)
+        to_gate, to_up = self.linear([gate], None), self.linear([up], None)
         if activation == "gelu_tanh":
             return lambda rows: functional.gelu(to_gate(rows), approximate="tanh") * to_up(rows)
         return lambda rows: functional.silu(to_gate(rows)) * to_up(rows)
 
     def mixture(
-        self, router: Tensor, mlps: Sequence[Callable[[Tensor], Tensor]], experts: Experts
+        self, router: Floats, mlps: Sequence[Callable[[Tensor], Tensor]], experts: Experts
     ) -> Callable[[Tensor], Tensor]:
-        return partial(mix, self._own(router), mlps, experts)
+        return partial(mix, self._floats(router), mlps, experts)
 
     def attention(self, spec: AttentionSpec) -> Callable[[Tensor, ReferenceBatch], Tensor]:
         def apply(qkv: Tensor, batch: ReferenceBatch) -> Tensor:
@@ -105,9 +107,9 @@ class ReferenceBackend:
             queries, keys, values = torch.split(
                 heads, [spec.heads, spec.kv_heads, spec.kv_heads], dim=1
             )
-            positions = batch.positions.cpu()
-            cos = spec.rotary.cos[positions, None].to(self._device)  # [tokens, 1, head_dim / 2]
-            sin = spec.rotary.sin[positions, None].to(self._device)
+            positions = batch.positions.cpu().numpy()
+            cos = self._floats(spec.rotary.cos[positions, None])  # [tokens, 1, head_dim / 2]
+            sin = self._floats(spec.rotary.sin[positions, None])
             queries, keys = _rotate(queries, cos, sin), _rotate(keys, cos, sin)
 
             key_pool, value_pool = self._pool[spec.layer]
@@ -155,8 +157,11 @@ class ReferenceBackend:
             logit_rows=torch.tensor(layout.logit_rows, dtype=torch.int64, device=self._device),
         )
 
-    def _own(self, weight: Tensor) -> Tensor:
-        return weight.to(self._device, copy=True)
+    def _own(self, *parts: Weight) -> Tensor:
+        return to_tensor(parts, self._device)
+
+    def _floats(self, values: Floats) -> Tensor:
+        return torch.tensor(values, device=self._device)
 
 
 def _normalize(rows: Tensor, eps: float) -> Tensor:

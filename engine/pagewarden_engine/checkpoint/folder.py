@@ -1,11 +1,15 @@
 """A checkpoint as transformers saves it."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pagewarden_engine.checkpoint.config import read_generation_config, read_model_config
 from pagewarden_engine.checkpoint.interface import TokenizerSource
 from pagewarden_engine.checkpoint.shards import local_shards
 from pagewarden_engine.checkpoint.tokenizer_files import read_tokenizer_files
+
+if TYPE_CHECKING:
+    from pagewarden_engine.checkpoint.stored import StoredTensor
 
 
 class FolderCheckpoint:
@@ -19,3 +23,8 @@ class FolderCheckpoint:
 
     def tokenizer(self) -> TokenizerSource:
         return read_tokenizer_files(self.folder)
+
+    def tensors(self) -> "dict[str, StoredTensor]":
+        from pagewarden_engine.checkpoint.safetensors_files import list_tensors
+
+        return list_tensors(self.folder)

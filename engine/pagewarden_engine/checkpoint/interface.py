@@ -2,9 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from pagewarden_engine.checkpoint.config import GenerationDefaults, ModelConfig
+
+if TYPE_CHECKING:
+    from pagewarden_engine.checkpoint.stored import StoredTensor
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,3 +43,6 @@ class Checkpoint(Protocol):
     def defaults(self) -> GenerationDefaults: ...
 
     def tokenizer(self) -> TokenizerSource: ...
+
+    def tensors(self) -> "dict[str, StoredTensor]":
+        """By the names that the decoder asks for. Only the worker calls it, as it needs numpy."""

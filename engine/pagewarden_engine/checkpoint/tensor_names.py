@@ -5,8 +5,6 @@ from collections.abc import Iterator
 
 from pagewarden_engine.checkpoint.design import MOST_EXPERTS
 
-Part = tuple[int, slice] | tuple[()]  # indexes a stored tensor
-
 # Buffers that follow from the config, and the parts of a multimodal model that see images.
 _UNUSED = re.compile(
     r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$"
@@ -24,8 +22,8 @@ _RENAMES = (
 _STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
-def parameters_in(name: str, shape: tuple[int, ...]) -> Iterator[tuple[str, tuple[int, ...], Part]]:
-    """The name, shape and place of each parameter that a stored tensor holds."""
+def parameters_in(name: str, shape: tuple[int, ...]) -> Iterator[tuple[str, tuple[int, ...], int]]:
+    """The name, shape and first element of each parameter that a stored tensor holds."""
     if _UNUSED.search(name):
         return
     for pattern, replacement in _RENAMES:
@@ -36,7 +34,7 @@ def parameters_in(name: str, shape: tuple[int, ...]) -> Iterator[tuple[str, tupl
         rows = shape[1] // len(matrices)
         for expert in range(shape[0]):
             for place, matrix in enumerate(matrices):
-                part = expert, slice(place * rows, (place + 1) * rows)
-                yield f"{module}.{expert}.{matrix}.weight", (rows, shape[2]), part
+                first = (expert * shape[1] + place * rows) * shape[2]
+                yield f"{module}.{expert}.{matrix}.weight", (rows, shape[2]), first
     else:
-        yield name, shape, ()
+        yield name, shape, 0

@@ -40,7 +40,7 @@ class Supervisor:
         if self._load_timeout is None:
             # Streams wait on every later load, and the first shows how long one should take.
             self._load_timeout = 3 * (self._started_at - began) + self._step_timeout
-        # The ledger outlives this worker, so the next must not choose differently.
+        # The ledger and the streams outlive this worker, so the next must not choose differently.
         ready = self.worker.ready
         self._config = dataclasses.replace(
             self._config,
@@ -50,6 +50,7 @@ class Supervisor:
             page_size=ready.cache.page_size,
             cache_pages=ready.total_pages,
             cache_memory=None,
+            weights_digest=ready.weights_digest,
         )
 
     def note_progress(self) -> None:

@@ -5,12 +5,13 @@ from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from pagewarden_engine.checkpoint.design import Activation, Experts
+from pagewarden_engine.checkpoint.weight import Weight
 from pagewarden_engine.protocol.cache import CacheSpec
 
+Floats = NDArray[np.float32]
 Rows = TypeVar("Rows")  # activations, [tokens, width], in a type of the back end's choice
 Batch = TypeVar("Batch")  # a StepLayout, in the form that the back end's kernels read
 
@@ -32,8 +33,8 @@ class StepLayout:
 class Rotary:
     """RoPE's angles. Dimension i of a head turns with dimension i + head_dim / 2."""
 
-    cos: torch.Tensor  # [positions, head_dim / 2], float32
-    sin: torch.Tensor
+    cos: Floats  # [positions, head_dim / 2]
+    sin: Floats
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,9 +51,8 @@ class AttentionSpec:
 class Backend(Protocol[Rows, Batch]):
     """Turns weights into operations, and owns the KV pool.
 
-    Weights arrive on the CPU. Matrices are [outputs, inputs], in the type they are to be stored in.
-    A back end keeps its own copy of what it needs and no reference to the original, so that
-    loading never holds the model twice.
+    It keeps its own copy of what it needs and no reference to the original, so that loading never
+    holds the model twice.
     """
 
     @property
@@ -60,32 +60,33 @@ class Backend(Protocol[Rows, Batch]):
         """Whether a row's bits are independent of its batch, its chunk and the thread count."""
 
     def vocabulary(
-        self, embedding: torch.Tensor, head: torch.Tensor | None, scale: float = 1.0
-    ) -> tuple[Callable[[Batch], Rows], Callable[[Rows, Batch], torch.Tensor]]:
+        self, embedding: Weight, head: Weight | None, scale: float = 1.0
+    ) -> tuple[Callable[[Batch], Rows], Callable[[Rows, Batch], Rows]]:
         """Returns embed(batch) and logits(rows, batch). With no head, it is the embedding.
 
         The scale multiplies what embed returns.
         The logits are float32, [outputs, vocabulary], for the layout's logit_rows only.
         """
 
-    def add_norm(self, weight: torch.Tensor, eps: float) -> Callable[[Rows, Rows | None], Rows]:
+    def add_norm(self, gain: Floats, eps: float) -> Callable[[Rows, Rows | None], Rows]:
         """Returns f(residual, update), which adds in place and returns the sum's RMS norm."""
 
-    def head_norm(self, gains: torch.Tensor, eps: float) -> Callable[[Rows], Rows]:
+    def head_norm(self, gains: Floats, eps: float) -> Callable[[Rows], Rows]:
         """Returns f(qkv), which replaces each leading head with its RMS norm, in place.
 
         The gains are [query and key heads, head_dim].
         """
 
-    def linear(self, weight: torch.Tensor, bias: torch.Tensor | None) -> Callable[[Rows], Rows]: ...
+    def linear(self, parts: Sequence[Weight], bias: Floats | None) -> Callable[[Rows], Rows]:
+        """Returns f(x): its products with the parts, side by side. Their formats may differ."""
 
     def gated_linear(
-        self, gate: torch.Tensor, up: torch.Tensor, activation: Activation = "silu"
+        self, gate: Weight, up: Weight, activation: Activation = "silu"
     ) -> Callable[[Rows], Rows]:
         """Returns f(x) = activation(x @ gate.T) * (x @ up.T)."""
 
     def mixture(
-        self, router: torch.Tensor, mlps: Sequence[Callable[[Rows], Rows]], experts: Experts
+        self, router: Floats, mlps: Sequence[Callable[[Rows], Rows]], experts: Experts
     ) -> Callable[[Rows], Rows]:
         """Returns f(x): for each row, the sum of its experts' MLPs, each times its share."""
 

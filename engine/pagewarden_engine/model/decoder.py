@@ -1,21 +1,28 @@
 """The decoder of every family. It sees activations only through its back end's operations."""
 
-import ctypes
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from pathlib import Path
-from typing import Generic
+from typing import Any, Generic, Protocol
 
-import torch
+import numpy as np
+from numpy.typing import NDArray
 
 from pagewarden_engine.checkpoint.config import ModelConfig
 from pagewarden_engine.checkpoint.rope import Rope
-from pagewarden_engine.checkpoint.tensors import EMBEDDING, HEAD, Weights
+from pagewarden_engine.checkpoint.stored import EMBEDDING, HEAD, Shape
+from pagewarden_engine.checkpoint.weight import Weight
 from pagewarden_engine.model.backend import AttentionSpec, Backend, Batch, Rotary, Rows
-from pagewarden_engine.model.parameters import parameter_shapes
 from pagewarden_engine.model.rope import rotary_table
+
+
+class Parameters(Protocol):
+    """Gives tensors by name. The caller says what shape each must have."""
+
+    def matrix(self, name: str, outputs: int, inputs: int) -> Weight: ...
+
+    def floats(self, name: str, *shape: int) -> NDArray[np.float32]:
+        """For what is small, and so never quantized."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,9 +40,9 @@ class Decoder(Generic[Rows, Batch]):
     embed: Callable[[Batch], Rows]
     layers: tuple[Layer[Rows, Batch], ...]
     final_norm: Callable[[Rows, Rows | None], Rows]
-    logits: Callable[[Rows, Batch], torch.Tensor]
+    logits: Callable[[Rows, Batch], Rows]
 
-    def forward(self, batch: Batch) -> torch.Tensor:
+    def forward(self, batch: Batch) -> Rows:
         """Writes the batch's keys and values to the pool. Returns float32 [outputs, vocabulary]."""
         residual = self.embed(batch)  # [tokens, hidden]
         update = None  # each norm first adds this to the residual, in place
@@ -55,25 +62,14 @@ def chain(first: Callable[[Rows], Rows], second: Callable[[Rows], Rows]) -> Call
 
 
 def load_decoder(
-    folder: Path,
-    config: ModelConfig,
-    backend: Backend[Rows, Batch],
-    *,
-    dtype: str,
-    max_context: int,
-    on_progress: Callable[[int, int], None],
+    config: ModelConfig, parameters: Parameters, backend: Backend[Rows, Batch], max_context: int
 ) -> Decoder[Rows, Batch]:
-    """Hands the weights to the back end, a few at a time. The caller then allocates the pool.
-
-    The dtype is "bfloat16", "float16", "float32", or "auto" for each tensor's stored type.
-    Progress is (bytes read, bytes in all).
-    """
-    weights = Weights(folder, parameter_shapes(config), dtype, on_progress)
-    design = config.design
+    """Hands the weights to the back end, a few at a time. The caller then allocates the pool."""
+    design, vocabulary = config.design, (config.vocab_size, config.hidden_size)
     # The largest tensors go first, while there is most room to hold them twice.
     embed, logits = backend.vocabulary(
-        weights.read(EMBEDDING),
-        None if config.tied_head else weights.read(HEAD),
+        parameters.matrix(EMBEDDING, *vocabulary),
+        None if config.tied_head else parameters.matrix(HEAD, *vocabulary),
         design.embedding_scale,
     )
 
@@ -88,57 +84,58 @@ def load_decoder(
         spec = AttentionSpec(
             index, config.heads, config.kv_heads, config.head_dim, scale, rotary(layer.rope), window
         )
-        layers.append(_load_layer(weights, config, backend, spec))
-        _release_freed_memory()
-    final_norm = backend.add_norm(_read_gain(weights, config, "model.norm"), config.norm_eps)
-    return Decoder(embed, tuple(layers), final_norm, logits)
-
-
-def _read_gain(weights: Weights, config: ModelConfig, module: str) -> torch.Tensor:
-    stored, offset = weights.read(f"{module}.weight"), config.design.gain_offset
-    return stored.float() + offset if offset else stored  # 16 bits would round the sum
+        layers.append(_load_layer(config, parameters, backend, spec))
+    gain = parameters.floats("model.norm.weight", config.hidden_size) + design.gain_offset
+    return Decoder(embed, tuple(layers), backend.add_norm(gain, config.norm_eps), logits)
 
 
 def _load_layer(
-    weights: Weights, config: ModelConfig, backend: Backend[Rows, Batch], spec: AttentionSpec
+    config: ModelConfig, parameters: Parameters, backend: Backend[Rows, Batch], spec: AttentionSpec
 ) -> Layer[Rows, Batch]:
-    design, layer = config.design, f"model.layers.{spec.layer}"
+    design, layer, hidden = config.design, f"model.layers.{spec.layer}", config.hidden_size
+    queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
 
-    def read(*modules: str, part: str = "weight") -> torch.Tensor:
-        tensors = [weights.read(f"{layer}.{module}.{part}") for module in modules]
-        return tensors[0] if len(tensors) == 1 else torch.cat(tensors)
+    def matrix(module: str, outputs: int, inputs: int) -> Weight:
+        return parameters.matrix(f"{layer}.{module}.weight", outputs, inputs)
 
-    def gain(module: str) -> torch.Tensor:
-        return _read_gain(weights, config, f"{layer}.{module}")
+    def gain(module: str, width: int) -> NDArray[np.float32]:
+        return parameters.floats(f"{layer}.{module}.weight", width) + design.gain_offset
 
     def norm(module: str) -> Callable[[Rows, Rows | None], Rows]:
-        return backend.add_norm(gain(module), config.norm_eps)
+        return backend.add_norm(gain(module, hidden), config.norm_eps)
 
     def then_norm(operation: Callable[[Rows], Rows], module: str) -> Callable[[Rows], Rows]:
         normalize = norm(module)
         return lambda rows: normalize(operation(rows), None)
 
-    def linear(*modules: str) -> Callable[[Rows], Rows]:
-        biased = f"{layer}.{modules[0]}.bias" in weights
-        return backend.linear(read(*modules), read(*modules, part="bias") if biased else None)
+    def projection(inputs: int, biased: bool, **outputs: int) -> Callable[[Rows], Rows]:
+        sizes = {f"self_attn.{name}": size for name, size in outputs.items()}
+        parts = [matrix(module, size, inputs) for module, size in sizes.items()]
+        biases = (parameters.floats(f"{layer}.{each}.bias", size) for each, size in sizes.items())
+        return backend.linear(parts, np.concatenate(list(biases)) if biased else None)
 
-    def gated_mlp(module: str) -> Callable[[Rows], Rows]:
-        gate, up = read(f"{module}.gate_proj"), read(f"{module}.up_proj")
+    def gated_mlp(module: str, width: int) -> Callable[[Rows], Rows]:
+        gate, up = (matrix(f"{module}.{name}", width, hidden) for name in ("gate_proj", "up_proj"))
         return chain(
-            backend.gated_linear(gate, up, design.activation), linear(f"{module}.down_proj")
+            backend.gated_linear(gate, up, design.activation),
+            backend.linear([matrix(f"{module}.down_proj", hidden, width)], None),
         )
 
-    qkv = linear("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+    qkv = projection(hidden, design.qkv_bias, q_proj=queries, k_proj=keys, v_proj=keys)
     if design.head_norms:
-        gains = [gain("self_attn.q_norm")] * spec.heads + [gain("self_attn.k_norm")] * spec.kv_heads
-        qkv = chain(qkv, backend.head_norm(torch.stack(gains), config.norm_eps))
-    attention_out = linear("self_attn.o_proj")
+        gains = [gain(f"self_attn.{name}", spec.head_dim) for name in ("q_norm", "k_norm")]
+        each_head = np.repeat(gains, [spec.heads, spec.kv_heads], axis=0)
+        qkv = chain(qkv, backend.head_norm(each_head, config.norm_eps))
+    attention_out = projection(queries, design.output_bias, o_proj=hidden)
 
     if experts := design.layers[spec.layer].experts:
-        mlps = [gated_mlp(f"mlp.experts.{index}") for index in range(experts.count)]
-        mlp = backend.mixture(read("mlp.gate"), mlps, experts)
+        width = experts.intermediate_size
+        mlps = [gated_mlp(f"mlp.experts.{index}", width) for index in range(experts.count)]
+        # The router decides close contests, so it keeps its precision.
+        router = parameters.floats(f"{layer}.mlp.gate.weight", experts.count, hidden)
+        mlp = backend.mixture(router, mlps, experts)
     else:
-        mlp = gated_mlp("mlp")
+        mlp = gated_mlp("mlp", config.intermediate_size)
 
     if design.output_norms:
         attention_out = then_norm(attention_out, "post_attention_layernorm")
@@ -151,7 +148,24 @@ def _load_layer(
     )
 
 
-def _release_freed_memory() -> None:
-    """glibc keeps freed memory that lies between live allocations, as loading's copies do."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
+def parameter_shapes(config: ModelConfig) -> dict[str, Shape]:
+    """The tensors that a checkpoint must hold: those that loading asks for."""
+    dry_run: Any = _DryRun()
+    load_decoder(config, dry_run, dry_run, max_context=0)
+    return dict(dry_run.shapes)
+
+
+class _DryRun:
+    """Parameters that only note their shapes, and a back end that ignores them."""
+
+    def __init__(self) -> None:
+        self.shapes: dict[str, Shape] = {}
+
+    def floats(self, name: str, *shape: int) -> NDArray[np.float32]:
+        self.shapes[name] = shape
+        return np.zeros(1, np.float32)
+
+    matrix = floats
+
+    def __getattr__(self, operation: str) -> Callable[..., object]:
+        return lambda *arguments: (None, None)  # a pair, as vocabulary() returns

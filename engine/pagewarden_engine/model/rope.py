@@ -3,24 +3,25 @@
 import math
 from typing import assert_never
 
-import torch
+import numpy as np
 
 from pagewarden_engine.checkpoint.rope import LinearScaling, Llama3Scaling, RopeScaling, YarnScaling
-from pagewarden_engine.model.backend import Rotary
+from pagewarden_engine.model.backend import Floats, Rotary
 
 
 def rotary_table(
     head_dim: int, theta: float, scaling: RopeScaling | None, positions: int
 ) -> Rotary:
     # In float32 on purpose: that is the rounding that models see in training.
-    frequencies = 1.0 / theta ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
-    frequencies = _scale(frequencies, theta, scaling)
-    angles = torch.outer(torch.arange(positions, dtype=torch.float32), frequencies)
+    exponents = np.arange(0, head_dim, 2, dtype=np.float32) / head_dim
+    periods = (theta ** exponents.astype(np.float64)).astype(np.float32)
+    frequencies = _scale(np.reciprocal(periods), theta, scaling)
+    angles = np.outer(np.arange(positions, dtype=np.float32), frequencies)
     amplitude = scaling.amplitude if isinstance(scaling, YarnScaling) else 1
-    return Rotary(cos=angles.cos().mul_(amplitude), sin=angles.sin_().mul_(amplitude))
+    return Rotary(cos=np.cos(angles) * amplitude, sin=np.sin(angles) * amplitude)
 
 
-def _scale(frequencies: torch.Tensor, theta: float, scaling: RopeScaling | None) -> torch.Tensor:
+def _scale(frequencies: Floats, theta: float, scaling: RopeScaling | None) -> Floats:
     match scaling:
         case None:
             return frequencies
@@ -30,16 +31,20 @@ def _scale(frequencies: torch.Tensor, theta: float, scaling: RopeScaling | None)
             # A pair that turned often within the original context keeps its speed, one that
             # turned seldom is slowed by the factor, and those between are blended.
             turns = original_context / (2 * math.pi / frequencies)
-            kept = torch.where(turns >= high, 1, ((turns - low) / (high - low)).clamp(min=0))
-            return (1 - kept) * frequencies / factor + kept * frequencies
+            kept = np.where(turns >= high, 1, ((turns - low) / (high - low or 1)).clip(0))
+            return _blend(frequencies, factor, kept)
         case YarnScaling(factor):
-            slowed = _yarn_blend(len(frequencies), theta, scaling)
-            return slowed * frequencies / factor + (1 - slowed) * frequencies
+            return _blend(frequencies, factor, 1 - _yarn_blend(len(frequencies), theta, scaling))
         case _:
             assert_never(scaling)
 
 
-def _yarn_blend(pairs: int, theta: float, scaling: YarnScaling) -> torch.Tensor:
+def _blend(frequencies: Floats, factor: float, kept: Floats) -> Floats:
+    blended: Floats = (1 - kept) * frequencies / factor + kept * frequencies
+    return blended
+
+
+def _yarn_blend(pairs: int, theta: float, scaling: YarnScaling) -> Floats:
     """As llama3's blend, but linear in a pair's index: 0 keeps its speed, and 1 slows it fully."""
 
     def pair_with(turns: float) -> float:
@@ -51,4 +56,4 @@ def _yarn_blend(pairs: int, theta: float, scaling: YarnScaling) -> torch.Tensor:
     if scaling.whole_pairs:
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * pairs - 1)
-    return ((torch.arange(pairs) - first) / (last - first or 0.001)).clamp(0, 1)
+    return ((np.arange(pairs, dtype=np.float32) - first) / (last - first or 0.001)).clip(0, 1)

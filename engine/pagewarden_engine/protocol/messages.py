@@ -37,6 +37,7 @@ class WorkerConfig:
     cache_memory: int | None = None
     max_running: int | None = None
     step_tokens: int | None = None
+    weights_digest: str | None = None  # of the first worker's, which every later one must have
     scoring_rows: int = 32  # as in SchedulerConfig
 
     @property
@@ -69,6 +70,7 @@ class Ready:
     max_running: int
     step_tokens: int
     steps_in_flight: int  # how many plans it is worth sending before the first result
+    weights_digest: str
     warnings: tuple[str, ...] = ()
 
 

@@ -88,6 +88,10 @@ class StepResult:
     broken: list[int] = field(default_factory=list)
     stuck: list[int] = field(default_factory=list)  # draws whose grammar failed; likewise
     scores: list[list[TokenLogprobs]] = field(default_factory=list)  # one list for each scoring
+    late_grammars: list[int] = field(default_factory=list)  # keys of requests that cannot draw yet
+    slow_grammars: list[int] = field(
+        default_factory=list
+    )  # and of those that are likely to be late
 
 
 @dataclass(frozen=True, slots=True)

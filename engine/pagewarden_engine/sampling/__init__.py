@@ -1,1 +1,1 @@
-"""Chooses tokens from logits, for a whole step at once, on the logits' device."""
+"""Chooses tokens from logits. What is here is shared; each back end has its own Chooser."""

@@ -7,12 +7,10 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from pagewarden_engine.grammar import Follower, Grammars
 from pagewarden_engine.protocol.step import Opening, int32s
+from pagewarden_engine.sampling.following import Followers
 
-NO_LOGPROBS = -1
-
-# A request's numeric options, as one record. Joined records give a step's options as columns.
+# The options that a Chooser needs, as one record. Joined records give a step's options as columns.
 _RECORD = np.dtype(
     [
         ("seed", np.uint64),
@@ -20,14 +18,6 @@ _RECORD = np.dtype(
         ("top_k", np.int64),
         ("top_p", np.float64),
         ("min_p", np.float32),
-        ("repetition_penalty", np.float32),
-        ("presence_penalty", np.float32),
-        ("frequency_penalty", np.float32),
-        ("guidance_scale", np.float32),
-        ("min_tokens", np.int64),
-        ("logprobs", np.int64),
-        ("biased", np.bool_),
-        ("constrained", np.bool_),
     ]
 )
 
@@ -38,22 +28,14 @@ _LOWEST_TEMPERATURE = float(np.finfo(np.float32).tiny)
 class Request:
     """A request's options, and what its penalties and its grammar need of the tokens so far."""
 
-    def __init__(self, opening: Opening, vocab_size: int, grammars: Grammars | None) -> None:
-        options = opening.sampling
+    def __init__(self, opening: Opening, vocab_size: int, followers: Followers | None) -> None:
+        options = self.options = opening.sampling
         record = (
             options.seed,
             options.temperature and max(options.temperature, _LOWEST_TEMPERATURE),
             options.top_k if options.top_k < vocab_size else 0,
             options.top_p,
             options.min_p,
-            options.repetition_penalty,
-            options.presence_penalty,
-            options.frequency_penalty,
-            options.guidance_scale,
-            options.min_tokens,
-            NO_LOGPROBS if options.logprobs is None else options.logprobs,
-            bool(options.logit_bias),
-            options.grammar is not None,
         )
         self.record = np.array(record, _RECORD).tobytes()
 
@@ -68,26 +50,15 @@ class Request:
 
         repetition = options.repetition_penalty != 1
         self.prompt_ids = np.unique(np.array(opening.prompt if repetition else (), np.int32))
-        self.penalized = options.has_penalties
-        # Whether its token is the highest logit's, with nothing to adjust or report.
-        self.plain_greedy = options.logprobs is None and not (
-            options.temperature
-            or options.depends_on_output
-            or options.logit_bias
-            or options.min_tokens
-        )
         self._outputs: defaultdict[int, array[int]] = defaultdict(int32s)
-        if self.penalized:
+        if options.has_penalties:
             self._outputs.update(enumerate(array("i", output) for output in opening.outputs))
 
-        self.followers = []  # one for each choice, if there is a grammar
+        self.follower = None
         if options.grammar is not None:
-            if grammars is None:
+            if followers is None:
                 raise ValueError("this worker has no vocabulary for grammars")
-            start = grammars.matcher(options.grammar)
-            for output in opening.outputs:
-                self.followers.append(Follower(start.deep_copy()))
-                self.followers[-1].advance(list(output))
+            self.follower = followers.start(opening.key, options.grammar, opening.outputs)
 
     def output(self, choice: int, position: int) -> NDArray[np.int32]:
         """What a penalized request's choice drew before this position."""

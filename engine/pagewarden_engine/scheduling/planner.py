@@ -52,6 +52,12 @@ class Planner:
     def fill(self, requests: Iterable[Request], config: SchedulerConfig) -> None:
         behind: list[tuple[Request, Choice | None]] = []
         for request in requests:
+            if request.awaits_grammar:
+                # A step with nothing else of the request's still brings word of its grammar.
+                if request.last_step < self._unfinished_steps[0].number:
+                    self._include(request)
+                    self._open(request)
+                continue
             if request.trunks:
                 behind.append((request, None))
                 continue
@@ -173,10 +179,7 @@ class Planner:
 
     def _add_span(self, request: Request, sequence: TokenSequence, tokens: "array[int]") -> int:
         step, spans = self.step, self.step.plan.spans
-        if request.last_step != step.number:
-            request.last_step = step.number
-            step.requests.append(request)
-
+        self._include(request)
         size, start = sequence.page_size, sequence.planned
         end = sequence.planned = start + len(tokens)
         count = sequence.cache.pages_for(end)  # a rejected draft may have left it with more
@@ -193,15 +196,24 @@ class Planner:
         spans.tokens.extend(tokens)
         return len(spans.starts) - 1
 
-    def _add_draw(self, request: Request, choice: Choice, spans: Sequence[int]) -> None:
-        plan = self.step.plan
+    def _include(self, request: Request) -> None:
+        if request.last_step != self.step.number:
+            request.last_step = self.step.number
+            self.step.requests.append(request)
+
+    def _open(self, request: Request) -> None:
         if not request.known_to_worker:
             request.known_to_worker = True
             outputs = [each.output.copy() for each in request.choices]
             spec = request.spec
-            plan.opened.append(Opening(request.key, spec.sampling, spec.prompts[0], outputs))
+            opening = Opening(request.key, spec.sampling, spec.prompts[0], outputs)
+            self.step.plan.opened.append(opening)
 
-        draws = plan.draws
+    def _add_draw(self, request: Request, choice: Choice, spans: Sequence[int]) -> None:
+        self._open(request)
+        # Otherwise the next step may be planned on the bet that its masks will be ready.
+        request.awaits_grammar = request.has_slow_grammar
+        draws = self.step.plan.draws
         draws.requests.append(request.key)
         draws.choices.append(choice.index)
         draws.positions.append(choice.drawn)

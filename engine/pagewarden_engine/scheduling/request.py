@@ -74,6 +74,8 @@ class Request:
     covered_budget: int = 0  # the output that its lease has pages for
     last_step: int = 0  # the number of the latest step that touches its pages
     known_to_worker: bool = False
+    awaits_grammar: bool = False  # it sits steps out until the worker has its masks
+    has_slow_grammar: bool = False
     overtaken: int = 0  # times that a later request was admitted first
     strikes: int = 0  # failed steps that it was in, since its last token
 
@@ -131,6 +133,7 @@ class Request:
         """Leaves the request with its tokens and nothing computed."""
         spec = self.spec
         self.trunks = [TokenSequence(ids, spec.cache_scope, cache) for ids in spec.prompts]
+        self.awaits_grammar = spec.sampling.grammar is not None
         self.scored = len(self.prompt_logprobs)
         for trunk in self.trunks:
             trunk.takes_hits = not self.tokens_to_score  # a cached page has no logits

@@ -31,6 +31,8 @@ class Totals:
     cached_tokens: int = 0
     completion_tokens: int = 0
     pauses: int = 0
+    drafted_tokens: int = 0
+    accepted_drafts: int = 0
 
 
 class Scheduler:
@@ -125,7 +127,8 @@ class Scheduler:
     def apply(self, result: StepResult, now: float) -> None:
         """Takes the result of the oldest step in flight."""
         step = self.in_flight[0]
-        self._admission.pace.observe(now - self._busy_since)
+        if step.plan.spans.tokens:
+            self._admission.pace.observe(now - self._busy_since)
         self._busy_since = now
         for request, scores in zip(step.scorings, result.scores, strict=True):
             request.prompt_logprobs += scores
@@ -140,7 +143,11 @@ class Scheduler:
 
         self.in_flight.popleft()
         for request in step.requests:
-            if request.state is State.ENDING and request.last_step == step.number:
+            is_last = request.last_step == step.number
+            request.has_slow_grammar = request.key in result.slow_grammars
+            if request.key in result.late_grammars or is_last:
+                request.awaits_grammar = request.key in result.late_grammars
+            if request.state is State.ENDING and is_last:
                 self._settle(request, now)
         self._admit_waiting(now)
 
@@ -213,6 +220,7 @@ class Scheduler:
             # A draw stands only if every guess before it was right.
             if draw in guesses and choice.output[positions[draw] - 1 :] != [guesses[draw]]:
                 continue
+            self.totals.accepted_drafts += draw in guesses
             if draw in result.broken:
                 self.ledger.retract(request.held_lease)  # the NaN may have come from any page
                 request.error = RequestFaultError("the logits hold a NaN or an infinity")
@@ -224,6 +232,7 @@ class Scheduler:
                 if request.spec.sampling.logprobs is not None:
                     choice.logprobs.append(result.logprobs[draw])
                 self._append(request, choice, result.tokens[draw], now)
+        self.totals.drafted_tokens += len(guesses)
         for draw in guesses:
             step.draws[draw][1].drop_rejected_draft()
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import os
 import pickle
 import signal
 import socket
@@ -36,19 +37,16 @@ class Channel:
 
 
 def serve(channel: Channel) -> None:
-    config = channel.receive()
-    # Imported here so that the signals are settled before torch's seconds of loading.
-    import torch
-
+    # Imported here, so that the signals are settled first.
     from pagewarden_engine.worker.assembly import assemble
 
-    torch.set_grad_enabled(False)
+    config = channel.receive()
     try:
         runner, ready = assemble(config, lambda done, total: channel.send(Loading(done, total)))
     except StartupError as error:
         channel.send(StartupFailed(str(error)))
         return
-    gc.freeze()  # a full collection over torch's objects would stall a step
+    gc.freeze()  # a full collection over all that start-up made would stall a step
     channel.send(ready)
 
     while True:
@@ -72,7 +70,7 @@ def main() -> None:
     try:
         serve(Channel(int(sys.argv[1])))
     except ConnectionError:
-        return  # the server is gone
+        os._exit(0)  # the server is gone, and no grammar's thread is worth waiting for
 
 
 if __name__ == "__main__":

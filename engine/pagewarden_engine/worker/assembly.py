@@ -1,123 +1,175 @@
-"""Puts a worker together: picks the back end, sizes the pool, loads the model, tries a step."""
+"""Puts a worker together, on the device and the back end that the flags ask for."""
 
+import ctypes
+import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, cast
+from dataclasses import replace
+from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 
-from pagewarden_engine.backends.cuda.assembly import assemble_on_gpu
-from pagewarden_engine.backends.cuda.device import Gpu, find_gpu
-from pagewarden_engine.backends.reference import ReferenceBackend
-from pagewarden_engine.checkpoint.shards import local_shards
 from pagewarden_engine.errors import StartupError
-from pagewarden_engine.model.backend import Backend, StepLayout
+from pagewarden_engine.model.backend import StepLayout
 from pagewarden_engine.model.decoder import load_decoder
+from pagewarden_engine.model.weights import Weights
 from pagewarden_engine.protocol.messages import Ready, WorkerConfig
 from pagewarden_engine.resources import free_memory, usable_cpus
-from pagewarden_engine.worker.pool_size import pool_pages
+from pagewarden_engine.worker.pool_size import cpu_pool_pages
 from pagewarden_engine.worker.runner import Runner, make_sampler
 
 if TYPE_CHECKING:
-    from pagewarden_engine.backends.cpu.backend import CpuBackend
+    from pagewarden_engine.backends.cuda.device import Gpu
 
 PAGE_SIZE = 16
 MAX_RUNNING = 64
 STEP_TOKENS = 256
 
-_NO_KERNELS = "the C++ kernels were not built. Install a C++ compiler, then reinstall pagewarden"
+_KERNELS = "pagewarden_engine.backends.cpu._kernels"
+_NO_TORCH = 'torch is not installed. In the repository, run: pip install ".[server]"'
+
+Progress = Callable[[int, int], None]
 
 
-def assemble(config: WorkerConfig, on_progress: Callable[[int, int], None]) -> tuple[Runner, Ready]:
-    threads = config.threads or usable_cpus()
-    if gpu := _choose_gpu(config.device, config.attention):
+def assemble(config: WorkerConfig, on_progress: Progress) -> tuple[Runner[Any], Ready]:
+    config = replace(config, threads=config.threads or usable_cpus())
+    gpu, warnings = _choose_gpu(config.device, config.attention)
+    if gpu:
+        from pagewarden_engine.backends.cuda.assembly import assemble_on_gpu
+
         if config.quantize != "none":
             raise StartupError(f"--quantize {config.quantize} needs --device cpu.")
-        torch.set_num_threads(threads)
-        return assemble_on_gpu(config, gpu, threads, on_progress)
-    return _assemble_on_cpu(config, threads, on_progress)
+        runner, ready = assemble_on_gpu(config, gpu, on_progress)
+    else:
+        runner, ready = _assemble_on_cpu(config, on_progress, warnings)
+    if config.weights_digest not in (None, ready.weights_digest):
+        raise StartupError(
+            f"The weights of {config.checkpoint.name} have changed since the server started. "
+            "Put them back, or restart the server."
+        )
+    return runner, ready
 
 
-def _choose_gpu(device: str, attention: str) -> Gpu | None:
-    if attention == "cpu":
-        if device not in ("auto", "cpu"):
-            raise StartupError(f"--attention cpu cannot run on --device {device}.")
-        return None
-    gpu = None if device == "cpu" else find_gpu(device)
-    if gpu is None and attention in ("triton", "flash-attn"):
-        cause = "--device is cpu" if device == "cpu" else "none was found"
+def _choose_gpu(device: str, attention: str) -> "tuple[Gpu | None, list[str]]":
+    """Also returns a warning if auto leaves a GPU unused."""
+    if attention == "cpu" and device not in ("auto", "cpu"):
+        raise StartupError(f"--attention cpu cannot run on --device {device}.")
+    needs_gpu = attention in ("triton", "flash-attn")
+    if device == "cpu" and needs_gpu:
+        raise StartupError(f"--attention {attention} needs an NVIDIA GPU, and --device is cpu.")
+    if device == "cpu" or attention == "cpu":
+        return None, []
+
+    found = find_gpu(device)
+    if found is not None and not isinstance(found, str):
+        return found, []
+    if device != "auto":
+        raise StartupError(f"--device {device}: {found or 'no NVIDIA GPU was found'}.")
+    if needs_gpu:
+        cause = found or "none was found"
         raise StartupError(f"--attention {attention} needs an NVIDIA GPU, and {cause}.")
-    return gpu
+    return None, [f"Not using the GPU, because {found}."] if found else []
+
+
+def find_gpu(device: str) -> "Gpu | str | None":
+    """The GPU, or why it cannot be used. None with no driver, which is found without torch."""
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return None
+    if not find_spec("torch"):
+        return _NO_TORCH
+    from pagewarden_engine.backends.cuda.device import open_gpu
+
+    return open_gpu(device)
 
 
 def _assemble_on_cpu(
-    config: WorkerConfig, threads: int, on_progress: Callable[[int, int], None]
-) -> tuple[Runner, Ready]:
-    model = config.model
+    config: WorkerConfig, on_progress: Progress, warnings: list[str]
+) -> tuple[Runner[Any], Ready]:
+    assert config.threads
+    backend: Any
+    chooser_for: Callable[..., Any]
+    attention = _choose_attention(config, warnings)
+    if attention == "cpu":
+        from pagewarden_engine.backends.cpu.backend import CpuBackend
+        from pagewarden_engine.backends.cpu.chooser import CpuChooser
+
+        backend = cpu = CpuBackend(config.threads)
+        kernels, chooser_for = cpu.instruction_set, partial(CpuChooser, device=cpu.device)
+    else:
+        import torch
+
+        from pagewarden_engine.backends.reference import ReferenceBackend
+        from pagewarden_engine.backends.torch_chooser import TorchChooser
+
+        torch.set_num_threads(config.threads)
+        backend, kernels, chooser_for = ReferenceBackend(), "torch", TorchChooser
+
     cache = config.cache(config.page_size or PAGE_SIZE, "float16")
     max_running = config.max_running or MAX_RUNNING
-    backend, attention, kernels = _choose_backend(config.attention, config.quantize, threads)
-
-    # Before the weights, whose loading gives back the memory that parsing the tokenizer leaves.
-    sampler = make_sampler(config, "cpu")
-    weights = sum(shard.stat().st_size for shard in local_shards(config.checkpoint.folder))
-    total_pages = pool_pages(config, cache, max_running, free_memory() - weights)
-    decoder = load_decoder(
-        config.checkpoint.folder,
-        model,
-        backend,
-        dtype=config.dtype,
-        max_context=config.max_context,
-        on_progress=on_progress,
-    )
+    weights = Weights(config.checkpoint, config.dtype, config.quantize, on_progress)
+    total_pages = cpu_pool_pages(config, cache, max_running, free_memory(), weights.loaded_size)
+    decoder = load_decoder(config.model, weights, backend, config.max_context)
     backend.allocate_pool(cache, total_pages)
+    _release_freed_memory()
 
-    run: Callable[[Any], torch.Tensor] = decoder.forward
-    if attention == "cpu":
-        run = cast("CpuBackend", backend).with_replay(run)
+    run = cpu.with_replay(decoder.forward) if attention == "cpu" else decoder.forward
 
-    def forward(layout: StepLayout) -> torch.Tensor:
+    def forward(layout: StepLayout) -> Any:
         return run(backend.prepare(layout))
 
     # A model that cannot take one step must not be called ready.
     zero = np.zeros(1, np.int32)
     forward(StepLayout(zero, zero, zero + 1, zero[None], zero))
 
-    fell_back = config.attention == "auto" and attention == "reference"
-    ready = Ready(
+    return Runner(forward, make_sampler(config, chooser_for), cache), Ready(
         device="cpu",
         attention=attention,
         kernels=kernels,
         reproducible=backend.reproducible,
-        threads=threads,
+        threads=config.threads,
         cache=cache,
         total_pages=total_pages,
         max_running=max_running,
         step_tokens=config.step_tokens or STEP_TOKENS,
         steps_in_flight=1,
-        warnings=(f"Running many times slower, because {_NO_KERNELS}.",) if fell_back else (),
+        weights_digest=weights.digest,
+        warnings=tuple(warnings),
     )
-    return Runner(forward, sampler, cache), ready
 
 
-def _choose_backend(
-    attention: str, quantize: str, threads: int
-) -> tuple[Backend[Any, Any], str, str]:
-    """Returns the back end, its name for --attention, and a word on its kernels."""
-    if attention != "reference":
-        try:
-            from pagewarden_engine.backends.cpu.backend import CpuBackend
-        except ImportError:
-            if attention != "auto":
-                raise StartupError(f"--attention {attention}: {_NO_KERNELS}.") from None
-            if quantize != "none":
-                raise StartupError(f"--quantize {quantize}: {_NO_KERNELS}.") from None
-        else:
-            # torch's threads would spin against the kernels', and would split the sampler's sums.
-            torch.set_num_threads(1)
-            backend = CpuBackend(threads, int8=quantize == "int8")
-            return backend, "cpu", backend.instruction_set
-    if quantize != "none":
-        raise StartupError(f"--quantize {quantize} cannot run with --attention reference.")
-    torch.set_num_threads(threads)
-    return ReferenceBackend(), "reference", "torch"
+def _choose_attention(config: WorkerConfig, warnings: list[str]) -> str:
+    """Only auto falls back to the reference, and it says why."""
+    if config.attention == "reference":
+        if config.quantize != "none":
+            raise StartupError(
+                f"--quantize {config.quantize} cannot run with --attention reference."
+            )
+        if not find_spec("torch"):
+            raise StartupError(f"--attention reference: {_NO_TORCH}.")
+        return "reference"
+    if not (problem := _kernels_problem()):
+        return "cpu"
+    if config.attention != "auto" or config.quantize != "none" or not find_spec("torch"):
+        raise StartupError(f"The model cannot run, because {problem}.")
+    warnings.append(f"Running many times slower, because {problem}.")
+    return "reference"
+
+
+def _kernels_problem() -> str | None:
+    if not find_spec(_KERNELS):
+        return "the C++ kernels were not built. Install a C++ compiler, then reinstall pagewarden"
+    try:
+        import_module(_KERNELS)
+    except ImportError as error:
+        return f"the C++ kernels do not load ({error}). Reinstall pagewarden on this machine"
+    return None
+
+
+def _release_freed_memory() -> None:
+    """glibc keeps freed memory that lies between live allocations, as loading's copies do."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

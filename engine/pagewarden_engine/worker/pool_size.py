@@ -41,7 +41,7 @@ def gpu_pool_pages(
     config: WorkerConfig, cache: CacheSpec, max_running: int, memory: GpuMemory
 ) -> int:
     memory.check_fits()
-    return pool_pages(
+    return _pool_pages(
         config,
         cache,
         max_running,
@@ -52,7 +52,19 @@ def gpu_pool_pages(
     )
 
 
-def pool_pages(
+def cpu_pool_pages(
+    config: WorkerConfig, cache: CacheSpec, max_running: int, free: int, weights: int
+) -> int:
+    if weights >= free:
+        advice = "" if config.quantize != "none" else ", or set --quantize"
+        raise StartupError(
+            f"--model: the weights take {_mib(weights)}, and {_mib(free)} of memory are free. "
+            f"Choose a smaller model{advice}."
+        )
+    return _pool_pages(config, cache, max_running, free - weights)
+
+
+def _pool_pages(
     config: WorkerConfig,
     cache: CacheSpec,
     max_running: int,

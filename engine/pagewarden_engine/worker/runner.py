@@ -1,11 +1,10 @@
 """Runs a plan: the model over its spans, then the sampler over its draws."""
 
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Sequence
 from operator import add
+from typing import Generic
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from pagewarden_engine.grammar import Grammars
@@ -13,24 +12,25 @@ from pagewarden_engine.model.backend import StepLayout
 from pagewarden_engine.protocol.cache import CacheSpec
 from pagewarden_engine.protocol.messages import WorkerConfig
 from pagewarden_engine.protocol.step import NO_SPAN, Plan, Scoring, Spans, StepResult, int32s
-from pagewarden_engine.sampling.sampler import Sampler
+from pagewarden_engine.sampling.chooser import Chooser
+from pagewarden_engine.sampling.following import Followers
+from pagewarden_engine.sampling.sampler import Logits, Sampler
 
 
-def make_sampler(config: WorkerConfig, device: torch.device | str) -> Sampler:
-    valid = torch.arange(config.model.vocab_size) < config.vocab_size
+def make_sampler(
+    config: WorkerConfig, chooser_for: Callable[[NDArray[np.bool_]], Chooser[Logits]]
+) -> Sampler[Logits]:
+    valid = np.arange(config.model.vocab_size) < config.vocab_size
     valid[list(config.missing_ids)] = False
-    grammars = None
-    # The server refuses constraints for a tokenizer that this fails on.
-    with suppress(ValueError):
-        grammars = Grammars(config.vocabulary) if config.vocabulary else None
-    return Sampler(valid.to(device), grammars)
+    followers = Followers(Grammars(config.vocabulary)) if config.vocabulary else None
+    return Sampler(chooser_for(valid), valid, followers)
 
 
-class Runner:
+class Runner(Generic[Logits]):
     def __init__(
         self,
-        forward: Callable[[StepLayout], torch.Tensor],
-        sampler: Sampler,
+        forward: Callable[[StepLayout], Logits],
+        sampler: Sampler[Logits],
         cache: CacheSpec,
         wait_for_device: Callable[[], None] = lambda: None,
     ) -> None:
@@ -49,7 +49,13 @@ class Runner:
         self.forget(plan.closed)
         for opening in plan.opened:
             self._sampler.open(opening)
+        is_idle = not plan.spans.tokens
+        result = StepResult(int32s()) if is_idle else self._compute(plan, last_tokens)
+        if followers := self._sampler.followers:
+            result.late_grammars, result.slow_grammars = followers.report(idle=is_idle)
+        return result
 
+    def _compute(self, plan: Plan, last_tokens: Sequence[int]) -> StepResult:
         tokens = np.array(plan.spans.tokens, np.int32)
         pending = tokens < 0
         tokens[pending] = np.asarray(last_tokens)[-1 - tokens[pending]]
@@ -71,7 +77,8 @@ class Runner:
         place = needs_logits.cumsum(dtype=np.int32) - 1  # of each token's row among the logits
         scores = [
             self._sampler.score(
-                logits[place[rows.start] :][: len(scoring.targets)],
+                logits,
+                slice(place[rows.start], place[rows.start] + len(scoring.targets)),
                 scoring.targets,
                 scoring.alternatives,
             )

@@ -28,7 +28,7 @@ class Attention:
         self.random = np.random.default_rng(0)
         self.width = (heads + 2 * kv_heads) * head_dim
         angles = torch.outer(torch.arange(1024.0), 0.8 ** torch.arange(head_dim // 2))
-        rotary = Rotary(angles.cos(), angles.sin())
+        rotary = Rotary(angles.cos().numpy(), angles.sin().numpy())
         self.spec = AttentionSpec(1, heads, kv_heads, head_dim, head_dim**-0.5, rotary, window)
         self.attend = self.backend.attention(self.spec)
 
@@ -72,7 +72,7 @@ class Attention:
         spec, count = self.spec, len(qkv)
         heads = torch.from_numpy(qkv).view(count, -1, spec.head_dim).transpose(0, 1)
         queries, keys, values = heads.split([spec.heads, spec.kv_heads, spec.kv_heads])
-        cos, sin = spec.rotary.cos[:count], spec.rotary.sin[:count]
+        cos, sin = torch.tensor(spec.rotary.cos[:count]), torch.tensor(spec.rotary.sin[:count])
 
         def rotate(x):
             a, b = x.chunk(2, dim=-1)
@@ -215,7 +215,7 @@ def test_the_pool_rounds_to_nearest_even_and_saturates(instruction_set):
 def test_scratch_memory_does_not_grow_with_the_context(instruction_set):
     heads, context, chunk = 48, 16_384, 64
     backend = CpuBackend(16, instruction_set)
-    rotary = Rotary(torch.ones(context, 1), torch.zeros(context, 1))
+    rotary = Rotary(np.ones((context, 1), np.float32), np.zeros((context, 1), np.float32))
     attend = backend.attention(AttentionSpec(0, heads, 1, 2, 1.0, rotary, None))
     backend.allocate_pool(CacheSpec(16, 1, 1, 2), 1)
     fields = ([0] * chunk, [context - chunk], [chunk], [[0] * (context // 16)], [])

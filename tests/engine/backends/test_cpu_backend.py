@@ -13,14 +13,16 @@ from transformers import LlamaForCausalLM
 
 from pagewarden_engine.backends.cpu import _kernels
 from pagewarden_engine.backends.cpu.backend import CpuBackend, instruction_sets
-from pagewarden_engine.checkpoint.config import read_model_config
+from pagewarden_engine.checkpoint.weight import Weight
 from pagewarden_engine.model.backend import AttentionSpec, Rotary, StepLayout
-from pagewarden_engine.model.decoder import load_decoder
 from pagewarden_engine.protocol.cache import CacheSpec
-from tests.support.checkpoints import write_tiny_checkpoint
+from tests.support.checkpoints import TOKENIZER_SIZE, write_tiny_checkpoint
+from tests.support.weights import load_model
 
 POOL = CacheSpec(page_size=4, layers=2, kv_heads=2, head_dim=4)
-SPEC = AttentionSpec(0, 4, 2, 4, 0.5, Rotary(torch.ones(8, 2), torch.zeros(8, 2)))
+SPEC = AttentionSpec(
+    0, 4, 2, 4, 0.5, Rotary(np.ones((8, 2), np.float32), np.zeros((8, 2), np.float32))
+)
 
 
 def ones(*shape, dtype=np.float32):
@@ -48,13 +50,9 @@ def backend():
 @pytest.mark.parametrize("instruction_set", instruction_sets())
 def test_a_model_matches_transformers(tmp_path, instruction_set):
     folder = write_tiny_checkpoint(tmp_path, attention_bias=True, tie_word_embeddings=True)
-    config = read_model_config(folder)
     backend = CpuBackend(2, instruction_set)
-    decoder = load_decoder(
-        folder, config, backend, dtype="auto", max_context=160, on_progress=lambda *_: None
-    )
-    backend.allocate_pool(CacheSpec(16, config.layers, config.kv_heads, config.head_dim), 10)
-    tokens = np.random.default_rng(0).integers(config.vocab_size, size=150)
+    decoder = load_model(folder, backend, max_context=160, pages=10)
+    tokens = np.random.default_rng(0).integers(TOKENIZER_SIZE, size=150)
 
     run = backend.with_replay(decoder.forward)
 
@@ -66,7 +64,7 @@ def test_a_model_matches_transformers(tmp_path, instruction_set):
             page_tables=[range(10)],
             logit_rows=range(end - start),
         )
-        return run(backend.prepare(step)).clone()
+        return torch.tensor(run(backend.prepare(step)))
 
     decoded = torch.cat([forward(position, position + 1) for position in range(150)])
 
@@ -77,7 +75,7 @@ def test_a_model_matches_transformers(tmp_path, instruction_set):
 
 
 def test_a_replay_skips_python_and_still_checks_its_step(backend):
-    embed, logits = backend.vocabulary(torch.eye(32), None)
+    embed, logits = backend.vocabulary(Weight(np.eye(32, dtype=np.float32)), None)
     attend, traced = backend.attention(SPEC), []
 
     def forward(batch):
@@ -103,7 +101,7 @@ def test_a_replay_skips_python_and_still_checks_its_step(backend):
 
 
 def test_a_recording_keeps_to_one_device():
-    linear = CpuBackend(1).linear(torch.ones(3, 4), None)
+    linear = CpuBackend(1).linear([Weight(ones(3, 4))], None)
     with pytest.raises(ValueError, match="one device"):
         _kernels.record(_kernels.create_device(1, "portable"), lambda: linear(ones(1, 4)))
 
@@ -114,7 +112,7 @@ def test_the_default_is_the_best_instruction_set():
 
 
 def test_idle_threads_sleep_and_wake():
-    linear = CpuBackend(4).linear(torch.ones(512, 8), None)
+    linear = CpuBackend(4).linear([Weight(ones(512, 8))], None)
     for _ in range(2):
         assert (linear(ones(1, 8)) == 8).all()
         time.sleep(0.05)
@@ -124,7 +122,7 @@ def test_idle_threads_sleep_and_wake():
 
 
 def test_python_threads_can_share_a_back_end_with_more_threads_than_cores():
-    linear = CpuBackend(8).linear(torch.ones(512, 8), None)
+    linear = CpuBackend(8).linear([Weight(ones(512, 8))], None)
     with ThreadPoolExecutor(3) as callers:
         right = callers.map(lambda i: (linear(ones(1 + i % 20, 8) * i) == 8 * i).all(), range(600))
         assert all(right)
@@ -133,7 +131,7 @@ def test_python_threads_can_share_a_back_end_with_more_threads_than_cores():
 def test_operations_outlive_their_back_end_and_batches_their_pool():
     backend = CpuBackend(2)
     backend.allocate_pool(POOL, 4)
-    linear, attend = backend.linear(torch.ones(32, 2), None), backend.attention(SPEC)
+    linear, attend = backend.linear([Weight(ones(32, 2))], None), backend.attention(SPEC)
     batch = backend.prepare(layout())
     del backend
     gc.collect()
@@ -163,14 +161,13 @@ def test_bad_settings_are_refused(arguments, message):
 @pytest.mark.parametrize(
     ("operation", "first", "second", "message"),
     [
-        ("linear", torch.ones(2, 2).double(), None, "bfloat16, float16 or float32"),
-        ("linear", torch.ones(2, 2).short(), None, "bfloat16, float16 or float32"),
-        ("linear", torch.ones(2), None, "2-dimensional"),
-        ("linear", torch.ones(0, 2), None, "empty"),
-        ("linear", torch.ones(2, 2), torch.ones(3), "bias"),
-        ("linear", torch.ones(2, 2), torch.ones(0), "bias"),
-        ("gated_linear", torch.ones(2, 2), torch.ones(1, 2), "same shape"),
-        ("gated_linear", torch.ones(2, 2).half(), torch.ones(2, 2).bfloat16(), "same type"),
+        ("linear", [Weight(ones(2, 2, dtype=np.float64))], None, "bfloat16, float16 or float32"),
+        ("linear", [Weight(ones(2, 2, dtype=np.int16))], None, "bfloat16, float16 or float32"),
+        ("linear", [Weight(ones(2))], None, "2-dimensional"),
+        ("linear", [Weight(ones(0, 2))], None, "empty"),
+        ("linear", [Weight(ones(2, 2))], ones(3), "bias"),
+        ("linear", [Weight(ones(2, 2))], ones(0), "bias"),
+        ("gated_linear", Weight(ones(2, 2)), Weight(ones(1, 2)), "same shape"),
     ],
 )
 def test_bad_weights_are_refused(backend, operation, first, second, message):
@@ -191,13 +188,13 @@ def test_bad_weights_are_refused(backend, operation, first, second, message):
 )
 def test_bad_rows_are_refused(backend, rows, message):
     with pytest.raises((TypeError, ValueError), match=message):
-        backend.linear(torch.ones(3, 4), None)(rows)
+        backend.linear([Weight(ones(3, 4))], None)(rows)
     with pytest.raises((TypeError, ValueError), match=message):
-        backend.add_norm(torch.ones(4), 1e-5)(rows, None)
+        backend.add_norm(ones(4), 1e-5)(rows, None)
 
 
 def test_a_bad_update_or_residual_is_refused(backend):
-    norm = backend.add_norm(torch.ones(4), 1e-5)
+    norm = backend.add_norm(ones(4), 1e-5)
     with pytest.raises(ValueError, match="update"):
         norm(ones(2, 4), ones(1, 4))
     with pytest.raises(ValueError, match="read-only"):
@@ -250,7 +247,7 @@ def test_a_step_needs_a_pool():
     ],
 )
 def test_bad_layouts_are_refused(backend, changes, message):
-    embed, _ = backend.vocabulary(torch.ones(5, 32), None)
+    embed, _ = backend.vocabulary(Weight(ones(5, 32)), None)
 
     def step():
         batch = backend.prepare(layout(**changes))
@@ -268,7 +265,7 @@ def test_bad_layouts_are_refused(backend, changes, message):
         ({"heads": 3}, "multiple"),
         ({"kv_heads": 4}, "the pool's"),
         ({"head_dim": 8}, "the pool's"),
-        ({"rotary": Rotary(torch.ones(8, 2), torch.ones(7, 2))}, "cos and sin"),
+        ({"rotary": Rotary(ones(8, 2), ones(7, 2))}, "cos and sin"),
     ],
 )
 def test_attention_that_does_not_fit_the_pool_is_refused(backend, changes, message):

@@ -6,25 +6,19 @@ import torch
 
 from pagewarden_engine.backends.cpu import _kernels
 from pagewarden_engine.backends.cpu.backend import CpuBackend, instruction_sets
-from pagewarden_engine.backends.cpu.quantization import quantize
 from pagewarden_engine.backends.reference import ReferenceBackend
-from pagewarden_engine.checkpoint.config import read_model_config
 from pagewarden_engine.model.backend import StepLayout
-from pagewarden_engine.model.decoder import load_decoder
-from pagewarden_engine.protocol.cache import CacheSpec
+from pagewarden_engine.model.quantization import quantize
 from tests.support.families import FAMILIES, write_family
+from tests.support.weights import load_model
 
 LENGTH, PAGES = 160, 10
 SEQUENCES = np.random.default_rng(0).integers(320, size=(2, LENGTH), dtype=np.int32)
 
 
-def logits_of(folder, backend, chunk, sequences=1):
+def logits_of(folder, backend, chunk, sequences=1, **flags):
     """The first sequence's logits, with all the sequences computed side by side in chunks."""
-    config = read_model_config(folder)
-    decoder = load_decoder(
-        folder, config, backend, dtype="auto", max_context=LENGTH, on_progress=lambda *_: None
-    )
-    backend.allocate_pool(CacheSpec(16, config.layers, config.kv_heads, config.head_dim), 2 * PAGES)
+    decoder = load_model(folder, backend, max_context=LENGTH, pages=2 * PAGES, **flags)
     tables = np.arange(sequences * PAGES, dtype=np.int32).reshape(sequences, PAGES)
     forward = decoder.forward
     if isinstance(backend, CpuBackend):
@@ -35,7 +29,7 @@ def logits_of(folder, backend, chunk, sequences=1):
         starts, lengths = np.int32([[start] * sequences, [tokens.shape[1]] * sequences])
         rows = np.arange(lengths[0], dtype=np.int32)
         layout = StepLayout(tokens.ravel(), starts, lengths, tables, rows)
-        logits.append(forward(backend.prepare(layout)).clone())
+        logits.append(torch.as_tensor(forward(backend.prepare(layout))).clone())
     return torch.cat(logits)
 
 
@@ -57,17 +51,17 @@ def test_int8_applies_to_experts_and_keeps_their_bits_stable(tmp_path, monkeypat
         shapes.append(tuple(weight.shape))
         return quantize(weight)
 
-    monkeypatch.setattr("pagewarden_engine.backends.cpu.backend.quantize", recorded)
+    monkeypatch.setattr("pagewarden_engine.model.weights.quantize", recorded)
     folder = write_family(tmp_path, "qwen3_moe")
-    whole = logits_of(folder, CpuBackend(1, int8=True), LENGTH)
+    whole = logits_of(folder, CpuBackend(1), LENGTH, quantize="int8")
     assert (shapes.count((40, 64)), shapes.count((64, 40)), shapes.count((10, 64))) == (20, 10, 0)
     assert (whole - logits_of(folder, CpuBackend(1), LENGTH)).abs().mean() < 0.1
-    assert torch.equal(logits_of(folder, CpuBackend(3, int8=True), 7, sequences=2), whole)
+    assert torch.equal(logits_of(folder, CpuBackend(3), 7, sequences=2, quantize="int8"), whole)
 
 
 def test_head_norms_must_fit_the_row():
     with pytest.raises(ValueError, match="every head"):
-        CpuBackend(1).head_norm(torch.ones(3, 4), 1e-6)(np.ones((1, 8), np.float32))
+        CpuBackend(1).head_norm(np.ones((3, 4), np.float32), 1e-6)(np.ones((1, 8), np.float32))
 
 
 def test_routing_breaks_ties_by_id_and_survives_nan():

@@ -10,10 +10,12 @@ from transformers import AutoModelForCausalLM
 
 from pagewarden_engine.backends.cpu import _kernels
 from pagewarden_engine.backends.cpu.backend import CpuBackend, instruction_sets
-from pagewarden_engine.backends.cpu.quantization import GROUP, quantize
+from pagewarden_engine.checkpoint.weight import BLOCK
+from pagewarden_engine.model.quantization import quantize
 from tests.engine.backends.test_cpu_matmul import ROW_COUNTS, noise, one_span
 from tests.support.checkpoints import REAL_MODEL
 from tests.support.server import ServerProcess, refusal_to_start
+from tests.support.weights import as_weight
 
 each_instruction_set = pytest.mark.parametrize("instruction_set", instruction_sets())
 
@@ -23,24 +25,26 @@ def uneven(outputs, inputs, seed=1):
     return noise(outputs, inputs, seed=seed) * noise(outputs, inputs, seed=seed + 9).mul(2).exp()
 
 
+def int8(weight):
+    return quantize(as_weight(weight))
+
+
 def dequantized(weight):
-    levels, scales = map(torch.from_numpy, quantize(weight))
-    steps = scales.view(torch.bfloat16).float().repeat_interleave(GROUP, 1)
-    return levels * steps[:, : weight.shape[1]]
+    return torch.from_numpy(int8(weight).floats())
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("size", [1e-30, 1, 1e30])
 def test_a_weight_moves_by_half_a_step_at_most(dtype, size):
-    weight = (uneven(1500, 3 * GROUP) * size).to(dtype)
-    errors = (dequantized(weight) - weight.float()).abs().view(-1, GROUP).amax(1)
-    steps = weight.float().abs().view(-1, GROUP).amax(1) / 127
+    weight = (uneven(1500, 3 * BLOCK) * size).to(dtype)
+    errors = (dequantized(weight) - weight.float()).abs().view(-1, BLOCK).amax(1)
+    steps = weight.float().abs().view(-1, BLOCK).amax(1) / 127
     assert (errors <= 0.503 * steps).all()
 
 
 def test_zeros_stay_zero_and_broken_weights_stay_broken():
     weight = torch.tensor([[0, 0], [1, torch.nan], [1, -torch.inf]])
-    [product] = CpuBackend(1, int8=True).linear(weight, None)(np.ones((1, 2), np.float32))
+    [product] = CpuBackend(1).linear([int8(weight)], None)(np.ones((1, 2), np.float32))
     assert product[0] == 0
     assert not np.isfinite(product[1:]).any()
 
@@ -48,15 +52,18 @@ def test_zeros_stay_zero_and_broken_weights_stay_broken():
 @each_instruction_set
 @pytest.mark.parametrize("threads", [1, 3])
 def test_any_batch_has_the_bits_of_lone_rows_times_dequantized_weights(instruction_set, threads):
-    backend, plain = CpuBackend(threads, instruction_set, int8=True), CpuBackend(1, instruction_set)
+    backend, plain = CpuBackend(threads, instruction_set), CpuBackend(1, instruction_set)
     for inputs, outputs in itertools.product([1, 32, 37, 48, 421], [1, 32, 103]):
         weight, up, bias = uneven(outputs, inputs), uneven(outputs, inputs, 2), noise(outputs)
         x = noise(max(ROW_COUNTS), inputs).numpy()
         for operation, reference in [
-            (backend.linear(weight, bias), plain.linear(dequantized(weight), bias)),
             (
-                backend.gated_linear(weight, up),
-                plain.gated_linear(dequantized(weight), dequantized(up)),
+                backend.linear([int8(weight)], bias.numpy()),
+                plain.linear([as_weight(dequantized(weight))], bias.numpy()),
+            ),
+            (
+                backend.gated_linear(int8(weight), int8(up)),
+                plain.gated_linear(as_weight(dequantized(weight)), as_weight(dequantized(up))),
             ),
         ]:
             expected = np.concatenate([reference(row[None]) for row in x])
@@ -66,16 +73,16 @@ def test_any_batch_has_the_bits_of_lone_rows_times_dequantized_weights(instructi
 
 @each_instruction_set
 def test_a_tied_embedding_is_read_from_the_quantized_head(instruction_set):
-    backend, embedding = CpuBackend(2, instruction_set, int8=True), uneven(77, 70)
-    embed, _ = backend.vocabulary(embedding, None)
+    backend, embedding = CpuBackend(2, instruction_set), uneven(77, 70)
+    embed, _ = backend.vocabulary(int8(embedding), None)
     assert np.array_equal(embed(one_span(backend, range(77), [])), dequantized(embedding))
 
 
 def test_a_weight_takes_little_over_a_byte():
-    weight = torch.ones(2**15, 2**11, dtype=torch.bfloat16)
+    weight = int8(torch.ones(2**14, 2**11, dtype=torch.bfloat16))
     resident = psutil.Process().memory_info().rss
-    _operations = CpuBackend(1, int8=True).vocabulary(weight, None)
-    assert psutil.Process().memory_info().rss - resident < 1.7 * weight.numel()
+    _operations = CpuBackend(1).vocabulary(weight, None)
+    assert psutil.Process().memory_info().rss - resident < 1.7 * weight.values.size
 
 
 @pytest.mark.parametrize("scales", [None, np.ones((3, 1), np.int16), np.ones((2, 2), np.int16)])

@@ -10,6 +10,7 @@ from torch.nn import functional
 from pagewarden_engine.backends.cpu.backend import CpuBackend, instruction_sets
 from pagewarden_engine.model.backend import StepLayout
 from pagewarden_engine.protocol.cache import CacheSpec
+from tests.support.weights import as_weight
 
 pytestmark = pytest.mark.parametrize("instruction_set", instruction_sets())
 each_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
@@ -46,10 +47,10 @@ def test_products_match_float64(instruction_set, dtype):
         x = noise(max(ROW_COUNTS), inputs)
         product = x.double() @ weight.double().T
         cases = [
-            (backend.linear(weight, None), product),
-            (backend.linear(weight, bias), product + bias),
+            (backend.linear([as_weight(weight)], None), product),
+            (backend.linear([as_weight(weight)], bias.float().numpy()), product + bias),
             (
-                backend.gated_linear(weight, up),
+                backend.gated_linear(as_weight(weight), as_weight(up)),
                 functional.silu(product) * (x.double() @ up.double().T),
             ),
         ]
@@ -60,13 +61,13 @@ def test_products_match_float64(instruction_set, dtype):
 @each_dtype
 @pytest.mark.parametrize("gated", [False, True])
 def test_a_rows_bits_ignore_its_batch_and_the_thread_count(instruction_set, dtype, gated):
-    weight = matrix(203, 421, dtype)
-    second = matrix(203, 421, dtype, seed=2) if gated else noise(203)
+    weight = as_weight(matrix(203, 421, dtype))
+    second = as_weight(matrix(203, 421, dtype, seed=2)) if gated else noise(203).numpy()
     x = noise(max(ROW_COUNTS) + 3, 421).numpy()
 
     def build(threads):
         backend = CpuBackend(threads, instruction_set)
-        return backend.gated_linear(weight, second) if gated else backend.linear(weight, second)
+        return backend.gated_linear(weight, second) if gated else backend.linear([weight], second)
 
     single = build(1)
     alone = np.concatenate([single(row[None]) for row in x])
@@ -74,15 +75,26 @@ def test_a_rows_bits_ignore_its_batch_and_the_thread_count(instruction_set, dtyp
         assert operation(x[3 : 3 + rows]).tobytes() == alone[3 : 3 + rows].tobytes()
 
 
+def test_parts_may_differ_in_format(instruction_set):
+    backend, x = CpuBackend(2, instruction_set), noise(5, 40)
+    types = [torch.bfloat16, torch.float16, torch.float16, torch.float32]
+    parts = [matrix(21, 40, dtype, seed) for seed, dtype in enumerate(types)]
+    products, bias = [x.double() @ part.double().T for part in parts], noise(84)
+    linear = backend.linear([*map(as_weight, parts)], bias.numpy())
+    assert_close(linear(x.numpy()), torch.cat(products, 1) + bias)
+    gated = backend.gated_linear(*map(as_weight, parts[:2]))
+    assert_close(gated(x.numpy()), functional.silu(products[0]) * products[1])
+
+
 def test_a_row_of_nan_stays_in_its_row(instruction_set):
-    linear = CpuBackend(1, instruction_set).linear(matrix(9, 5, torch.bfloat16), None)
+    linear = CpuBackend(1, instruction_set).linear([as_weight(matrix(9, 5, torch.bfloat16))], None)
     x = noise(3, 5).numpy()
     x[1] = np.nan
     assert np.isnan(linear(x)).tolist() == [[False] * 9, [True] * 9, [False] * 9]
 
 
 def test_silu_holds_at_the_extremes(instruction_set):
-    one = torch.ones(1, 1)
+    one = as_weight(torch.ones(1, 1))
     x = torch.tensor([-1e18, -200, -88, -20, -1e-9, 0, 20, 88, 200, 1e18])[:, None]
     gated = CpuBackend(1, instruction_set).gated_linear(one, one)
     assert_close(gated(x.numpy()), functional.silu(x.double()) * x)
@@ -93,7 +105,7 @@ def test_silu_holds_at_the_extremes(instruction_set):
 def test_vocabulary(instruction_set, dtype, tied):
     backend = CpuBackend(2, instruction_set)
     embedding, head = matrix(77, 21, dtype), None if tied else matrix(77, 21, dtype, seed=2)
-    embed, logits = backend.vocabulary(embedding, head)
+    embed, logits = backend.vocabulary(as_weight(embedding), None if tied else as_weight(head))
     tokens = list(reversed(range(77)))
     expected = embedding[tokens].double()
     for logit_rows in [[], [76], [5, 0, 40]]:
@@ -101,20 +113,21 @@ def test_vocabulary(instruction_set, dtype, tied):
         rows = embed(batch)
         assert np.array_equal(rows, expected.numpy())
         output = (embedding if tied else head).double()
-        assert_close(logits(rows, batch).numpy(), expected[logit_rows] @ output.T)
+        assert_close(logits(rows, batch), expected[logit_rows] @ output.T)
 
 
 def test_every_float16_widens_exactly(instruction_set):
     backend = CpuBackend(1, instruction_set)
     values = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.float16).view(256, 256)
-    embed, _ = backend.vocabulary(values, None)
+    embed, _ = backend.vocabulary(as_weight(values), None)
     np.testing.assert_array_equal(embed(one_span(backend, range(256), [])), values.float().numpy())
 
 
 def test_weights_are_copied_whatever_their_strides(instruction_set):
     backend = CpuBackend(1, instruction_set)
     weight, bias, gain, x = noise(6, 4).T, noise(4), noise(4, seed=1), noise(2, 6)
-    linear, norm = backend.linear(weight, bias), backend.add_norm(gain, 1e-5)
+    linear = backend.linear([as_weight(weight)], bias.numpy())
+    norm = backend.add_norm(gain.numpy(), 1e-5)
     expected = functional.rms_norm(x @ weight.T + bias, [4], gain, 1e-5)
     for tensor in (weight, bias, gain):
         tensor.zero_()
@@ -124,7 +137,7 @@ def test_weights_are_copied_whatever_their_strides(instruction_set):
 @pytest.mark.parametrize("width", [1, 7, 16, 33, 576])
 def test_add_norm(instruction_set, width):
     gain = noise(width).bfloat16()
-    norm = CpuBackend(2, instruction_set).add_norm(gain, 1e-2)
+    norm = CpuBackend(2, instruction_set).add_norm(gain.float().numpy(), 1e-2)
     before, update = noise(19, width, seed=1), noise(19, width, seed=2)
     residual = before.numpy().copy()
 

@@ -10,29 +10,18 @@ from transformers import AutoModelForCausalLM
 from pagewarden_engine.backends.reference import ReferenceBackend
 from pagewarden_engine.checkpoint.config import read_model_config
 from pagewarden_engine.model.backend import StepLayout
-from pagewarden_engine.model.decoder import load_decoder
-from pagewarden_engine.protocol.cache import CacheSpec
 from tests.support.checkpoints import TOKENIZER_SIZE
+from tests.support.weights import load_model
 
-PAGE_SIZE = 16
 PAGES = 128
 
 
-def load(folder, *, dtype="auto", pool_dtype=torch.float32, on_progress=lambda *_: None):
-    config = read_model_config(folder)
-    backend = ReferenceBackend(pool_dtype=pool_dtype)
-    decoder = load_decoder(
-        folder,
-        config,
-        backend,
-        dtype=dtype,
-        max_context=config.context_window,
-        on_progress=on_progress,
+def load(folder, *, pool_dtype=torch.float32, **flags):
+    backend, window = (
+        ReferenceBackend(pool_dtype=pool_dtype),
+        read_model_config(folder).context_window,
     )
-    backend.allocate_pool(
-        CacheSpec(PAGE_SIZE, config.layers, config.kv_heads, config.head_dim), PAGES
-    )
-    return backend, decoder
+    return backend, load_model(folder, backend, max_context=window, pages=PAGES, **flags)
 
 
 def random_tokens(count, seed=0):

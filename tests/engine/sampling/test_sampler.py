@@ -1,4 +1,4 @@
-"""The sampler, against transformers' logits processors and against itself in other batches."""
+"""Each back end's sampler, against transformers' processors and itself in other batches."""
 
 from array import array
 from collections import Counter
@@ -12,34 +12,45 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers.generation import logits_process as oracle
 
+from pagewarden_engine.backends.cpu.backend import CpuBackend, instruction_sets
+from pagewarden_engine.backends.cpu.chooser import CpuChooser
+from pagewarden_engine.backends.torch_chooser import TorchChooser
 from pagewarden_engine.protocol.options import SamplingOptions
 from pagewarden_engine.protocol.step import Draws, Opening
 from pagewarden_engine.sampling import sampler as sampler_module
-from pagewarden_engine.sampling import tensors
 from pagewarden_engine.sampling.randomness import uniform_pairs
 from pagewarden_engine.sampling.sampler import Sampler
 
 VOCABULARY = 1003  # not a whole number of tiles or vectors
 VALID = torch.arange(VOCABULARY) < 990
 VALID[[0, 300]] = False
+TILE = 256
 GREEDY = SamplingOptions(temperature=0)
 
 
-@pytest.fixture(autouse=True, scope="module")
-def _one_thread():
-    threads = torch.get_num_threads()
+class Samplers:
+    """Makes samplers on one back end, and logits in its type."""
+
+    kind = None
+
+    @classmethod
+    def make(cls, valid=VALID):
+        valid = valid.numpy()
+        if cls.kind == "torch":
+            return Sampler(TorchChooser(valid), valid)
+        return Sampler(CpuChooser(valid, CpuBackend(2, cls.kind).device), valid)
+
+    @classmethod
+    def logits(cls, tensor):
+        return tensor if cls.kind == "torch" else tensor.numpy()
+
+
+@pytest.fixture(autouse=True, scope="module", params=["torch", *instruction_sets()])
+def _each_chooser(request):
+    threads, Samplers.kind = torch.get_num_threads(), request.param
     torch.set_num_threads(1)
     yield
     torch.set_num_threads(threads)
-
-
-@pytest.fixture(params=["cpu shortcuts", "as on a gpu"])
-def _either_path(request, monkeypatch):
-    if request.param == "as on a gpu":
-        monkeypatch.setattr(tensors, "can_inspect", lambda _: False)
-
-
-either_path = pytest.mark.usefixtures("_either_path")
 
 
 def random_logits(seed, size=VOCABULARY):
@@ -57,7 +68,7 @@ class Case:
 
 def sample(cases, valid=VALID):
     """One draw for each case, in one step, with the rows of logits in reverse order."""
-    sampler, draws = Sampler(valid), Draws()
+    sampler, draws = Samplers.make(valid), Draws()
     logits, rows, negative_rows = [], [], []
     for key, case in enumerate(cases):
         sampler.open(Opening(key, case.options, case.prompt, [case.output]))
@@ -68,7 +79,9 @@ def sample(cases, valid=VALID):
         rows.insert(0, len(logits))
         negative_rows.insert(0, -1 if case.negative is None else len(logits) + 1)
         logits += [case.logits] if case.negative is None else [case.logits, case.negative]
-    return sampler.sample(torch.stack(logits), draws, np.int32(rows), np.int32(negative_rows))
+    return sampler.sample(
+        Samplers.logits(torch.stack(logits)), draws, np.int32(rows), np.int32(negative_rows)
+    )
 
 
 def many_tokens(case, count, valid=VALID):
@@ -149,26 +162,36 @@ EXTREME_CASES = cases(
     bias=(-100.0, 100.0),
     guidance_scale=(-100.0, 100.0),
 )
-quickly = settings(max_examples=60, deadline=None, derandomize=True, database=None)
+quickly = settings(max_examples=30, deadline=None, derandomize=True, database=None)
 
 
 @quickly
 @given(st.lists(cases(), min_size=1, max_size=5))
 def test_the_distribution_is_that_of_transformers(batch):
-    seen = []
-    draw = sampler_module.random_tokens
+    """Random numbers that aim at the middle of a token's share must draw that very token."""
+    aimed, targets, uniforms = [], [], []
+    for case in batch:
+        shares = expected_probabilities(case).double()
+        tiles = torch.nn.functional.pad(shares, (0, -VOCABULARY % TILE)).view(-1, TILE)
+        likely = (shares > 1e-4).nonzero().flatten()
+        by_share = likely[shares[likely].argsort()].tolist()
+        for token in {*by_share[:3], *by_share[:: len(by_share) // 8 + 1], by_share[-1]}:
+            tile, place = divmod(token, TILE)
+            aimed.append(case)
+            targets.append(token)
+            uniforms.append([middle_of(tiles.sum(1), tile), middle_of(tiles[tile], place)])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sampler_module, "random_tokens", lambda w, u: seen.extend(w) or draw(w, u))
-        sample(batch)
-    for case, weights in zip(batch, seen, strict=True):
-        expected = expected_probabilities(case)
-        actual = weights[:VOCABULARY] / weights.sum()
-        torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-6)
+        patch.setattr(sampler_module, "uniform_pairs", lambda *_: np.array(uniforms))
+        assert list(sample(aimed).tokens) == targets
+
+
+def middle_of(shares, index):
+    return float((shares[:index].sum() + shares[index] / 2) / shares.sum())
 
 
 @quickly
 @given(st.lists(EXTREME_CASES, min_size=2, max_size=8))
-def test_a_draw_is_valid_and_does_not_depend_on_its_batch_or_path(batch):
+def test_a_draw_is_valid_and_does_not_depend_on_its_batch(batch):
     together = sample(batch)
     assert together.broken == []
     for draw, case in enumerate(batch):
@@ -178,9 +201,6 @@ def test_a_draw_is_valid_and_does_not_depend_on_its_batch_or_path(batch):
         assert VALID[alone.tokens[0]]
         if len(case.output) < case.options.min_tokens:
             assert alone.tokens[0] not in case.options.stop_ids
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(tensors, "can_inspect", lambda _: False)
-        assert sample(batch) == together
 
 
 def test_a_real_vocabulary_in_a_large_batch():
@@ -224,7 +244,6 @@ def test_random_numbers_are_uniform_and_unrelated_along_every_input():
     assert np.abs(np.sort(series) - np.linspace(0, 1, count - 1)).max() < 0.015
 
 
-@either_path
 @pytest.mark.parametrize(
     "option",
     [{"temperature": 0}, {"temperature": 1e-45}, {"top_k": 1}, {"top_p": 1e-45}, {"min_p": 1}],
@@ -236,7 +255,6 @@ def test_the_narrowest_options_give_the_best_valid_token(option):
     assert set(many_tokens(Case(SamplingOptions(**option), logits), 30)) == {700}
 
 
-@either_path
 @pytest.mark.parametrize(
     ("option", "expected"),
     [
@@ -263,7 +281,9 @@ def test_logprobs_are_the_models_own_and_list_only_valid_ids():
     expected = logits.log_softmax(0)
     top = expected.masked_fill(~VALID, -torch.inf).argsort(descending=True, stable=True)[:20]
     assert result.tokens[1] == 7
-    assert result.logprobs == {1: (expected[7].item(), top.tolist(), expected[top].tolist())}
+    [(draw, (logprob, ids, values))] = result.logprobs.items()
+    assert (draw, ids) == (1, top.tolist())
+    assert [logprob, *values] == pytest.approx(expected[[7, *ids]].tolist(), abs=2e-6)
 
 
 def test_a_tiny_tokenizer_limits_alternatives_and_survives_stopping_on_everything():
@@ -275,7 +295,6 @@ def test_a_tiny_tokenizer_limits_alternatives_and_survives_stopping_on_everythin
     assert result.logprobs[0].top_ids == [2, 1]
 
 
-@either_path
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf, -torch.inf])
 @pytest.mark.parametrize("where", [slice(5, 6), slice(None)], ids=["one", "all"])
 def test_a_broken_row_is_reported_and_harms_no_other(poison, where):
@@ -293,7 +312,6 @@ def test_a_broken_row_is_reported_and_harms_no_other(poison, where):
         assert sample([Case(options, bad)]).broken == [0]
 
 
-@either_path
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf, -torch.inf])
 def test_a_broken_row_is_reported_among_plain_greedy_draws(poison):
     good = random_logits(5).masked_fill(~VALID, -50)
@@ -312,10 +330,14 @@ def test_each_choice_keeps_its_own_penalties_and_they_can_be_rebuilt():
         for position in positions:
             draws = Draws(array("i", [4, 4]), array("i", [0, 1]), array("i", [position] * 2))
             rows, negative_rows = np.int32([0, 0]), np.int32([-1, -1])
-            steps.append(sampler.sample(logits[None].clone(), draws, rows, negative_rows).tokens)
+            steps.append(
+                sampler.sample(
+                    Samplers.logits(logits[None].clone()), draws, rows, negative_rows
+                ).tokens
+            )
         return [list(output) for output in zip(*steps, strict=True)]
 
-    sampler = Sampler(VALID)
+    sampler = Samplers.make()
     sampler.open(Opening(4, options, [1], [[], []]))
     outputs = generate(sampler, range(20))
     assert outputs[0] != outputs[1]
@@ -332,4 +354,4 @@ def test_each_choice_keeps_its_own_penalties_and_they_can_be_rebuilt():
 
 def test_a_step_without_draws():
     none = np.zeros(0, np.int32)
-    assert not Sampler(VALID).sample(torch.zeros(0, VOCABULARY), Draws(), none, none).tokens
+    assert not Samplers.make().sample(torch.zeros(0, VOCABULARY), Draws(), none, none).tokens

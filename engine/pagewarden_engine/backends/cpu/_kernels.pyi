@@ -60,6 +60,36 @@ def route(
 ) -> None:
     """Sets picks, [rows, experts a row], to the likeliest experts, and shares to their softmax."""
 
+def draw(
+    device: Device,
+    scores: _Floats,
+    rows: _Integers,
+    ceilings: _Floats,
+    settings: NDArray[np.float64],
+    tokens: _Integers,
+    checks: _Floats,
+    /,
+) -> None:
+    """Draws a token from each of the rows, among the ids whose ceiling is not -inf.
+
+    A row of settings is temperature, top_k, top_p, min_p and two uniform numbers. A row of checks
+    becomes the sum of all the scores, and the highest that may be drawn.
+    """
+
+def summarize(
+    device: Device,
+    logits: _Floats,
+    rows: _Integers,
+    ceilings: _Floats,
+    normalizers: _Floats,
+    likeliest: _Integers,
+    /,
+) -> None:
+    """Sets each row's two normalizers, which its log_softmax subtracts, and its likeliest ids.
+
+    Those are in order, and padded with -1.
+    """
+
 def create_pool(
     layers: int, pages: int, page_size: int, kv_heads: int, head_dim: int, /
 ) -> Pool: ...

@@ -5,18 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from pagewarden_engine.backends.cpu import _kernels
-from pagewarden_engine.backends.cpu.quantization import quantize
 from pagewarden_engine.checkpoint.design import Activation, Experts
-from pagewarden_engine.model.backend import AttentionSpec, StepLayout
+from pagewarden_engine.checkpoint.weight import Weight, stack
+from pagewarden_engine.model.backend import AttentionSpec, Floats, StepLayout
 from pagewarden_engine.protocol.cache import CacheSpec
 
-# numpy, because a token takes hundreds of operations and a tensor is slow to create.
 Rows = NDArray[np.float32]
 
 
@@ -38,17 +37,11 @@ def instruction_sets() -> tuple[str, ...]:
 
 
 class CpuBackend:
-    """Float32 activations over packed weights and a float16 pool.
+    """Float32 activations over packed weights and a float16 pool."""
 
-    With `int8`, every matrix is quantized as it arrives, the embedding too.
-    """
-
-    def __init__(
-        self, threads: int, instruction_set: str | None = None, *, int8: bool = False
-    ) -> None:
-        self._int8 = int8
+    def __init__(self, threads: int, instruction_set: str | None = None) -> None:
         self.instruction_set = instruction_sets()[0] if instruction_set is None else instruction_set
-        self._device = _kernels.create_device(threads, self.instruction_set)
+        self.device = _kernels.create_device(threads, self.instruction_set)
         self._pool: _kernels.Pool | None = None
         self._replayable = True
 
@@ -57,26 +50,26 @@ class CpuBackend:
         return True
 
     def vocabulary(
-        self, embedding: torch.Tensor, head: torch.Tensor | None, scale: float = 1.0
-    ) -> tuple[Callable[[CpuBatch], Rows], Callable[[Rows, CpuBatch], torch.Tensor]]:
+        self, embedding: Weight, head: Weight | None, scale: float = 1.0
+    ) -> tuple[Callable[[CpuBatch], Rows], Callable[[Rows, CpuBatch], Rows]]:
         table = self._pack(embedding)
         width = embedding.shape[1]
-        project = _product(table, len(embedding)) if head is None else self.linear(head, None)
+        project = _product(table, embedding.shape[0]) if head is None else self.linear([head], None)
 
         def embed(batch: CpuBatch) -> Rows:
             out = np.empty((len(batch.tokens), width), np.float32)
             _kernels.embed(table, scale, batch.tokens, out)
             return out
 
-        def logits(rows: Rows, batch: CpuBatch) -> torch.Tensor:
+        def logits(rows: Rows, batch: CpuBatch) -> Rows:
             # Indexing makes a copy outside the kernels, which a replay would miss.
             wanted = rows if batch.is_lone_token else rows[batch.logit_rows]
-            return torch.from_numpy(project(wanted))
+            return project(wanted)
 
         return embed, logits
 
-    def add_norm(self, weight: torch.Tensor, eps: float) -> Callable[[Rows, Rows | None], Rows]:
-        kernel = partial(_kernels.add_norm, self._device, _floats(weight).copy(), eps)
+    def add_norm(self, gain: Floats, eps: float) -> Callable[[Rows, Rows | None], Rows]:
+        kernel = partial(_kernels.add_norm, self.device, gain.copy(), eps)
 
         def add_norm(residual: Rows, update: Rows | None) -> Rows:
             out = np.empty(residual.shape, np.float32)
@@ -85,8 +78,8 @@ class CpuBackend:
 
         return add_norm
 
-    def head_norm(self, gains: torch.Tensor, eps: float) -> Callable[[Rows], Rows]:
-        kernel = partial(_kernels.norm_heads, self._device, _floats(gains).copy(), eps)
+    def head_norm(self, gains: Floats, eps: float) -> Callable[[Rows], Rows]:
+        kernel = partial(_kernels.norm_heads, self.device, gains.copy(), eps)
 
         def head_norm(qkv: Rows) -> Rows:
             kernel(qkv)
@@ -94,30 +87,27 @@ class CpuBackend:
 
         return head_norm
 
-    def linear(self, weight: torch.Tensor, bias: torch.Tensor | None) -> Callable[[Rows], Rows]:
-        return _product(self._pack(weight, bias=bias), len(weight))
+    def linear(self, parts: Sequence[Weight], bias: Floats | None) -> Callable[[Rows], Rows]:
+        outputs = sum(part.shape[0] for part in parts)
+        return _product(self._pack(stack(_in_one_format(*parts), outputs), bias=bias), outputs)
 
     def gated_linear(
-        self, gate: torch.Tensor, up: torch.Tensor, activation: Activation = "silu"
+        self, gate: Weight, up: Weight, activation: Activation = "silu"
     ) -> Callable[[Rows], Rows]:
-        if gate.dtype != up.dtype:
-            raise ValueError(
-                f"gate and up must have the same type, not {gate.dtype} and {up.dtype}"
-            )
-        return _product(self._pack(gate, up=up), len(gate), gelu=activation == "gelu_tanh")
+        gate, up = _in_one_format(gate, up)
+        packed = self._pack(gate, up)
+        return _product(packed, gate.shape[0], gelu=activation == "gelu_tanh")
 
     def mixture(
-        self, router: torch.Tensor, mlps: Sequence[Callable[[Rows], Rows]], experts: Experts
+        self, router: Floats, mlps: Sequence[Callable[[Rows], Rows]], experts: Experts
     ) -> Callable[[Rows], Rows]:
         self._replayable = False  # each token runs other operations
-        # The router is small and decides close contests, so it is never quantized.
-        packed = _kernels.pack(self._device, "float32", _floats(router), None, None)
-        to_logits = _product(packed, experts.count)
+        to_logits = self.linear([Weight(router)], None)
 
         def mix(rows: Rows) -> Rows:
             picks = np.empty((len(rows), experts.per_token), np.int32)
             shares = np.empty(picks.shape, np.float32)
-            _kernels.route(self._device, to_logits(rows), experts.renormalized, picks, shares)
+            _kernels.route(self.device, to_logits(rows), experts.renormalized, picks, shares)
             total = np.zeros_like(rows)
             # A row adds its experts in the order of their ids, whatever else is in the batch.
             for expert in np.unique(picks).tolist():
@@ -131,16 +121,15 @@ class CpuBackend:
         width = spec.heads * spec.head_dim
         kernel = partial(
             _kernels.attend,
-            self._device,
+            self.device,
             spec.layer,
             spec.heads,
             spec.kv_heads,
             spec.head_dim,
             len(spec.rotary.cos) if spec.window is None else spec.window,
             spec.scale,
-            # Views, so that the layers go on sharing one table.
-            _floats(spec.rotary.cos),
-            _floats(spec.rotary.sin),
+            spec.rotary.cos,
+            spec.rotary.sin,
         )
 
         def attend(qkv: Rows, batch: CpuBatch) -> Rows:
@@ -166,9 +155,7 @@ class CpuBackend:
         )
         return CpuBatch(np.ascontiguousarray(layout.tokens), layout.logit_rows, spans)
 
-    def with_replay(
-        self, forward: Callable[[CpuBatch], torch.Tensor]
-    ) -> Callable[[CpuBatch], torch.Tensor]:
+    def with_replay(self, forward: Callable[[CpuBatch], Rows]) -> Callable[[CpuBatch], Rows]:
         """Records the first lone token's operations, and replays them for later ones.
 
         That spares hundreds of calls from Python, during which all threads but one would wait.
@@ -177,20 +164,20 @@ class CpuBackend:
         if not self._replayable:
             return forward
         token = np.zeros(1, np.int32)
-        logits = torch.empty(0)
+        logits = np.empty(0, np.float32)
         recording: _kernels.Recording | None = None
 
         def trace(batch: CpuBatch) -> None:
             nonlocal logits
             logits = forward(replace(batch, tokens=token))
 
-        def run(batch: CpuBatch) -> torch.Tensor:
+        def run(batch: CpuBatch) -> Rows:
             nonlocal recording
             if not batch.is_lone_token:
                 return forward(batch)
             token[:] = batch.tokens
             if recording is None:
-                recording = _kernels.record(self._device, partial(trace, batch))
+                recording = _kernels.record(self.device, partial(trace, batch))
             else:
                 _kernels.replay(recording, batch.spans)
             return logits
@@ -198,19 +185,13 @@ class CpuBackend:
         return run
 
     def _pack(
-        self, weight: torch.Tensor, up: torch.Tensor | None = None, bias: torch.Tensor | None = None
+        self, weight: Weight, up: Weight | None = None, bias: Floats | None = None
     ) -> _kernels.Matrix:
-        biases = None if bias is None else _floats(bias)
-        if self._int8:
-            up_levels, up_scales = (None, None) if up is None else quantize(up)
-            return _kernels.pack_int8(self._device, *quantize(weight), up_levels, up_scales, biases)
-        return _kernels.pack(
-            self._device,
-            str(weight.dtype).removeprefix("torch."),
-            _stored(weight),
-            None if up is None else _stored(up),
-            biases,
-        )
+        values, scales = _buffers(weight)
+        up_values, up_scales = _buffers(up) if up else (None, None)
+        if scales is not None:
+            return _kernels.pack_int8(self.device, values, scales, up_values, up_scales, bias)
+        return _kernels.pack(self.device, weight.format, values, up_values, bias)
 
 
 def _product(
@@ -224,11 +205,16 @@ def _product(
     return multiply
 
 
-def _floats(tensor: torch.Tensor) -> NDArray[np.float32]:
-    return tensor.detach().float().contiguous().numpy()
+def _in_one_format(*weights: Weight) -> Sequence[Weight]:
+    if len({weight.format for weight in weights}) == 1:
+        return weights
+    return [Weight(weight.floats()) for weight in weights]
 
 
-def _stored(weight: torch.Tensor) -> NDArray[np.float32] | NDArray[np.int16]:
-    """numpy has no bfloat16, so 16-bit weights travel as their bits."""
-    weight = weight.detach().contiguous()
-    return (weight.view(torch.int16) if weight.element_size() == 2 else weight).numpy()
+def _buffers(weight: Weight) -> tuple[Any, Any]:
+    """Python's buffers know no bfloat16, so 16-bit numbers travel as their bits."""
+
+    def bits(array: NDArray[Any]) -> NDArray[Any]:
+        return np.ascontiguousarray(array.view(np.int16) if array.itemsize == 2 else array)
+
+    return bits(weight.values), None if weight.scales is None else bits(weight.scales)

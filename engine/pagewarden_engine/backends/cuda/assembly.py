@@ -11,10 +11,11 @@ from pagewarden_engine.backends.cuda.choice import Chosen, choose_backend, compu
 from pagewarden_engine.backends.cuda.device import CaptureError, Gpu
 from pagewarden_engine.backends.cuda.graphs import DecodeGraphs, GraphShape, bucket_sizes
 from pagewarden_engine.backends.cuda.rehearsal import StepLimits, rehearse
+from pagewarden_engine.backends.torch_chooser import TorchChooser
 from pagewarden_engine.errors import StartupError
 from pagewarden_engine.model.backend import StepLayout
-from pagewarden_engine.model.decoder import Decoder, load_decoder
-from pagewarden_engine.model.parameters import parameter_shapes
+from pagewarden_engine.model.decoder import Decoder, load_decoder, parameter_shapes
+from pagewarden_engine.model.weights import Weights
 from pagewarden_engine.protocol.messages import Ready, WorkerConfig
 from pagewarden_engine.worker.pool_size import GpuMemory, gpu_pool_pages
 from pagewarden_engine.worker.runner import Runner, make_sampler
@@ -24,14 +25,16 @@ STEP_TOKENS = 2048
 
 
 def assemble_on_gpu(
-    config: WorkerConfig, gpu: Gpu, threads: int, on_progress: Callable[[int, int], None]
-) -> tuple[Runner, Ready]:
+    config: WorkerConfig, gpu: Gpu, on_progress: Callable[[int, int], None]
+) -> tuple[Runner[torch.Tensor], Ready]:
+    assert config.threads
+    torch.set_num_threads(config.threads)
     dtype = compute_type(config, gpu)
-    parameters = sum(math.prod(shape) for _, shape in parameter_shapes(config.model))
+    parameters = sum(math.prod(shape) for shape in parameter_shapes(config.model).values())
     memory = GpuMemory(gpu.free_memory(), weights=parameters * getattr(torch, dtype).itemsize)
     memory.check_fits()
     try:
-        return _assemble(config, gpu, dtype, memory, threads, on_progress)
+        return _assemble(config, gpu, dtype, memory, config.threads, on_progress)
     except torch.OutOfMemoryError:
         raise StartupError(
             f"--model: of the GPU's {memory.free / 2**20:,.0f} MiB free, the weights take "
@@ -47,7 +50,7 @@ def _assemble(
     memory: GpuMemory,
     threads: int,
     on_progress: Callable[[int, int], None],
-) -> tuple[Runner, Ready]:
+) -> tuple[Runner[torch.Tensor], Ready]:
     dtype: torch.dtype = getattr(torch, dtype_name)
     chosen = choose_backend(config, gpu, dtype)
     limits = StepLimits(
@@ -62,14 +65,8 @@ def _assemble(
         return gpu_pool_pages(config, limits.cache, limits.max_running, memory)
 
     pages_within(memory)  # a pool that cannot fit is refused before the wait for the weights
-    decoder = load_decoder(
-        config.checkpoint.folder,
-        config.model,
-        chosen.backend,
-        dtype=dtype_name,
-        max_context=config.max_context,
-        on_progress=on_progress,
-    )
+    weights = Weights(config.checkpoint, dtype_name, on_progress=on_progress)
+    decoder = load_decoder(config.model, weights, chosen.backend, config.max_context)
 
     # The allocator strands some memory between small tensors, such as experts.
     memory = GpuMemory(memory.free, max(memory.weights, memory.free - gpu.free_memory()))
@@ -97,6 +94,7 @@ def _assemble(
         max_running=limits.max_running,
         step_tokens=limits.step_tokens,
         steps_in_flight=2,
+        weights_digest=weights.digest,
         warnings=chosen.warnings + no_graphs,
     )
 
@@ -105,10 +103,10 @@ def _build_runner(
     config: WorkerConfig,
     gpu: Gpu,
     chosen: Chosen,
-    decoder: Decoder[Any, Any],
+    decoder: Decoder[torch.Tensor, Any],
     limits: StepLimits,
     total_pages: int,
-) -> tuple[Runner, tuple[str, ...]]:
+) -> tuple[Runner[torch.Tensor], tuple[str, ...]]:
     """Allocates the pool and captures the graphs. Also returns a warning if it has none."""
     model, backend, cache = config.model, chosen.backend, limits.cache
     # The last page is the spare one, which the ledger does not know of.
@@ -130,5 +128,5 @@ def _build_runner(
             return graphs.run(layout)
         return decoder.forward(backend.prepare(layout))
 
-    sampler = make_sampler(config, gpu.device)
+    sampler = make_sampler(config, partial(TorchChooser, device=gpu.device))
     return Runner(forward, sampler, cache, gpu.wait), warnings

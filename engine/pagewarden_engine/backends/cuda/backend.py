@@ -5,7 +5,6 @@ Only a mixture of experts waits for the device. A CUDA graph can capture a step 
 
 import importlib
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Literal
 
@@ -18,8 +17,10 @@ from pagewarden_engine.backends.cuda.batch import CudaBatch, make_batch
 from pagewarden_engine.backends.cuda.kernels.rope import rotate_and_store
 from pagewarden_engine.backends.cuda.kernels.rows import add_norm, silu_gate
 from pagewarden_engine.backends.mixture import mix
+from pagewarden_engine.backends.tensors import to_tensor
 from pagewarden_engine.checkpoint.design import Activation, Experts
-from pagewarden_engine.model.backend import AttentionSpec, Rotary, StepLayout
+from pagewarden_engine.checkpoint.weight import Weight
+from pagewarden_engine.model.backend import AttentionSpec, Floats, Rotary, StepLayout
 from pagewarden_engine.protocol.cache import CacheSpec
 
 Attention = Literal["triton", "flash-attn"]
@@ -84,7 +85,7 @@ class CudaBackend:
 
             self._attend = flash_attention.attend
         # By the id of the host's table, which is kept so that the id stays its own.
-        self._rotaries: dict[int, tuple[Rotary, Rotary]] = {}
+        self._rotaries: dict[int, tuple[Rotary, Tensor, Tensor]] = {}
         # Each layer's keys and values, [pages, page size, KV heads, head dim].
         self._pool: list[tuple[Tensor, Tensor]] = []
 
@@ -93,7 +94,7 @@ class CudaBackend:
         return False  # cuBLAS and the split of a decode's keys both depend on the batch
 
     def vocabulary(
-        self, embedding: Tensor, head: Tensor | None, scale: float = 1.0
+        self, embedding: Weight, head: Weight | None, scale: float = 1.0
     ) -> tuple[Callable[[CudaBatch], Tensor], Callable[[Tensor, CudaBatch], Tensor]]:
         table = self._own(embedding)
         output = (table if head is None else self._own(head)).T
@@ -111,12 +112,12 @@ class CudaBackend:
 
         return embed, logits
 
-    def add_norm(self, weight: Tensor, eps: float) -> Callable[[Tensor, Tensor | None], Tensor]:
-        gain = weight.to(self._device, copy=True)  # a float32 gain keeps its precision
-        return lambda residual, update: add_norm(residual, update, gain, eps)
+    def add_norm(self, gain: Floats, eps: float) -> Callable[[Tensor, Tensor | None], Tensor]:
+        gains = self._floats(gain)
+        return lambda residual, update: add_norm(residual, update, gains, eps)
 
-    def head_norm(self, gains: Tensor, eps: float) -> Callable[[Tensor], Tensor]:
-        gain = gains.to(self._device, torch.float32, copy=True)
+    def head_norm(self, gains: Floats, eps: float) -> Callable[[Tensor], Tensor]:
+        gain = self._floats(gains)
 
         def apply(qkv: Tensor) -> Tensor:
             heads = torch.unflatten(qkv[:, : gain.numel()], 1, gain.shape)
@@ -125,31 +126,29 @@ class CudaBackend:
 
         return apply
 
-    def linear(self, weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
-        matrix = self._own(weight)
-        offset = None if bias is None else self._own(bias)
+    def linear(self, parts: Sequence[Weight], bias: Floats | None) -> Callable[[Tensor], Tensor]:
+        matrix = self._own(*parts)
+        offset = None if bias is None else self._own(Weight(bias))
         return lambda rows: functional.linear(rows, matrix, offset)
 
     def gated_linear(
-        self, gate: Tensor, up: Tensor, activation: Activation = "silu"
+        self, gate: Weight, up: Weight, activation: Activation = "silu"
     ) -> Callable[[Tensor], Tensor]:
-        width, inputs = gate.shape
-        matrix = torch.empty((2 * width, inputs), dtype=self._dtype, device=self._device)
-        matrix[:width], matrix[width:] = gate, up
+        matrix = self._own(gate, up)
         combine = _gelu_gate if activation == "gelu_tanh" else silu_gate
         return lambda rows: combine(functional.linear(rows, matrix))
 
     def mixture(
-        self, router: Tensor, mlps: Sequence[Callable[[Tensor], Tensor]], experts: Experts
+        self, router: Floats, mlps: Sequence[Callable[[Tensor], Tensor]], experts: Experts
     ) -> Callable[[Tensor], Tensor]:
-        return partial(mix, self._own(router), mlps, experts)
+        return partial(mix, self._floats(router), mlps, experts)
 
     def attention(self, spec: AttentionSpec) -> Callable[[Tensor, CudaBatch], Tensor]:
-        spec = replace(spec, rotary=self._shared_rotary(spec.rotary))
+        cos, sin = self._shared_rotary(spec.rotary)
 
         def apply(qkv: Tensor, batch: CudaBatch) -> Tensor:
             key_pool, value_pool = self._pool[spec.layer]
-            rotate_and_store(qkv, key_pool, value_pool, batch, spec)
+            rotate_and_store(qkv, key_pool, value_pool, batch, spec, cos, sin)
             return self._attend(qkv, key_pool, value_pool, batch, spec)
 
         return apply
@@ -170,11 +169,13 @@ class CudaBackend:
     def prepare(self, layout: StepLayout) -> CudaBatch:
         return make_batch(layout, self._page_size, self._device)
 
-    def _own(self, weight: Tensor) -> Tensor:
-        return weight.to(self._device, self._dtype, copy=True).contiguous()
+    def _own(self, *parts: Weight) -> Tensor:
+        return to_tensor(parts, self._device, self._dtype)
 
-    def _shared_rotary(self, rotary: Rotary) -> Rotary:
+    def _floats(self, values: Floats) -> Tensor:
+        return torch.tensor(values, device=self._device)
+
+    def _shared_rotary(self, rotary: Rotary) -> tuple[Tensor, Tensor]:
         if id(rotary) not in self._rotaries:
-            cos, sin = (table.to(self._device).contiguous() for table in (rotary.cos, rotary.sin))
-            self._rotaries[id(rotary)] = rotary, Rotary(cos, sin)
-        return self._rotaries[id(rotary)][1]
+            self._rotaries[id(rotary)] = rotary, self._floats(rotary.cos), self._floats(rotary.sin)
+        return self._rotaries[id(rotary)][1:]

@@ -90,13 +90,14 @@ class Gpu:
         return graph.replay
 
 
-def find_gpu(flag: str) -> Gpu | None:
-    """The GPU that --device names: "auto", "cuda" or "cuda:N". None if auto finds none."""
-    if not torch.cuda.is_available() or torch.version.cuda is None:
-        if flag == "auto":
-            return None
-        cause = "no NVIDIA GPU was found" if torch.version.cuda else "this torch has no CUDA"
-        raise StartupError(f"--device {flag}: {cause}.")
+def open_gpu(flag: str) -> Gpu | str:
+    """The GPU that --device names: "auto", "cuda" or "cuda:N". Or else, why torch sees none."""
+    if torch.version.cuda is None:
+        return "this torch has no CUDA"
+    try:
+        torch.cuda.init()  # type: ignore[no-untyped-call]
+    except RuntimeError as error:  # such as that the driver is too old
+        return f"CUDA does not start: {first_line(error).rstrip('.')}"
     index, count = int(flag.partition(":")[2] or 0), torch.cuda.device_count()
     if index >= count:
         raise StartupError(f"--device {flag}: the last GPU here is cuda:{count - 1}.")

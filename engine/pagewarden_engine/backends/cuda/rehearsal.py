@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from pagewarden_engine.protocol.cache import CacheSpec
 from pagewarden_engine.protocol.options import SamplingOptions
@@ -40,7 +41,7 @@ class StepLimits:
     cache: CacheSpec
 
 
-def rehearse(runner: Runner, limits: StepLimits, spare_page: int) -> None:
+def rehearse(runner: Runner[Any], limits: StepLimits, spare_page: int) -> None:
     """Runs the largest step that the planner can make, then each kind of small one.
 
     Every position of every span is on the spare page, so the pool need have no other.

@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from pagewarden_engine.backends.cuda.device import CaptureError, Gpu
 from pagewarden_engine.backends.cuda.graphs import DecodeGraphs, GraphShape
 from pagewarden_engine.backends.reference import ReferenceBackend
 from pagewarden_engine.checkpoint.config import ModelConfig
 from pagewarden_engine.checkpoint.design import LayerDesign
-from pagewarden_engine.model.backend import AttentionSpec, Backend, StepLayout
+from pagewarden_engine.checkpoint.weight import FLOAT_TYPES, Weight
+from pagewarden_engine.model.backend import AttentionSpec, Backend, Floats, StepLayout
 from pagewarden_engine.model.decoder import Decoder, Layer, chain
 from pagewarden_engine.model.rope import rotary_table
 from pagewarden_engine.protocol.cache import CacheSpec
@@ -108,23 +108,23 @@ def _random_decoder(
     context: int,
 ) -> Decoder[Any, Any]:
     """Its layers use the pool from the second on. Every call makes the same weights."""
-    generator = torch.Generator().manual_seed(0)
+    random = np.random.default_rng(0)
 
-    def noise(*shape: int, size: float) -> Tensor:
-        return (torch.randn(shape, generator=generator) * size).to(dtype)
+    def noise(*shape: int, size: float) -> Floats:
+        return random.standard_normal(shape, np.float32) * size
 
-    def matrix(outputs: int, inputs: int, gain: float = 1.0) -> Tensor:
-        return noise(outputs, inputs, size=gain * inputs**-0.5)
+    def matrix(outputs: int, inputs: int, gain: float = 1.0) -> Weight:
+        stored = FLOAT_TYPES[str(dtype).removeprefix("torch.")]
+        return Weight(noise(outputs, inputs, size=gain * inputs**-0.5).astype(stored))
 
     def norm() -> Any:
-        gain = 1 + noise(_HIDDEN, size=0.2)
-        return backend.add_norm(gain.float() if design.gain_offset else gain, model.norm_eps)
+        return backend.add_norm(1 + noise(_HIDDEN, size=0.2), model.norm_eps)
 
     def layer(index: int, kind: LayerDesign) -> Layer[Any, Any]:
         attention_norm = norm()
         # The gains make attention sharp, so that one wrong key among many changes the logits.
         qkv = backend.linear(
-            matrix(qkv_width, _HIDDEN, gain=1.5),
+            [matrix(qkv_width, _HIDDEN, gain=1.5)],
             noise(qkv_width, size=0.3) if design.qkv_bias else None,
         )
         if design.head_norms:
@@ -136,7 +136,7 @@ def _random_decoder(
             attention_norm=attention_norm,
             qkv=qkv,
             attention=backend.attention(spec),
-            attention_out=backend.linear(matrix(_HIDDEN, heads * head_dim), None),
+            attention_out=backend.linear([matrix(_HIDDEN, heads * head_dim)], None),
             mlp_norm=norm(),
             mlp=chain(
                 backend.gated_linear(
@@ -144,14 +144,14 @@ def _random_decoder(
                     matrix(_INTERMEDIATE, _HIDDEN),
                     design.activation,
                 ),
-                backend.linear(matrix(_HIDDEN, _INTERMEDIATE), None),
+                backend.linear([matrix(_HIDDEN, _INTERMEDIATE)], None),
             ),
         )
 
     design, heads, kv_heads, head_dim = model.design, model.heads, model.kv_heads, model.head_dim
     qkv_width = (heads + 2 * kv_heads) * head_dim
     embed, logits = backend.vocabulary(
-        noise(_VOCABULARY, _HIDDEN, size=0.5), matrix(_VOCABULARY, _HIDDEN)
+        matrix(_VOCABULARY, _HIDDEN, gain=8), matrix(_VOCABULARY, _HIDDEN)
     )
     layers = tuple(layer(index, kind) for index, kind in enumerate(kinds, start=1))
     return Decoder(embed, layers, norm(), logits)

@@ -7,6 +7,7 @@
 #include "attention.h"
 #include "matrix.h"
 #include "routing.h"
+#include "sampling.h"
 
 namespace pagewarden {
 namespace {
@@ -176,6 +177,33 @@ PyObject* py_route(PyObject* arguments) {
   Py_RETURN_NONE;
 }
 
+PyObject* py_draw(PyObject* arguments) {
+  PyObject *handle, *scores, *rows, *ceilings, *settings, *tokens, *checks;
+  parse(arguments, "OOOOOOO", &handle, &scores, &rows, &ceilings, &settings, &tokens, &checks);
+  Device& device = *unwrap<DeviceHandle>(handle).device;
+  const Input input(scores, "scores");
+  const Integers wanted(rows, "rows");
+  const Floats highest(ceilings, "ceilings");
+  const Array<const double, 2> options(settings, "settings");
+  const Array<std::int32_t, 1> ids(tokens, "tokens");
+  const Output output(checks, "checks");
+  compute(device, [&] { draw(device, {input, wanted, highest}, options, ids, output); });
+  Py_RETURN_NONE;
+}
+
+PyObject* py_summarize(PyObject* arguments) {
+  PyObject *handle, *logits, *rows, *ceilings, *normalizers, *likeliest;
+  parse(arguments, "OOOOOO", &handle, &logits, &rows, &ceilings, &normalizers, &likeliest);
+  Device& device = *unwrap<DeviceHandle>(handle).device;
+  const Input input(logits, "logits");
+  const Integers wanted(rows, "rows");
+  const Floats highest(ceilings, "ceilings");
+  const Output output(normalizers, "normalizers");
+  const Array<std::int32_t, 2> ids(likeliest, "likeliest");
+  compute(device, [&] { summarize(device, {input, wanted, highest}, output, ids); });
+  Py_RETURN_NONE;
+}
+
 PyObject* py_create_pool(PyObject* arguments) {
   Py_ssize_t layers, pages, page_size, kv_heads, head_dim;
   parse(arguments, "nnnnn", &layers, &pages, &page_size, &kv_heads, &head_dim);
@@ -239,6 +267,8 @@ PyMethodDef methods[] = {
     {"add_norm", guarded<py_add_norm>, METH_VARARGS, nullptr},
     {"norm_heads", guarded<py_norm_heads>, METH_VARARGS, nullptr},
     {"route", guarded<py_route>, METH_VARARGS, nullptr},
+    {"draw", guarded<py_draw>, METH_VARARGS, nullptr},
+    {"summarize", guarded<py_summarize>, METH_VARARGS, nullptr},
     {"create_pool", guarded<py_create_pool>, METH_VARARGS, nullptr},
     {"check_spans", guarded<py_check_spans>, METH_VARARGS, nullptr},
     {"attend", guarded<py_attend>, METH_VARARGS, nullptr},

@@ -59,8 +59,10 @@ class Array : public View<T> {
   static constexpr const char* kIntegerFormats[] = {"b", "h", "i"};
   static constexpr const char* kIntegerNames[] = {"int8", "int16", "int32"};
   static constexpr bool kFloat = std::is_floating_point_v<T>;
-  static constexpr const char* kFormat = kFloat ? "f" : kIntegerFormats[sizeof(T) / 2];
-  static constexpr const char* kTypeName = kFloat ? "float32" : kIntegerNames[sizeof(T) / 2];
+  static constexpr const char* kFormat =
+      kFloat ? (sizeof(T) == 8 ? "d" : "f") : kIntegerFormats[sizeof(T) / 2];
+  static constexpr const char* kTypeName =
+      kFloat ? (sizeof(T) == 8 ? "float64" : "float32") : kIntegerNames[sizeof(T) / 2];
   Py_buffer buffer_{};
 };
 

@@ -9,19 +9,25 @@ from pagewarden_engine.model.backend import AttentionSpec
 
 
 def rotate_and_store(
-    qkv: Tensor, key_pool: Tensor, value_pool: Tensor, batch: CudaBatch, spec: AttentionSpec
+    qkv: Tensor,
+    key_pool: Tensor,
+    value_pool: Tensor,
+    batch: CudaBatch,
+    spec: AttentionSpec,
+    cos: Tensor,
+    sin: Tensor,
 ) -> None:
     """Rotates the queries in place, and writes the rotated keys and the values to their slots.
 
-    The spec's rotary table is on the device. A pool is [pages, page size, KV heads, head dim].
+    cos and sin are the spec's, on the device. A pool is [pages, page size, KV heads, head dim].
     """
     group = spec.heads // spec.kv_heads
     _rotate_and_store[(qkv.shape[0], spec.kv_heads)](
         qkv,
         key_pool,
         value_pool,
-        spec.rotary.cos,
-        spec.rotary.sin,
+        cos,
+        sin,
         batch.positions,
         batch.slots,
         kv_heads=spec.kv_heads,

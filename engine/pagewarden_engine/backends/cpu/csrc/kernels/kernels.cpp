@@ -2,6 +2,7 @@
 // standard library's templates stay out, so no code built with wide instructions can be shared.
 #include "attention.h"
 #include "matmul.h"
+#include "sampling.h"
 
 namespace pagewarden {
 namespace {
@@ -39,6 +40,8 @@ constinit const Kernels KERNELS = {
     .attend = attend,
     .attend_tile = attend_tile,
     .merge_tiles = merge_tiles,
+    .draw = draw,
+    .normalizers = normalizers,
 };
 
 }  // namespace pagewarden

@@ -22,6 +22,8 @@ constexpr Index kMaxHeadDim = 256;
 constexpr Index kKeyTile = 128;  // positions that share one softmax maximum
 constexpr Index kKeyGroup = 16;  // positions whose keys the fast path loads side by side
 
+constexpr Index kDrawTile = 256;  // a draw finds a tile of ids, then one within it
+
 enum class WeightType { bfloat16, float16, float32, int8 };
 
 // Weights as [kStreams, panels, padded_inputs / kStreams, 2 * lanes]. Inputs are dealt to the
@@ -94,6 +96,21 @@ struct AttentionScratch {
   QueryRow* rows;
 };
 
+// As a row of doubles.
+struct DrawSettings {
+  double temperature, top_k, top_p, min_p;
+  double for_tile, for_token;  // uniform in [0, 1)
+};
+
+struct RowChecks {
+  float sum, peak;
+};
+
+// A log-probability is logit - peak - log_sum.
+struct Normalizers {
+  float peak, log_sum;
+};
+
 struct Kernels {
   const char* name;
   Index lanes;
@@ -112,6 +129,11 @@ struct Kernels {
   void (*attend_tile)(const AttentionLayer&, const Queries&, Index tile, const AttentionScratch&,
                       Partial* partials);
   void (*merge_tiles)(const AttentionLayer&, const Queries&, Partial* partials);
+
+  // The scratch holds two rows, each padded to whole tiles.
+  Index (*draw)(const float* scores, const float* ceilings, Index count, const DrawSettings&,
+                float* scratch, RowChecks&);
+  Normalizers (*normalizers)(const float* logits, Index count, float* scratch);
 };
 
 extern const Kernels portable_kernels, neon_kernels, avx2_kernels, avx512_kernels;

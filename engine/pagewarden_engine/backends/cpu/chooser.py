@@ -1,0 +1,91 @@
+"""Draws tokens on the C++ kernels. A draw's bits depend on no other draw, nor on the threads."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pagewarden_engine.backends.cpu import _kernels
+from pagewarden_engine.model.backend import Floats
+from pagewarden_engine.sampling.chooser import Chosen, DrawBatch, Ranking
+from pagewarden_engine.sampling.edits import Edits
+
+
+class CpuChooser:
+    def __init__(self, valid: NDArray[np.bool_], device: "_kernels.Device") -> None:
+        self._device = device
+        self._ceilings = np.where(valid, np.inf, -np.inf).astype(np.float32)
+
+    def choose(self, logits: Floats, batch: DrawBatch) -> Chosen:
+        count, options = len(batch.rows), batch.options
+        settings = np.empty((count, 6))
+        for column, name in enumerate(("temperature", "top_k", "top_p", "min_p")):
+            settings[:, column] = options[name]
+        settings[:, 4:] = batch.uniforms
+
+        scores, rows, sums = logits, batch.rows, None
+        if batch.edits:
+            scores, rows = logits[batch.rows], np.arange(count, dtype=np.int32)
+            sums = self._apply(batch.edits, scores, logits)
+        tokens, checks = np.empty(count, np.int32), np.empty((count, 2), np.float32)
+        _kernels.draw(self._device, scores, rows, self._ceilings, settings, tokens, checks)
+        if sums is not None:
+            checks[:, 0] = sums  # those of the edited scores would count a mask's -inf
+
+        ranking = None
+        if reporting := list(batch.reporting):
+            ranking = self._rank(
+                logits, batch.rows[reporting], tokens[reporting], batch.alternatives
+            )
+        # The peak joins in because an option can make a huge logit overflow.
+        return Chosen(tokens.tolist(), [total + peak for total, peak in checks.tolist()], ranking)
+
+    def rank(
+        self, logits: Floats, rows: slice, tokens: NDArray[np.int32], alternatives: int
+    ) -> Ranking:
+        indices = np.arange(rows.start, rows.stop, dtype=np.int32)
+        return self._rank(logits, indices, tokens, alternatives)
+
+    @np.errstate(all="ignore")
+    def _rank(
+        self, logits: Floats, rows: NDArray[np.int32], tokens: NDArray[np.int32], alternatives: int
+    ) -> Ranking:
+        peaks, log_sums, likeliest = self._summarize(logits, rows, alternatives)
+        ids = np.concatenate([tokens[:, None], likeliest], axis=1)
+        logprobs = logits[rows[:, None], ids] - peaks - log_sums
+        return Ranking(ids, np.where(ids < 0, -np.inf, logprobs))
+
+    def _summarize(
+        self, logits: Floats, rows: NDArray[np.int32], count: int
+    ) -> tuple[Floats, Floats, NDArray[np.int32]]:
+        normalizers = np.empty((len(rows), 2), np.float32)
+        likeliest = np.empty((len(rows), count), np.int32)
+        _kernels.summarize(self._device, logits, rows, self._ceilings, normalizers, likeliest)
+        return normalizers[:, :1], normalizers[:, 1:], likeliest
+
+    def _log_softmax(self, logits: Floats, rows: NDArray[np.int32]) -> Floats:
+        peaks, log_sums, _ = self._summarize(logits, rows, 0)
+        return logits[rows] - peaks - log_sums
+
+    @np.errstate(all="ignore")
+    def _apply(self, edits: Edits, scores: Floats, logits: Floats) -> Floats:
+        """In place. Returns the sum of the logits that each draw reads."""
+        sums: Floats = scores.sum(1)
+        if edits.guidance:
+            draws, rows, scales = edits.guidance
+            sums[draws] += logits[rows].sum(1)
+            negative = self._log_softmax(logits, rows)
+            positive = self._log_softmax(scores, draws.astype(np.int32))
+            scores[draws] = (positive - negative) * scales + negative
+        flat = scores.reshape(-1)
+        if edits.biases:
+            flat[edits.biases.places] += edits.biases.values
+        if edits.repetition:
+            places, factors = edits.repetition
+            before = flat[places]
+            flat[places] = np.where(before < 0, before * factors, before / factors)
+        if edits.penalties:
+            flat[edits.penalties.places] -= edits.penalties.values
+        if edits.suppressed:
+            flat[edits.suppressed.places] = edits.suppressed.values
+        for draw, ceilings in edits.ceilings.items():
+            np.minimum(scores[draw], ceilings, out=scores[draw])
+        return sums

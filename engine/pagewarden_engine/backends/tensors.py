@@ -1,0 +1,42 @@
+"""Brings weights and arrays into torch, for the back ends that compute in it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from pagewarden_engine.checkpoint.weight import FLOAT_TYPES, Weight
+
+
+def to_tensor(
+    parts: Sequence[Weight], device: torch.device, dtype: torch.dtype | None = None
+) -> Tensor:
+    """A copy of the parts, top to bottom. With no dtype, it has one that holds them all exactly."""
+    return torch.cat([_view(part).to(device, dtype) for part in parts])
+
+
+def _view(weight: Weight) -> Tensor:
+    if weight.format not in FLOAT_TYPES:
+        return torch.from_numpy(weight.floats())
+    # As bytes, because torch does not know numpy's bfloat16.
+    stored = torch.from_numpy(np.ascontiguousarray(weight.values).view(np.uint8))
+    return stored.view(getattr(torch, weight.format))
+
+
+def upload(values: NDArray[Any], like: Tensor) -> Tensor:
+    """Sends an array to a tensor's device, without waiting for that device."""
+    # A copy, because a field of a record array has strides that torch may not accept.
+    host = torch.from_numpy(values.copy())
+    # From memory that is not pinned, CUDA may hold the copy until the model's step has finished.
+    return host.pin_memory().to(like.device, non_blocking=True) if like.is_cuda else host
+
+
+def download(tensors: Sequence[Tensor]) -> list[NDArray[Any]]:
+    """Brings tensors to the host, with one wait for the device."""
+    copies = [tensor.to("cpu", non_blocking=tensor.is_cuda) for tensor in tensors]
+    if tensors[0].is_cuda:
+        torch.cuda.current_stream(tensors[0].device).synchronize()
+    return [copy.numpy() for copy in copies]

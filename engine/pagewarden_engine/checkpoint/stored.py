@@ -1,0 +1,50 @@
+"""A tensor that is still in its file, and the reader that fetches its bytes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from pagewarden_engine.checkpoint.weight import Weight
+from pagewarden_engine.errors import StartupError
+
+Shape = tuple[int, ...]
+
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
+
+
+class Reader:
+    """Copies rather than maps, so a file can outgrow memory, or change, and crash nothing."""
+
+    def __init__(self) -> None:
+        self._hash = xxhash.xxh3_128()
+
+    @property
+    def digest(self) -> str:
+        """Of all that it has read."""
+        return self._hash.hexdigest()
+
+    def read(self, path: Path, offset: int, size: int) -> NDArray[np.uint8]:
+        try:
+            data = np.fromfile(path, np.uint8, size, offset=offset)
+        except OSError as error:
+            raise StartupError(f"{path} cannot be read: {error.strerror}.") from None
+        if len(data) < size:
+            raise StartupError(f"{path} was cut short while it was being read.")
+        self._hash.update(data.data)
+        return data
+
+
+@dataclass(frozen=True, slots=True)
+class StoredTensor:
+    name: str  # as its file has it
+    path: Path
+    shape: Shape
+    format: str
+    size: int  # bytes
+    # Fetches a range of its rows. None if the format is not supported.
+    read: Callable[[Reader, int, int], Weight] | None

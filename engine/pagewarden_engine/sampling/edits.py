@@ -1,0 +1,95 @@
+"""What changes a step's scores before temperature, as data that any device can apply."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pagewarden_engine.protocol.step import Draws
+from pagewarden_engine.sampling.requests import Request
+
+# Finite, so that a token can be drawn even if every one is a stop token.
+SUPPRESSED = float(np.finfo(np.float32).min)
+# The highest scores that each byte of a mask allows its eight tokens.
+_BITS = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
+_CEILINGS = np.where(_BITS, np.inf, -np.inf).astype(np.float32)
+
+
+class Guidance(NamedTuple):
+    draws: NDArray[np.intp]
+    negative_rows: NDArray[np.int32]
+    scales: NDArray[np.float32]  # [draws, 1]
+
+
+class Cells(NamedTuple):
+    places: NDArray[np.intp]  # in the scores, [draws, vocabulary], flattened
+    values: NDArray[np.float32]
+
+
+@dataclass(slots=True)
+class Edits:
+    """In the order that they apply."""
+
+    guidance: Guidance | None = None
+    biases: Cells | None = None  # added
+    repetition: Cells | None = None  # divide a score above zero, and multiply one below
+    penalties: Cells | None = None  # subtracted
+    suppressed: Cells | None = None  # assigned
+    ceilings: dict[int, NDArray[np.float32]] = field(default_factory=dict)  # by draw: +-inf
+
+    def __bool__(self) -> bool:
+        cells = self.biases or self.repetition or self.penalties or self.suppressed
+        return bool(self.guidance or cells or self.ceilings)
+
+
+def gather_edits(
+    requests: Sequence[Request],
+    draws: Draws,
+    negative_rows: NDArray[np.int32],
+    valid_bits: NDArray[np.uint8],
+    width: int,
+) -> tuple[Edits, list[int]]:
+    """Also returns the draws whose grammar has failed, and whose scores it leaves as they are."""
+    edits, stuck = Edits(), []
+    if max(negative_rows.tolist()) >= 0:
+        guided = (negative_rows >= 0).nonzero()[0]
+        scales = np.array([[each.options.guidance_scale] for each in requests], np.float32)
+        edits.guidance = Guidance(guided, negative_rows[guided], scales[guided])
+
+    biases, repetition, penalties, suppressed = (list[Cells]() for _ in range(4))
+    for draw, request in enumerate(requests):
+        options, start = request.options, np.intp(draw * width)
+        choice, position = draws.choices[draw], draws.positions[draw]
+        if options.logit_bias:
+            biases.append(Cells(start + request.bias_ids, request.biases))
+        if options.repetition_penalty != 1:
+            # A token that was seen twice is written twice, with the same value.
+            seen = np.concatenate([request.prompt_ids, request.output(choice, position)])
+            repetition.append(_filled(start + seen, options.repetition_penalty))
+        if options.presence_penalty or options.frequency_penalty:
+            ids, counts = np.unique(request.output(choice, position), return_counts=True)
+            each = options.presence_penalty + options.frequency_penalty * counts.astype(np.float32)
+            penalties.append(Cells(start + ids, each))
+        if position < options.min_tokens:
+            suppressed.append(_filled(start + request.stop_ids, SUPPRESSED))
+        if request.follower:
+            # A failed grammar allows nothing, and a head may be wider than its tokenizer.
+            mask = request.follower.mask(choice).ljust(len(valid_bits), b"\0")
+            allowed = np.frombuffer(mask, np.uint8, len(valid_bits)) & valid_bits
+            if allowed.any():
+                edits.ceilings[draw] = _CEILINGS.take(allowed, axis=0).ravel()[:width]
+            else:
+                stuck.append(draw)
+    edits.biases, edits.repetition = _joined(biases), _joined(repetition)
+    edits.penalties, edits.suppressed = _joined(penalties), _joined(suppressed)
+    return edits, stuck
+
+
+def _filled(places: NDArray[np.intp], value: float) -> Cells:
+    return Cells(places, np.full(len(places), value, np.float32))
+
+
+def _joined(parts: Sequence[Cells]) -> Cells | None:
+    return Cells(*map(np.concatenate, zip(*parts, strict=True))) if parts else None
