@@ -9,7 +9,7 @@ import sys
 import jsonschema
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from pagewarden import FinishReason
 from tests.support.checkpoints import REAL_MODEL
@@ -30,7 +30,8 @@ def real():
 
 @pytest.fixture(scope="module")
 def tokenizer():
-    return AutoTokenizer.from_pretrained(REAL_MODEL)
+    # AutoTokenizer drops a step of this model's tokenizer.json.
+    return PreTrainedTokenizerFast.from_pretrained(REAL_MODEL)
 
 
 @pytest.fixture(scope="module")

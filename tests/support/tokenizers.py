@@ -2,7 +2,16 @@
 
 import json
 
-from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from tokenizers import (
+    AddedToken,
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+    trainers,
+)
 
 from pagewarden_engine.checkpoint.tokenizer_files import read_tokenizer_files
 from pagewarden_service.text.codec import TextCodec
@@ -91,9 +100,16 @@ TEMPLATES = {
         "{% for m in messages %}{{ '<|' + m.role + '|>' + m.content + '<|end|>' }}{% endfor %}"
         "<|assistant|>"
     ),
+    "deepseek": (
+        "{{ bos_token }}{% for m in messages %}"
+        "{% if m.role == 'system' %}{{ m.content }}"
+        "{% elif m.role == 'user' %}{{ '<\uff5cUser\uff5c>' + m.content }}"
+        "{% else %}<\uff5cAssistant\uff5c>{{ m.content.split('</think>')[-1] }}{{ eos_token }}"
+        "{% endif %}{% endfor %}<\uff5cAssistant\uff5c><think>\n"
+    ),
 }
 
-# The control tokens of those templates, beyond BOS and EOS. Some swallow the spaces beside them.
+# The markers of those templates, beyond BOS and EOS. Some swallow the spaces beside them.
 TEMPLATE_TOKENS = [
     *(
         AddedToken(spelling, special=True)
@@ -107,6 +123,10 @@ TEMPLATE_TOKENS = [
         for role in ("system", "user", "assistant")
     ),
     AddedToken("<|end|>", special=True, lstrip=True, rstrip=True),
+    *(
+        AddedToken(spelling, special=False, normalized=False)
+        for spelling in ("<\uff5cUser\uff5c>", "<\uff5cAssistant\uff5c>", "<think>", "</think>")
+    ),
 ]
 
 _CORPUS = [
@@ -158,6 +178,16 @@ def sentencepiece_tokenizer(prepend_scheme="first", size=448):
     if prepend_scheme != "never":
         steps.append(decoders.Strip(" ", left=1))
     tokenizer.decoder = decoders.Sequence(steps)
+    return tokenizer
+
+
+def older_sentencepiece_tokenizer():
+    """Prepends a space in its normalizer, and so after every control token, as Llama 2's does."""
+    tokenizer = sentencepiece_tokenizer()
+    tokenizer.pre_tokenizer = None
+    tokenizer.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
     return tokenizer
 
 

@@ -29,7 +29,9 @@ class ChoiceStream:
         self.was_cut_short = False  # the last message had no room for all that was waiting
         self.finish_reason = pb.FINISH_REASON_UNSPECIFIED
         self._job = job
-        self._text = TextStream(codec, job.spec.prompts[0], job.stops)
+        # Constrained text is exactly what its grammar matched, even a space at the very start.
+        prompt_ids = None if job.spec.sampling.grammar else job.spec.prompts[0]
+        self._text = TextStream(codec, prompt_ids, job.stops)
 
     @property
     def waiting_tokens(self) -> int:

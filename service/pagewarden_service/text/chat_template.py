@@ -1,14 +1,14 @@
 """Lays out a conversation with the checkpoint's chat template."""
 
-from collections.abc import Mapping, Sequence
-from typing import NoReturn
+from collections.abc import Collection, Mapping, Sequence
 
 from jinja2 import TemplateSyntaxError
 
 from pagewarden_engine.api import TemplateSource
 from pagewarden_engine.errors import StartupError
-from pagewarden_service.text.control_tokens import ControlAliases
-from pagewarden_service.text.sandbox import BoundedSandbox, render_bounded
+from pagewarden_service.text.markers import Markers
+from pagewarden_service.text.sandbox import render_bounded
+from pagewarden_service.text.template_language import ChatEnvironment, RaisedByTemplateError
 
 _MAX_REASON_CHARS = 200
 _GENERIC_REASON = "The model's chat template could not lay out these messages."
@@ -31,44 +31,34 @@ class ChatRejectedError(Exception):
         self.reason = reason
 
 
-class _RaisedByTemplateError(Exception):
-    """Carries the message that a template gave to raise_exception."""
-
-
-def _raise_exception(message: object) -> NoReturn:
-    # Any other value would print as Python's view of it, class names included.
-    raise _RaisedByTemplateError(message if isinstance(message, str) else "")
-
-
 class ChatTemplate:
     """A compiled template, which several threads may render at once."""
 
     def __init__(
-        self, source: TemplateSource, named_tokens: Mapping[str, str], aliases: ControlAliases
+        self, source: TemplateSource, named_tokens: Mapping[str, str], tokens: Collection[str]
     ) -> None:
-        self._aliases = aliases
-        self._variables = {
-            **{name: aliases.disguise(token) for name, token in named_tokens.items()},
-            "add_generation_prompt": True,
-            "tools": None,
-            "documents": None,
-            "raise_exception": _raise_exception,
-        }
-        sandbox = BoundedSandbox()
+        """Those of the `tokens` that the template writes become its markers."""
+        environment = ChatEnvironment()
         problem = f"{source.origin}: the chat template does not compile"
         try:
-            tree = sandbox.parse(source.text)
-            aliases.disguise_template(tree)
-            self._template = sandbox.compile_bounded(tree)
+            tree = environment.parse(source.text)
+            self.markers = Markers(tree, named_tokens.values(), tokens)
+            self._template = environment.compile_with(tree, self.markers)
         except TemplateSyntaxError as error:
             detail = _one_line(error.message or "")
             raise StartupError(f"{problem}: line {error.lineno}: {detail}") from error
         except (RecursionError, SyntaxError, ValueError) as error:
             # Jinja leaves some checks to Python: deep nesting, a {% break %} outside a loop.
             raise StartupError(problem) from error
+        self._variables = {
+            **{name: self.markers.disguise(token) for name, token in named_tokens.items()},
+            "add_generation_prompt": True,
+            "tools": None,
+            "documents": None,
+        }
 
     def render(self, messages: Sequence[tuple[str, str]]) -> str:
-        """The conversation and the opening of the answer, with control tokens as their aliases."""
+        """The conversation and the opening of the answer, with markers as their aliases."""
         turns = [{"role": role, "content": content} for role, content in messages]
         max_size = _BASE_OUTPUT + sum(
             _OUTPUT_PER_MESSAGE + _OUTPUT_PER_CHAR * len(content) for _, content in messages
@@ -78,12 +68,12 @@ class ChatTemplate:
                 self._template, {**self._variables, "messages": turns}, max_size
             )
             rendered.encode()  # A template can write half a surrogate pair, which is not text.
-        except _RaisedByTemplateError as error:
-            reason = _one_line(self._aliases.reveal(str(error)))
+        except RaisedByTemplateError as error:
+            reason = _one_line(self.markers.reveal(str(error)))
             raise ChatRejectedError(reason or _GENERIC_REASON) from None
         except Exception as error:  # A template is a program, and can raise anything.
             raise ChatRejectedError(_GENERIC_REASON) from error
-        return self._aliases.close_seams(rendered)
+        return self.markers.close_seams(rendered)
 
 
 def _one_line(message: str) -> str:

@@ -1,25 +1,20 @@
-"""Decodes one token at a time, to the same text as the tokenizer's one-shot decode.
+"""Turns ids into text, all at once or a token at a time.
 
-The library's DecodeStream decodes all of its pending tokens again at each step. The two common
-kinds of decoder need only a table and a few bytes of state.
+The library's DecodeStream does not serve. While its text ends in U+FFFD it sends nothing and
+decodes all that waits again at each step, it cannot be flushed, and it raises when a bad byte
+follows a character that was written in byte tokens.
 """
 
+import functools
 import json
 import re
 from codecs import utf_8_decode
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any, Protocol
 
-from tokenizers import Tokenizer
-
 from pagewarden_engine.errors import StartupError
+from pagewarden_service.text.loading import LoadedTokenizer
 
-# What each id adds: text, bytes that need their neighbours, or "" if decoding skips it.
-_Pieces = list[str | bytes]
-
-_REPLACEMENT = "\ufffd"
-_MAX_INCOMPLETE_BYTES = 3
 _PROMPT_LOOKBACK = 64  # tokens
 _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
 
@@ -30,41 +25,44 @@ _SENTENCEPIECE_STEPS = [
 ]
 _STRIP_FIRST_SPACE = {"type": "Strip", "content": " ", "start": 1, "stop": 0}
 
+# In a byte-level vocabulary, a visible Latin-1 character stands for its own byte. The other bytes
+# count up from U+0100.
+_VISIBLE = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
+_BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
+    chr(0x100 + rank): byte for rank, byte in enumerate(sorted({*range(256)} - _VISIBLE))
+}
+
 
 class Detokenizer(Protocol):
-    # Text that the last push completed, but that a later token could still turn into U+FFFD.
-    # It is returned again once it is final.
-    provisional: str
-
     def push(self, token_id: int) -> str:
-        """Returns the text that this token makes final."""
+        """Returns the characters that this token completes."""
 
     def flush(self) -> str:
         """Returns the rest, when no token follows."""
 
 
-def detokenizer_factory(
-    tokenizer: Tokenizer, vocab_size: int, origin: str
-) -> Callable[[Sequence[int]], Detokenizer]:
-    """Returns a function from a prompt's ids to a detokenizer for what follows them."""
-    tokens = [tokenizer.id_to_token(token_id) or "" for token_id in range(vocab_size)]
-    for token_id, token in tokenizer.get_added_tokens_decoder().items():
-        if token.special:
-            tokens[token_id] = ""
+class Decoder(Protocol):
+    """Leaves control tokens out."""
 
-    decoder = tokenizer.decoder
+    def decode(self, ids: Sequence[int]) -> str: ...
+
+    def start(self, prompt_ids: Sequence[int] | None) -> Detokenizer: ...
+
+
+def decoder_for(loaded: LoadedTokenizer) -> Decoder:
+    decoder = loaded.tokenizer.decoder
     steps = _flatten(json.loads(decoder.__getstate__())) if decoder is not None else []
     kinds = [step["type"] for step in steps]
     if kinds == ["ByteLevel"]:
-        return partial(_ByteLevel, _byte_level_pieces(tokens))
+        return _ByteDecoder(loaded, byte_level=True, dropped=b"")
     if steps in (_SENTENCEPIECE_STEPS, [*_SENTENCEPIECE_STEPS, _STRIP_FIRST_SPACE]):
-        return partial(_ByteFallback, _byte_fallback_pieces(tokens), "Strip" in kinds)
+        return _ByteDecoder(loaded, byte_level=False, dropped=b" " if "Strip" in kinds else b"")
     if "ByteLevel" in kinds or "ByteFallback" in kinds:
         raise StartupError(
-            f"{origin}: the decoder {' + '.join(kinds)} is not supported; "
+            f"{loaded.origin}: the decoder {' + '.join(kinds)} is not supported; "
             "ByteLevel and SentencePiece's Replace + ByteFallback + Fuse are"
         )
-    return partial(_WholeCharacters, tokenizer, tokens)
+    return _CharacterDecoder(loaded)
 
 
 def _flatten(decoder: dict[str, Any]) -> list[dict[str, Any]]:
@@ -73,69 +71,63 @@ def _flatten(decoder: dict[str, Any]) -> list[dict[str, Any]]:
     return [step for inner in decoder["decoders"] for step in _flatten(inner)]
 
 
-def _byte_level_pieces(tokens: list[str]) -> _Pieces:
-    # A visible Latin-1 character stands for its own byte. The other bytes count up from U+0100.
-    visible = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-    hidden = sorted(set(range(256)).difference(visible))
-    byte_of = {chr(byte): byte for byte in visible}
-    byte_of |= {chr(0x100 + rank): byte for rank, byte in enumerate(hidden)}
-
-    def piece(token: str) -> str | bytes:
-        try:
-            data = bytes([byte_of[char] for char in token])
-        except KeyError:  # An added token, written as plain text.
-            return token
-        try:
-            return data.decode()
-        except UnicodeDecodeError:
-            return data
-
-    return [piece(token) for token in tokens]
-
-
-def _byte_fallback_pieces(tokens: list[str]) -> _Pieces:
-    return [
-        bytes.fromhex(byte[1])
-        if (byte := _BYTE_TOKEN.fullmatch(token))
-        else token.replace("▁", " ")
-        for token in tokens
-    ]
-
-
-def _last_bytes(pieces: _Pieces, prompt_ids: Sequence[int]) -> bytes:
-    """Enough of the prompt's end to hold an incomplete character."""
-    data = b""
-    for token_id in reversed(prompt_ids[-_PROMPT_LOOKBACK:]):
-        piece = pieces[token_id]
-        data = (piece.encode() if isinstance(piece, str) else piece) + data
-        if len(data) >= _MAX_INCOMPLETE_BYTES:
-            break
-    return data
-
-
-def _incomplete_end(data: bytes) -> bytes:
-    return data[utf_8_decode(data, "replace", False)[1] :]
-
-
-class _ByteLevel:
+class _ByteDecoder:
     """All the tokens' bytes form one string, in which each invalid sequence becomes U+FFFD."""
 
-    __slots__ = ("_incomplete", "_pieces", "_prompt_debris", "provisional")
+    def __init__(self, loaded: LoadedTokenizer, *, byte_level: bool, dropped: bytes) -> None:
+        self._loaded = loaded
+        self._byte_level = byte_level
+        self._dropped = dropped  # from the start of the whole text
+        self._bytes_of = functools.cache(self._look_up)
 
-    def __init__(self, pieces: _Pieces, prompt_ids: Sequence[int]) -> None:
-        self.provisional = ""
-        self._pieces = pieces
-        self._incomplete = _incomplete_end(_last_bytes(pieces, prompt_ids))
+    def decode(self, ids: Sequence[int]) -> str:
+        data = b"".join(map(self._bytes_of, ids))
+        return data.removeprefix(self._dropped).decode(errors="replace")
+
+    def start(self, prompt_ids: Sequence[int] | None) -> Detokenizer:
+        if prompt_ids is None:
+            return _ByteStream(self._as_a_grammar_reads, b"", b"")
+        end = b"".join(map(self._bytes_of, prompt_ids[-_PROMPT_LOOKBACK:]))
+        has_text = end or len(prompt_ids) > _PROMPT_LOOKBACK
+        return _ByteStream(self._bytes_of, end, b"" if has_text else self._dropped)
+
+    def _as_a_grammar_reads(self, token_id: int) -> bytes:
+        # The tokenizer knows an added token as normalized, which may put a space before it.
+        added = self._loaded.added.get(token_id)
+        return self._look_up(token_id, added.content) if added else self._bytes_of(token_id)
+
+    def _look_up(self, token_id: int, spelling: str = "") -> bytes:
+        if token_id in self._loaded.control_tokens:
+            return b""
+        tokenizer = self._loaded.tokenizer
+        token = spelling or tokenizer.id_to_token(token_id) or ""
+        if not self._byte_level:
+            byte = _BYTE_TOKEN.fullmatch(token)
+            return bytes.fromhex(byte[1]) if byte else token.replace("▁", " ").encode()
+        try:
+            data = bytes([_BYTE_OF[char] for char in token])
+            if tokenizer.model.id_to_token(token_id) is None:
+                data.decode()  # Only the model's own tokens hold parts of characters.
+        except (KeyError, UnicodeDecodeError):  # An added token, written as plain text.
+            return token.encode()
+        return data
+
+
+class _ByteStream:
+    __slots__ = ("_bytes_of", "_dropped", "_incomplete", "_prompt_debris")
+
+    def __init__(self, bytes_of: Callable[[int], bytes], prompt_end: bytes, dropped: bytes) -> None:
+        self._bytes_of = bytes_of
+        self._dropped = dropped
+        self._incomplete = prompt_end[utf_8_decode(prompt_end, "replace", False)[1] :]
         # A character that the prompt began is output if it is completed, and the prompt's if not.
         self._prompt_debris = self._incomplete.decode(errors="replace")
 
     def push(self, token_id: int) -> str:
-        piece = self._pieces[token_id]
-        if isinstance(piece, str):
-            if not self._incomplete:
-                return piece
-            piece = piece.encode()
-        return self._decode(self._incomplete + piece, final=False)
+        data = self._bytes_of(token_id)
+        if self._dropped and data:
+            data, self._dropped = data.removeprefix(self._dropped), b""
+        return self._decode(self._incomplete + data, final=False)
 
     def flush(self) -> str:
         return self._decode(self._incomplete, final=True)
@@ -148,86 +140,35 @@ class _ByteLevel:
         return text
 
 
-class _ByteFallback:
-    """A run of byte tokens is decoded as a whole: one bad byte turns every byte into U+FFFD.
-
-    So the characters of a run are provisional until it ends.
-    """
-
-    __slots__ = ("_broken", "_incomplete", "_pieces", "_run", "_run_bytes", "_strip", "provisional")
-
-    def __init__(
-        self, pieces: _Pieces, strips_first_space: bool, prompt_ids: Sequence[int]
-    ) -> None:
-        last_bytes = _last_bytes(pieces, prompt_ids)
-        self.provisional = ""
-        self._pieces = pieces
-        self._strip = strips_first_space and not last_bytes and len(prompt_ids) <= _PROMPT_LOOKBACK
-        self._incomplete = _incomplete_end(last_bytes)
-        self._run: list[str] = []
-        self._run_bytes = 0  # Not yet returned, and not counting the prompt's.
-        self._broken = False
-
-    def push(self, token_id: int) -> str:
-        piece = self._pieces[token_id]
-        self.provisional = ""
-        if isinstance(piece, bytes):
-            return self._push_byte(piece)
-        if not piece:  # A skipped token does not end a run.
-            return ""
-        if self._strip:
-            piece = self._first_text(piece)
-        if self._run_bytes or self._incomplete or self._broken:
-            return self.flush() + piece
-        return piece
-
-    def flush(self) -> str:
-        text = _REPLACEMENT * self._run_bytes if self._incomplete else "".join(self._run)
-        self._run.clear()
-        self._run_bytes, self._incomplete, self._broken, self.provisional = 0, b"", False, ""
-        return text
-
-    def _push_byte(self, byte: bytes) -> str:
-        if self._broken:
-            return _REPLACEMENT
-        self._run_bytes += 1
-        self._incomplete += byte
-        try:
-            char, used = utf_8_decode(self._incomplete, "strict", False)
-        except UnicodeDecodeError:
-            text = self.flush()
-            self._broken, self._strip = True, False
-            return text
-        if used:
-            self._incomplete = b""
-            self.provisional = self._first_text(char) if self._strip else char
-            self._run.append(self.provisional)
-        return ""
-
-    def _first_text(self, text: str) -> str:
-        self._strip = False
-        # After a byte that is left incomplete, the text starts with U+FFFD instead.
-        return text if self._incomplete else text.removeprefix(" ")
-
-
-class _WholeCharacters:
+class _CharacterDecoder:
     """For decoders that know no bytes, where a token's text depends on the one before at most."""
 
-    __slots__ = ("_previous", "_tokenizer", "_tokens", "provisional")
+    def __init__(self, loaded: LoadedTokenizer) -> None:
+        self._tokenizer = loaded.tokenizer
+        self.skipped = loaded.control_tokens.keys() | loaded.missing_ids
 
-    def __init__(self, tokenizer: Tokenizer, tokens: list[str], prompt_ids: Sequence[int]) -> None:
-        self.provisional = ""
-        self._tokenizer = tokenizer
-        self._tokens = tokens
-        self._previous = [i for i in prompt_ids[-_PROMPT_LOOKBACK:] if tokens[i]][-1:]
+    def decode(self, ids: Sequence[int]) -> str:
+        # Only the batch call releases the GIL.
+        text: str = self._tokenizer.decode_batch([list(ids)], skip_special_tokens=True)[0]
+        return text
+
+    def start(self, prompt_ids: Sequence[int] | None) -> Detokenizer:
+        end = [i for i in (prompt_ids or ())[-_PROMPT_LOOKBACK:] if i not in self.skipped]
+        return _CharacterStream(self, end[-1:])
+
+
+class _CharacterStream:
+    __slots__ = ("_decoder", "_previous")
+
+    def __init__(self, decoder: _CharacterDecoder, previous: list[int]) -> None:
+        self._decoder = decoder
+        self._previous = previous
 
     def push(self, token_id: int) -> str:
-        if not self._tokens[token_id]:
+        if token_id in self._decoder.skipped:
             return ""
-        before: str = self._tokenizer.decode(self._previous)
-        after: str = self._tokenizer.decode([*self._previous, token_id])
-        self._previous = [token_id]
-        return after[len(before) :]
+        previous, self._previous = self._previous, [token_id]
+        return self._decoder.decode([*previous, token_id])[len(self._decoder.decode(previous)) :]
 
     def flush(self) -> str:
         return ""

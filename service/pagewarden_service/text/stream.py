@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 
 from pagewarden_service.text.codec import TextCodec
 
+_HIDDEN = "\ud800"  # half a surrogate pair, which decoded text never holds
+
 
 class StopStrings:
     """A request's stop strings, none of them empty. Its choices share one instance."""
@@ -15,6 +17,9 @@ class StopStrings:
         # An automaton for 64 KiB of stops would be slow to build. Sorting is all that this needs.
         self._sorted = sorted(set(strings))
         self.first_chars = frozenset(stop[0] for stop in self._sorted)
+
+    def mention(self, spelling: str) -> bool:
+        return any(spelling in stop for stop in self._sorted)
 
     def find(self, text: str, seen: int) -> int | None:
         """Where the earliest stop starts, of those that end past the first `seen` characters."""
@@ -42,17 +47,22 @@ class StopStrings:
 
 
 class TextStream:
-    """Joined, its text is what a one-shot decode adds to the prompt's, up to the first stop."""
+    """Joined, its text is what a one-shot decode adds to the prompt's, up to the first stop.
 
-    __slots__ = ("_detokenizer", "_held", "_provisional", "_provisional_end", "_stops", "stopped")
+    A control token has no text, but a stop that spells it in full can match it.
+    """
 
-    def __init__(self, codec: TextCodec, prompt_ids: Sequence[int], stops: StopStrings) -> None:
+    __slots__ = ("_control_tokens", "_detokenizer", "_held", "_shown", "_stops", "stopped")
+
+    def __init__(
+        self, codec: TextCodec, prompt_ids: Sequence[int] | None, stops: StopStrings
+    ) -> None:
         self.stopped = False
         self._detokenizer = codec.detokenizer(prompt_ids)
+        self._control_tokens = codec.control_tokens
         self._stops = stops
-        self._held = ""  # Final text that could still become a stop.
-        self._provisional: list[str] = []  # Follows _held, and is already searched.
-        self._provisional_end = ""  # The end of those two that could still become a stop.
+        self._held = ""  # could still become a stop
+        self._shown = ""  # the same, with _HIDDEN for each character of a control token
 
     def push(self, token_id: int, may_stop: bool = True) -> str:
         """Returns the text that is now safe to send.
@@ -64,11 +74,10 @@ class TextStream:
             return self._detokenizer.push(token_id)
         if self.stopped:
             return ""
+        if (spelling := self._control_tokens.get(token_id)) and self._stops.mention(spelling):
+            return self._release(self._detokenizer.flush(), may_stop, spelling)
         text = self._detokenizer.push(token_id)
-        if not text:
-            provisional = self._detokenizer.provisional
-            return self._search_provisional(provisional, may_stop) if provisional else ""
-        if self._held or self._provisional or not first_chars.isdisjoint(text):
+        if self._held or not first_chars.isdisjoint(text):
             return self._release(text, may_stop)
         return text
 
@@ -77,31 +86,16 @@ class TextStream:
         if self.stopped:
             return ""
         text = self._release(self._detokenizer.flush(), may_stop=True)
-        held, self._held = self._held, ""
-        return text + held
+        shown, self._held, self._shown = self._shown, "", ""
+        return text + shown.replace(_HIDDEN, "")
 
-    def _release(self, text: str, may_stop: bool) -> str:
-        seen = len(self._held)
-        if self._provisional:
-            searched = "".join(self._provisional)
-            self._provisional.clear()
-            if text.startswith(searched):
-                seen += len(searched)
-        text = self._held + text
-        if may_stop and (start := self._stops.find(text, seen)) is not None:
-            self.stopped, self._held = True, ""
-            return text[:start]
-        self._held = self._stops.unfinished(text)
-        return text[: len(text) - len(self._held)]
-
-    def _search_provisional(self, text: str, may_stop: bool) -> str:
-        """A stop here ends the choice, so no later token can change the text: it is final."""
-        before = self._provisional_end if self._provisional else self._held
-        window = before + text
-        self._provisional.append(text)
-        if may_stop and (start := self._stops.find(window, len(before))) is not None:
-            self.stopped = True
-            unsent = self._held + "".join(self._provisional)
-            return unsent[: len(unsent) - len(window) + start]
-        self._provisional_end = self._stops.unfinished(window)
-        return ""
+    def _release(self, text: str, may_stop: bool, control_token: str = "") -> str:
+        searched = self._held + text + control_token
+        shown = self._shown + text + _HIDDEN * len(control_token)
+        if may_stop and (end := self._stops.find(searched, len(self._held))) is not None:
+            self.stopped, self._held, self._shown = True, "", ""
+        else:
+            self._held = self._stops.unfinished(searched)
+            end = len(searched) - len(self._held)
+            self._shown = shown[end:]
+        return shown[:end].replace(_HIDDEN, "")

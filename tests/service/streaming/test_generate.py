@@ -109,6 +109,14 @@ def test_stop_tokens_eos_and_min_tokens(client, tokenizer):
     assert (choice.token_ids, choice.text, choice.finish_reason) == ([letter], "", STOP)
 
 
+def test_a_stop_string_may_spell_a_control_token(client):
+    eager = {"prompt": "Hi", "max_tokens": 9, "logit_bias": {EOS_ID: 100}, "ignore_eos": True}
+    [choice] = client.complete(**eager, stop=["<|im_end|>"]).choices
+    assert (choice.token_ids, choice.text, choice.finish_reason) == ([EOS_ID], "", STOP)
+    [late] = client.complete(**eager, stop=["<|im_end|>"], min_tokens=3).choices
+    assert (late.token_ids, late.finish_reason) == ([EOS_ID] * 3, STOP)
+
+
 def assert_reads_as(client, expected_ids, **given):
     request = {"max_tokens": 3, "seed": 1, "logprobs": 3, "ignore_eos": True}
     completion = client.complete(**given, **request)
@@ -209,6 +217,10 @@ class TestSentencePieceModel:
         word = max((piece for piece in vocabulary if piece[0] == "▁"), key=len)
         completion = client.complete("Hi", max_tokens=2, logit_bias={vocabulary[word]: 100})
         assert completion.text == word.replace("▁", " ") * 2
+
+    @pytest.mark.parametrize("constraint", [{"choice": [" a"]}, {"regex": " a"}])
+    def test_constrained_text_keeps_its_space_after_a_bare_bos(self, client, constraint):
+        assert client.complete(prompt_ids=[1], **constraint).text == " a"
 
     def test_unset_options_come_from_the_generation_config(self, client):
         assert len({client.complete("Hi", max_tokens=9).text for _ in range(3)}) == 1

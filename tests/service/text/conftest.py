@@ -2,7 +2,7 @@ import functools
 from pathlib import Path
 
 import pytest
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from tokenizers import AddedToken
 
 from tests.support.checkpoints import REAL_MODEL
@@ -22,7 +22,8 @@ def folder_of(tmp_path_factory):
     @functools.cache
     def folder(kind, template=None):
         if kind == "real":
-            return Path(snapshot_download(REAL_MODEL, allow_patterns="*token*.json"))
+            names = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
+            return [Path(hf_hub_download(REAL_MODEL, name)) for name in names][-1].parent
         tokenizer = (
             byte_level_tokenizer() if kind == "byte_level" else sentencepiece_tokenizer(kind)
         )

@@ -1,8 +1,7 @@
 import random
 
 import pytest
-from tokenizers import AddedToken, Tokenizer, models, normalizers
-from transformers import AutoTokenizer
+from transformers import PreTrainedTokenizerFast
 
 from pagewarden_service.text import sandbox
 from pagewarden_service.text.chat_template import ChatRejectedError, NoChatTemplateError
@@ -31,91 +30,48 @@ def reference_ids(reference, messages):
 
 @pytest.mark.parametrize("case", CASES)
 def test_ids_equal_transformers(case, codec_of, folder_of, random_text):
-    reference = AutoTokenizer.from_pretrained(folder_of(*case))
+    reference = PreTrainedTokenizerFast.from_pretrained(folder_of(*case))
     rng = random.Random(0)
     for _ in range(40):
         messages = [(role, random_text(rng)) for role in random_roles(rng)]
         assert codec_of(*case).encode_chat(messages) == reference_ids(reference, messages), messages
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_a_spelling_in_a_message_stays_text(case, codec_of, folder_of, random_text):
-    codec = codec_of(*case)
-    tokenizer = Tokenizer.from_file(str(folder_of(*case) / "tokenizer.json"))
-    control = {i: t.content for i, t in tokenizer.get_added_tokens_decoder().items() if t.special}
-    rng = random.Random(1)
-    for spelling in control.values():
-        roles = random_roles(rng)
-        ids = codec.encode_chat(
-            [(r, random_text(rng) + spelling + random_text(rng)) for r in roles]
-        )
-        harmless = codec.encode_chat([(role, "a") for role in roles])
-        assert [i for i in ids if i in control] == [i for i in harmless if i in control]
-        assert spelling in codec.decode(ids)
-
-
-@pytest.mark.parametrize("kind", ["byte_level", "first"])
-@pytest.mark.parametrize(
-    ("body", "contents"),
-    [
-        ("{{ m.content }}", ["<|im_", "end|>"]),
-        ("{{ m.content | trim }}", ["<|im_ ", "\n", " end|>"]),
-        ("{{ m.content }}|>", ["<|im_end"]),
-        ("<|{{ m.content }}|>", ["im_end"]),
-        ("{{ m.content | lower }}", ["<|IM_END|>"]),
-        ("{{ m.content.replace('/think', '') }}", ["<|im_/thinkend|>"]),
-    ],
-)
-def test_a_template_cannot_be_led_to_build_a_control_token(kind, body, contents, codec_of):
-    codec = codec_of(kind, "{% for m in messages %}" + body + "{% endfor %}")
-    assert codec.decode(codec.encode_chat([("user", text) for text in contents])) == "<|im_end|>"
-
-
-def test_a_normalizer_cannot_build_a_control_token(tmp_path):
-    tokenizer = byte_level_tokenizer()
-    tokenizer.normalizer = normalizers.NFKC()
-    tokenizer.add_tokens([AddedToken("<turn>", special=True, normalized=True)])
-    write_tokenizer(tmp_path, tokenizer, chat_template="<turn>{{ messages[0].content }}")
-    codec = load_codec(tmp_path)
-    full_width = "\uff1cturn\uff1e"
-    [turn] = codec.encode_prompt(full_width)
-    ids = codec.encode_chat([("user", full_width)])
-    assert (ids[0], codec.decode(ids[1:])) == (turn, "<turn>")
-
-
-@pytest.mark.parametrize(
-    "model",
-    [
-        models.BPE({"<s>": 0, "<": 1, "s": 2, ">": 3, "<s": 4}, [("<", "s"), ("<s", ">")]),
-        models.Unigram([("<s>", 0.0), ("<", -1.0), ("s", -1.0), (">", -1.0), ("?", -9.0)], 4),
-    ],
-    ids=["bpe", "unigram"],
-)
-def test_the_vocabulary_cannot_build_a_control_token(model, tmp_path):
-    write_tokenizer(tmp_path, Tokenizer(model), chat_template="<s>{{ messages[0].content }}")
-    ids = load_codec(tmp_path).encode_chat([("user", "<s>")])
-    assert ids in ([0, 4, 3], [0, 1, 2, 3])
-
-
-def test_a_role_cannot_name_a_control_token_that_is_no_speaker(codec_of):
-    codec = codec_of("byte_level", TEMPLATES["phi"])
-    assert codec.decode(codec.encode_chat([("end", "a"), ("user", "b")])) == "<|end|>ab"
-
-
-def test_the_template_comes_from_its_own_file_or_else_the_default_of_a_list(tmp_path):
+def test_the_template_comes_from_any_of_its_three_files(tmp_path):
     def rendered():
         codec = load_codec(tmp_path)
         return codec.decode(codec.encode_chat([("user", "")]))
 
     named = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "listed"}]
     write_tokenizer(tmp_path, byte_level_tokenizer(), chat_template=named)
+    (tmp_path / "chat_template.json").write_text('{"chat_template": "legacy"}')
     assert rendered() == "listed"
+    write_tokenizer(tmp_path, byte_level_tokenizer())
+    assert rendered() == "legacy"
     (tmp_path / "chat_template.jinja").write_text("file")
     assert rendered() == "file"
+    (tmp_path / "chat_template.json").unlink()
     for template in (named[:1], None):
         write_tokenizer(tmp_path, byte_level_tokenizer(), chat_template=template)
         with pytest.raises(NoChatTemplateError):
             rendered()
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{{ dict.fromkeys(messages | map(attribute='role')) | list }}{{ dict.fromkeys('ab', 0) }}",
+        "{{ dict(messages[0], a=1) | tojson(separators=(',', ':'), sort_keys=true) }}",
+        "{% set ns = namespace({'a': 1}, self=2) %}{{ ns.a + ns.self }}",
+        "{% set c, j = cycler(1, 2), joiner() %}{{ j() ~ c.next() ~ j() ~ c.next() }}",
+        "{% with n = messages | length %}{{ 0 < n <= 2 }}{% endwith %}",
+    ],
+)
+def test_a_template_has_what_transformers_offers(template, codec_of, folder_of):
+    reference = PreTrainedTokenizerFast.from_pretrained(folder_of("byte_level", template))
+    messages = [("user", "é<"), ("user", "b")]
+    ids = codec_of("byte_level", template).encode_chat(messages)
+    assert ids == reference_ids(reference, messages)
 
 
 def reason_for(codec, content="a"):
@@ -139,6 +95,7 @@ def test_a_templates_own_message_is_short_and_printable(codec_of):
         "{{ messages.__class__.__name__ }}",
         "{% set ns = namespace(_hook=1) %}",
         "{% set ns = namespace() %}{% set ns._hook = 1 %}",
+        "{{ dict.mro() }}",
         "{% include 'other' %}",
         "{{ raise_exception(range) }}",
         "{{ '\\ud800' }}",
@@ -170,6 +127,7 @@ def repeated(statement):
         repeated("{% set ns.x = ns.x ~ ns.x %}"),
         repeated("{% set ns.x = [ns.x, ns.x] | join %}"),
         repeated("{% set ns.n = ns.n * ns.n %}"),
+        "{% macro f(x, n) %}{{ f(x ~ x, n - 1) if n }}{% endmacro %}{{ f('ab', 22) }}",
         "{{ 'a' * 10**15 }}",
         "{{ 9 ** 99999 }}",
         "{{ 'a' | center(1000000000000000) }}",

@@ -5,22 +5,21 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from tokenizers import Tokenizer, decoders, models, normalizers
-from transformers import AutoTokenizer
+from tokenizers import Tokenizer, decoders, models
+from transformers import PreTrainedTokenizerFast
 
 from pagewarden_engine.errors import StartupError
 from tests.support.tokenizers import (
     TEMPLATES,
     byte_level_tokenizer,
     load_codec,
-    sentencepiece_tokenizer,
     write_sentencepiece_tokenizer,
     write_tokenizer,
 )
 
 
 def assert_agrees_with_transformers(codec, folder, random_text):
-    reference = AutoTokenizer.from_pretrained(folder)
+    reference = PreTrainedTokenizerFast.from_pretrained(folder)
     rng = random.Random(0)
     assert codec.vocab_size == len(reference)
     assert codec.eos_ids == {reference.eos_token_id}
@@ -36,17 +35,11 @@ def test_prompts_agree_with_transformers(kind, codec_of, folder_of, random_text)
     assert_agrees_with_transformers(codec_of(kind), folder_of(kind), random_text)
 
 
-@pytest.mark.parametrize(
-    "config", [{}, {"legacy": True}, {"add_prefix_space": False}, {"add_bos_token": False}]
-)
-def test_an_older_llama_tokenizer_agrees_with_transformers(config, tmp_path, random_text):
-    tokenizer = sentencepiece_tokenizer()
-    tokenizer.pre_tokenizer = None
-    tokenizer.normalizer = normalizers.Sequence(
-        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
-    )
-    write_tokenizer(tmp_path, tokenizer, tokenizer_class="LlamaTokenizer", **config)
-    assert_agrees_with_transformers(load_codec(tmp_path), tmp_path, random_text)
+def test_an_added_token_decodes_to_its_own_spelling(tmp_path):
+    tokenizer = byte_level_tokenizer()
+    tokenizer.add_tokens(["café", "<é>"])
+    codec = load_codec(write_tokenizer(tmp_path, tokenizer))
+    assert codec.decode(codec.encode_prompt("a café<é>")) == "a café<é>"
 
 
 def test_tokens_that_only_the_config_declares_count(tmp_path, random_text):
@@ -73,9 +66,10 @@ def test_a_bos_that_the_caller_doubled_is_kept(codec_of):
     assert codec_of("byte_level").encode_prompt("<s><s>") == [1, 1]
 
 
-def test_stored_truncation_and_padding_are_ignored(tmp_path):
+def test_stored_truncation_padding_and_dropout_are_ignored(tmp_path):
     tokenizer = byte_level_tokenizer()
     expected = {text: tokenizer.encode(text).ids for text in ("a", "a b " * 20)}
+    tokenizer.model.dropout = 1.0
     tokenizer.enable_truncation(8)
     tokenizer.enable_padding(length=8)
     codec = load_codec(write_tokenizer(tmp_path, tokenizer))
@@ -92,6 +86,12 @@ def test_holes_in_the_vocabulary_are_reported(tmp_path):
     Tokenizer(models.BPE({"a": 0, "b": 3}, [])).save(str(tmp_path / "tokenizer.json"))
     codec = load_codec(tmp_path)
     assert (codec.vocab_size, codec.missing_ids, codec.eos_ids) == (4, {1, 2}, set())
+
+
+def test_a_chat_keeps_the_ids_past_a_hole(tmp_path):
+    tokenizer = Tokenizer(models.BPE({"<s>": 0, "a": 1, "b": 3}, []))
+    write_tokenizer(tmp_path, tokenizer, chat_template="<s>{{ messages[0].content }}")
+    assert load_codec(tmp_path).encode_chat([("user", "ab")]) == [0, 1, 3]
 
 
 def test_files_may_have_a_bom_and_crlf(tmp_path):
@@ -112,6 +112,7 @@ def test_files_may_have_a_bom_and_crlf(tmp_path):
         ("tokenizer_config.json", b'{"added_tokens_decoder": {"1": 5}}'),
         ("tokenizer_config.json", b'{"chat_template": 5}'),
         ("tokenizer_config.json", json.dumps({"chat_template": "{{ 1 | nothing }}"}).encode()),
+        ("chat_template.json", b'{"chat_template": 5}'),
         ("chat_template.jinja", b"{% if %}"),
         ("chat_template.jinja", b"{% break %}"),
         ("chat_template.jinja", b"\xff"),

@@ -4,7 +4,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 
 from pagewarden_service.text.stream import StopStrings, TextStream
-from tests.support.tokenizers import load_codec, write_tokenizer
+from tests.support.tokenizers import load_codec, older_sentencepiece_tokenizer, write_tokenizer
 
 KINDS = ["byte_level", "first", "never", "real"]
 
@@ -34,18 +34,19 @@ def continuation(codec, prompt, output):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_joined_text_equals_a_one_shot_decode(kind, codec_of, random_text):
-    codec = codec_of(kind)
+def test_joined_text_equals_a_one_shot_decode(kind, codec_of, folder_of, random_text):
+    codec, library = codec_of(kind), Tokenizer.from_file(str(folder_of(kind) / "tokenizer.json"))
     rng = random.Random(0)
     for _ in range(1500):
         prompt = codec.encode_prompt(random_text(rng, 2) + rng.choice(["", "<|im_end|>"]))
         output = random_output(rng, codec, random_text)
         stops = rng.choice([[], [" the never", "\n\n!never"]])
         text = "".join(pieces_of(codec, prompt, output, stops))
-        if not codec.decode(prompt + output).startswith(codec.decode(prompt)):
-            # A bad byte spoils its whole run, back into the prompt. That part is not output.
-            prompt = codec.encode_prompt("the")
         assert text == continuation(codec, prompt, output), (prompt, output)
+        # With SentencePiece, the library lets a bad byte spoil the good characters beside it.
+        whole = library.decode(prompt + output)
+        if kind in ("byte_level", "real") or "\ufffd" not in whole:
+            assert codec.decode(prompt + output) == whole
 
 
 @pytest.mark.parametrize(
@@ -122,8 +123,43 @@ def test_only_what_could_become_a_stop_is_held_back(codec_of):
     assert pieces == ["x", "", "", "", "aab", "", "a", "aa", "c"]
 
 
-def test_a_character_is_sent_with_its_last_byte(codec_of):
-    codec = codec_of("byte_level")
+@pytest.mark.parametrize("kind", ["byte_level", "first"])
+@pytest.mark.parametrize(
+    ("stop", "sent"),
+    [
+        ("<|im_end|>", "a"),
+        ("a<|im_end|>", ""),
+        ("<|im_end|>\nb", "a"),
+        ("\nb<|eot_id|>", "a"),
+        ("<|im_end|>!", None),
+        ("im_end", None),
+        ("<|", None),
+    ],
+)
+def test_a_stop_matches_a_control_token_that_it_spells_in_full(kind, stop, sent, codec_of):
+    codec = codec_of(kind)
+    output = plain_ids(codec, "a<|im_end|>\nb<|eot_id|>c")
+    text = "".join(pieces_of(codec, codec.encode_prompt("the"), output, [stop]))
+    assert text == ("a\nbc" if sent is None else sent)
+
+
+@pytest.mark.parametrize("kind", ["byte_level", "first"])
+def test_a_character_cut_short_spoils_no_other(kind, codec_of):
+    codec = codec_of(kind)
+    output = plain_ids(codec, "\n\U00100000\U00100000")[:-1]
+    assert "".join(pieces_of(codec, [], output)) == codec.decode(output) == "\n\U00100000\ufffd"
+
+
+def test_constrained_text_has_no_space_that_a_normalizer_gives_an_added_token(tmp_path):
+    tokenizer = older_sentencepiece_tokenizer()
+    tokenizer.add_tokens(["wibble"])
+    codec = load_codec(write_tokenizer(tmp_path, tokenizer))
+    assert "".join(pieces_of(codec, None, [tokenizer.token_to_id("wibble")] * 2)) == "wibble" * 2
+
+
+@pytest.mark.parametrize("kind", ["byte_level", "first"])
+def test_a_character_is_sent_with_its_last_byte(kind, codec_of):
+    codec = codec_of(kind)
     assert pieces_of(codec, [], plain_ids(codec, "\U00100000")) == ["", "", "", "\U00100000", ""]
 
 
