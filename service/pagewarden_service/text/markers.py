@@ -75,8 +75,8 @@ class Markers:
         for literal in template.find_all((nodes.Const, nodes.TemplateData)):
             if text := _text_of(literal):
                 _set_text(literal, self.disguise(text))
-        for literal in _written_literals(template):
-            _set_text(literal, self._open_seams(_text_of(literal)))
+        for node in _written_literals(template):
+            _set_text(node, self._open_seams(_text_of(node)))
 
     def disguise(self, text: str) -> str:
         """Renames the markers in text that is the checkpoint's own."""

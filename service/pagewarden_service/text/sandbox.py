@@ -72,7 +72,7 @@ def _bounded_filter(name: str, function: Callable[..., Any]) -> Callable[..., An
     return bounded
 
 
-def _bounded_join(pieces: Iterable[str]) -> str:
+def bounded_join(pieces: Iterable[str]) -> str:
     kept, size = [], 0
     for piece in pieces:
         _check(size := size + len(piece))
@@ -87,7 +87,7 @@ def through_filter(name: str, node: nodes.Node) -> nodes.Filter:
 class BoundedSandbox(ImmutableSandboxedEnvironment):
     intercepted_binops = frozenset({"*", "**", "%"})
     # Joins the output, and the body of every macro and {% set %}.
-    concat = staticmethod(_bounded_join)
+    concat = staticmethod(bounded_join)
 
     def compile_bounded(self, tree: nodes.Template) -> Template:
         self.filters = {name: _bounded_filter(name, f) for name, f in self.filters.items()}
@@ -99,7 +99,8 @@ class BoundedSandbox(ImmutableSandboxedEnvironment):
             assignment.node = through_filter("_checked", assignment.node)
         for block in tree.find_all(nodes.With):
             block.values = [through_filter("_checked", value) for value in block.values]
-        return self.from_string(tree.set_environment(self))
+        tree.set_environment(self)
+        return self.from_string(tree)
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         method = getattr(function, "__wrapped__", function)  # The sandbox wraps str.format.

@@ -13,7 +13,7 @@ from jinja2.runtime import Context
 from jinja2.utils import Namespace
 
 from pagewarden_service.text.markers import SEARCHES, Markers
-from pagewarden_service.text.sandbox import BoundedSandbox, through_filter
+from pagewarden_service.text.sandbox import BoundedSandbox, bounded_join, through_filter
 
 
 class RaisedByTemplateError(Exception):
@@ -47,8 +47,10 @@ class ChatEnvironment(BoundedSandbox):
 
         self.filters.update(replace=replace_found, _reveal=markers.reveal)
         self.filters["length"] = lambda v: len(markers.reveal(v) if isinstance(v, str) else v)
-        for side in list(tree.find_all((nodes.Compare, nodes.Operand))):
-            side.expr = through_filter("_reveal", side.expr)
+        for comparison in list(tree.find_all(nodes.Compare)):
+            comparison.expr = through_filter("_reveal", comparison.expr)
+            for other in comparison.ops:
+                other.expr = through_filter("_reveal", other.expr)
         return self.compile_bounded(tree)
 
     def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -70,8 +72,10 @@ class _GenerationTag(Extension):
 
 
 class _Dict:
-    __call__ = staticmethod(dict)
     fromkeys = staticmethod(dict.fromkeys)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> dict[Any, Any]:
+        return dict(*args, **kwargs)
 
 
 class _Namespace(Namespace):
@@ -101,6 +105,7 @@ def _to_json(
     sort_keys: bool = False,
 ) -> str:
     """Plain JSON, where Jinja's own filter would escape it for HTML."""
-    return json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    encoder = json.JSONEncoder(
+        ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
+    return bounded_join(encoder.iterencode(value))
