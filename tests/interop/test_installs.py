@@ -87,6 +87,8 @@ def test_the_cpu_extra_serves_a_constrained_request(install, pinned, tmp_path):
             "OTEL_EXPORTER_OTLP_ENDPOINT": collector.endpoint,
             "OTEL_BSP_SCHEDULE_DELAY": "20",
         }
+        if pinned:  # the hub's library downloads only into an empty cache
+            variables["HF_HUB_CACHE"] = str(tmp_path / "hub")
         options = {"cwd": tmp_path, "env": variables}
         with daemon(pagewarden, "serve", *flags, says="] ready", **options):
             question = ["What is the capital of France?", f"--json-schema={json.dumps(CAPITAL)}"]
