@@ -38,6 +38,8 @@ def probe(device: str) -> tuple[str, float]:
 
 def step_bytes(model: ModelConfig, streams: int, context: int) -> int:
     """What a decode step must read: every weight but the embedding, and each stream's cache."""
-    weights = sum(math.prod(size) for name, size in parameter_shapes(model) if name != EMBEDDING)
+    weights = sum(
+        math.prod(size) for name, size in parameter_shapes(model).items() if name != EMBEDDING
+    )
     cache = streams * context * model.layers * 2 * model.kv_heads * model.head_dim
     return (weights + cache) * torch.bfloat16.itemsize
