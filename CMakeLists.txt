@@ -18,36 +18,54 @@ set(csrc engine/${package}/csrc)
 python_add_library(_kernels MODULE USE_SABI 3.11 WITH_SOABI
   ${csrc}/attention.cpp
   ${csrc}/device.cpp
+  ${csrc}/instruction_sets.cpp
   ${csrc}/matrix.cpp
   ${csrc}/memory.cpp
   ${csrc}/module.cpp
+  ${csrc}/packing.cpp
   ${csrc}/routing.cpp
   ${csrc}/sampling.cpp
   ${csrc}/thread_pool.cpp
 )
 target_link_libraries(_kernels PRIVATE Threads::Threads)
 
-# Compiles the one kernel source over kernels/simd_<name>.h, with the flags that follow the name.
-function(add_instruction_set name)
-  add_library(${name} OBJECT ${csrc}/kernels/kernels.cpp)
-  target_compile_definitions(${name} PRIVATE SIMD_HEADER="simd_${name}.h" KERNELS=${name}_kernels)
+# Compiles kernels/<source>.cpp over kernels/simd_<simd>.h as <name>, with the flags that follow.
+function(add_kernels name source simd)
+  add_library(${name} OBJECT ${csrc}/kernels/${source}.cpp)
+  target_compile_definitions(${name} PRIVATE SIMD_HEADER="simd_${simd}.h" TABLE=${name})
   target_compile_options(${name} PRIVATE ${ARGN})
   target_link_libraries(_kernels PRIVATE ${name})
 endfunction()
 
-add_instruction_set(portable)
+add_kernels(portable_kernels kernels portable)
+add_kernels(portable_products integer portable)
 
 # The compiler knows the target; CMAKE_SYSTEM_PROCESSOR may name the host.
+include(CheckCXXCompilerFlag)
 include(CheckCXXSymbolExists)
 check_cxx_symbol_exists(__x86_64__ "" TARGET_IS_X86_64)
 if(TARGET_IS_X86_64)
-  add_instruction_set(avx2 -mavx2 -mfma -mf16c)
-  add_instruction_set(avx512 -mavx512f -mfma -mf16c)
+  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx512 -mavx512f -mavx512bw -mfma -mf16c)
+  add_kernels(avx2_kernels kernels avx2 ${avx2})
+  add_kernels(avx2_products integer avx2 ${avx2})
+  add_kernels(avx512_kernels kernels avx512 ${avx512})
+  add_kernels(avx512_products integer avx512 ${avx512})
+  add_kernels(avx512_vnni_products integer avx512 ${avx512} -mavx512vnni)
+  add_kernels(avx512_bfloat16_products bfloat16 avx512 ${avx512} -mavx512bf16)
   target_compile_definitions(_kernels PRIVATE HAS_X86_KERNELS)
+  check_cxx_compiler_flag("-mavxvnni" KNOWS_NEWER_X86)
+  if(KNOWS_NEWER_X86)
+    add_kernels(avx2_vnni_products integer avx2 ${avx2} -mavxvnni)
+    add_kernels(avx512_amx_products integer avx512 ${avx512} -mavx512vnni -mamx-tile -mamx-int8)
+    target_compile_definitions(_kernels PRIVATE HAS_NEWER_X86_KERNELS)
+  endif()
 endif()
 check_cxx_symbol_exists(__aarch64__ "" TARGET_IS_AARCH64)
 if(TARGET_IS_AARCH64)
-  add_instruction_set(neon)
+  add_kernels(neon_kernels kernels neon)
+  add_kernels(neon_products integer neon)
+  add_kernels(neon_dot_products integer neon -march=armv8.2-a+dotprod)
   target_compile_definitions(_kernels PRIVATE HAS_NEON_KERNELS)
 endif()
 

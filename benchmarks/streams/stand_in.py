@@ -38,6 +38,7 @@ def serve(step_seconds: float, log_path: Path, channel: Channel) -> None:
             max_running=config.max_running,
             step_tokens=2048,
             steps_in_flight=2,
+            weight_format="",
             weights_digest="",
         )
     )

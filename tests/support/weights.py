@@ -1,8 +1,9 @@
 """Gives a back end weights, from torch tensors or from a checkpoint."""
 
+from functools import partial
 import torch
 
-from pagewarden_engine.checkpoint.folder import FolderCheckpoint
+from pagewarden_engine.checkpoint.source import open_checkpoint
 from pagewarden_engine.checkpoint.weight import FLOAT_TYPES, Weight
 from pagewarden_engine.model.decoder import load_decoder
 from pagewarden_engine.model.weights import Weights
@@ -16,11 +17,15 @@ def as_weight(tensor):
     return Weight(tensor.numpy())
 
 
-def load_model(folder, backend, *, max_context, page_size=16, pages, **flags):
+def load_model(folder, backend, *, max_context, page_size=16, pages, cache_dtype="float16", **flags):
     """Returns the decoder, with its pool allocated."""
-    checkpoint = FolderCheckpoint(folder)
+    checkpoint = open_checkpoint(str(folder), None, lambda *_: None)
     config = checkpoint.config
+    if "quantize" in flags:
+        from pagewarden_engine.backends.cpu.quantization import quantize  # needs the kernels
+
+        flags["quantizer"] = partial(quantize, backend.device)
     decoder = load_decoder(config, Weights(checkpoint, **flags), backend, max_context)
-    cache = CacheSpec(page_size, config.layers, config.kv_heads, config.head_dim)
+    cache = CacheSpec(page_size, config.layers, config.kv_heads, config.head_dim, cache_dtype)
     backend.allocate_pool(cache, pages)
     return decoder

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from pagewarden_engine.checkpoint.weight import FLOAT_TYPES, Weight
+from pagewarden_engine.checkpoint.weight import Weight
 
 
 def to_tensor(
@@ -19,7 +19,7 @@ def to_tensor(
 
 
 def _view(weight: Weight) -> Tensor:
-    if weight.format not in FLOAT_TYPES:
+    if weight.coding:
         return torch.from_numpy(weight.floats())
     # As bytes, because torch does not know numpy's bfloat16.
     stored = torch.from_numpy(np.ascontiguousarray(weight.values).view(np.uint8))

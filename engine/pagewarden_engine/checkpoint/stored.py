@@ -44,7 +44,7 @@ class StoredTensor:
     name: str  # as its file has it
     path: Path
     shape: Shape
-    format: str
+    format: str  # one of FLOAT_TYPES, or what its users call it
     size: int  # bytes
     # Fetches a range of its rows. None if the format is not supported.
     read: Callable[[Reader, int, int], Weight] | None

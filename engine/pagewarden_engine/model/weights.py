@@ -1,6 +1,7 @@
 """Reads a checkpoint's tensors, strictly: each one is there, as expected, and nothing else is."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
@@ -12,32 +13,35 @@ from pagewarden_engine.checkpoint.stored import EMBEDDING, HEAD, Reader, Shape, 
 from pagewarden_engine.checkpoint.weight import FLOAT_TYPES, Weight, stack
 from pagewarden_engine.errors import StartupError
 from pagewarden_engine.model.decoder import parameter_shapes
-from pagewarden_engine.model.quantization import BITS_A_WEIGHT, quantize
 
-_WEIGHTS_AT_ONCE = 1 << 18  # their copies stay in the processor's cache
+_WEIGHTS_AT_ONCE = 1 << 19  # their copies stay in the processor's cache
+_QUANTIZED_BYTES = {"int8": 8.5 / 8, "int4": 4.5 / 8}  # for a weight, with its share of a scale
 
 
 class Weights:
     """A checkpoint's tensors, as the flags want them. All are checked before any is read.
 
-    The dtype may be "auto", for each tensor's own. Progress is (bytes read, bytes in all).
+    The flags leave a tensor that is stored quantized as it is. Progress is (bytes read, in all).
     """
 
     def __init__(
         self,
         checkpoint: Checkpoint,
         dtype: str = "auto",
-        quantize: str = "none",
         on_progress: Callable[[int, int], None] = lambda done, total: None,
+        quantize: str = "none",
+        quantizer: Callable[[Weight, str], Weight] | None = None,
     ) -> None:
         expected = parameter_shapes(checkpoint.config)
         self._tensors = _match(checkpoint.name, expected, checkpoint.tensors())
         self._dtype = FLOAT_TYPES.get(dtype)
-        self._quantized = quantize != "none"
+        self._quantize = quantize
+        self._quantizer = quantizer
         self._on_progress = on_progress
         self._reader = Reader()
         self._total = sum(tensor.size for tensor in self._tensors.values())
         self._done = 0
+        self._formats = Counter[str]()
 
     @property
     def digest(self) -> str:
@@ -47,17 +51,37 @@ class Weights:
     @property
     def loaded_size(self) -> int:
         """Bytes that they take once they are loaded."""
-        sizes = [math.prod(tensor.shape) for tensor in self._tensors.values()]
-        if self._quantized:
-            return int(sum(sizes) * BITS_A_WEIGHT / 8)
-        return sum(sizes) * self._dtype.itemsize if self._dtype else self._total
+        return sum(self._loaded_size(name) for name in self._tensors)
+
+    @property
+    def format(self) -> str:
+        """The formats of the matrices, once they are read: the commonest first."""
+        return "+".join(name for name, _ in self._formats.most_common())
 
     def matrix(self, name: str, outputs: int, inputs: int) -> Weight:
         parts = self._read(name)
-        return stack(map(quantize, parts) if self._quantized else parts, outputs)
+        if (target := self._quantized_as(name)) and (quantizer := self._quantizer):
+            parts = (quantizer(part, target) for part in parts)
+        matrix = stack(parts, outputs)
+        self._formats[matrix.format] += outputs * inputs
+        return matrix
 
     def floats(self, name: str, *shape: int) -> NDArray[np.float32]:
         return stack(self._read(name), shape[0]).floats()
+
+    def _quantized_as(self, name: str) -> str | None:
+        if self._quantize == "none" or self._tensors[name].format not in FLOAT_TYPES:
+            return None
+        # An error in the vocabulary reaches the logits undiluted, so it keeps 8 bits.
+        return "int8" if name in (EMBEDDING, HEAD) else self._quantize
+
+    def _loaded_size(self, name: str) -> int:
+        tensor = self._tensors[name]
+        if target := self._quantized_as(name):
+            return int(math.prod(tensor.shape) * _QUANTIZED_BYTES[target])
+        if self._dtype and tensor.format in FLOAT_TYPES:
+            return math.prod(tensor.shape) * self._dtype.itemsize
+        return tensor.size
 
     def _read(self, name: str) -> Iterator[Weight]:
         tensor = self._tensors[name]
@@ -68,7 +92,7 @@ class Weights:
 
     @np.errstate(over="ignore")
     def _convert(self, name: str, weight: Weight) -> Weight:
-        if self._dtype is None or self._dtype == weight.values.dtype:
+        if weight.coding or self._dtype is None or self._dtype == weight.values.dtype:
             return weight
         values = weight.floats().astype(self._dtype, copy=False)
         if self._dtype == np.float16 and np.isinf(values).any():
@@ -96,8 +120,8 @@ def _match(
             raise StartupError(f"{model} lacks the tensor {name}{hint}.")
         if tensor.read is None:
             raise StartupError(
-                f"{tensor.path}: {name} has type {tensor.format}, but only bfloat16, float16 "
-                "and float32 weights are supported."
+                f"{tensor.path}: the tensor {quote(tensor.name)} has type {tensor.format}, which "
+                "is not supported. Download the model in another format."
             )
         if tensor.shape != shape:
             raise StartupError(

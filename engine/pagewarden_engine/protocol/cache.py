@@ -5,7 +5,8 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-_ELEMENT_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
+_SCALE_BYTES = 2  # in int8, for the keys of each token and head, and for its values
+_ELEMENT_BYTES = {"int8": 1, "bfloat16": 2, "float16": 2, "float32": 4}
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +22,7 @@ class CacheSpec:
     @property
     def page_bytes(self) -> int:
         head_bytes = self.head_dim * _ELEMENT_BYTES[self.dtype]
+        head_bytes += _SCALE_BYTES if self.dtype == "int8" else 0
         return self.page_size * self.layers * 2 * self.kv_heads * head_bytes
 
     def pages_for(self, tokens: int) -> int:

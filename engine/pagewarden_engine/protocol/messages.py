@@ -31,6 +31,9 @@ class WorkerConfig:
     dtype: str = "auto"
     quantize: str = "none"
     attention: str = "auto"
+    cache_dtype: str = "auto"
+    activations: str = "float32"
+    instruction_set: str = "auto"
     threads: int | None = None
     page_size: int | None = None
     cache_pages: int | None = None
@@ -70,6 +73,7 @@ class Ready:
     max_running: int
     step_tokens: int
     steps_in_flight: int  # how many plans it is worth sending before the first result
+    weight_format: str
     weights_digest: str
     warnings: tuple[str, ...] = ()
 

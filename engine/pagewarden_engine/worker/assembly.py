@@ -28,6 +28,12 @@ MAX_RUNNING = 64
 STEP_TOKENS = 256
 
 _KERNELS = "pagewarden_engine.backends.cpu._kernels"
+_FOR_THE_KERNELS = {
+    "quantize": "none",
+    "cache_dtype": "auto",
+    "activations": "float32",
+    "instruction_set": "auto",
+}
 _NO_TORCH = 'torch is not installed. In the repository, run: pip install ".[server]"'
 
 Progress = Callable[[int, int], None]
@@ -39,8 +45,8 @@ def assemble(config: WorkerConfig, on_progress: Progress) -> tuple[Runner[Any], 
     if gpu:
         from pagewarden_engine.backends.cuda.assembly import assemble_on_gpu
 
-        if config.quantize != "none":
-            raise StartupError(f"--quantize {config.quantize} needs --device cpu.")
+        if flag := _flag_for_the_kernels(config):
+            raise StartupError(f"{flag} needs --device cpu.")
         runner, ready = assemble_on_gpu(config, gpu, on_progress)
     else:
         runner, ready = _assemble_on_cpu(config, on_progress, warnings)
@@ -92,12 +98,22 @@ def _assemble_on_cpu(
     assert config.threads
     backend: Any
     chooser_for: Callable[..., Any]
+    quantizer = None
     attention = _choose_attention(config, warnings)
     if attention == "cpu":
         from pagewarden_engine.backends.cpu.backend import CpuBackend
         from pagewarden_engine.backends.cpu.chooser import CpuChooser
+        from pagewarden_engine.backends.cpu.quantization import quantize
 
-        backend = cpu = CpuBackend(config.threads)
+        rounded = config.activations == "bfloat16"
+        try:
+            backend = cpu = CpuBackend(
+                config.threads, config.instruction_set, bfloat16_rows=rounded
+            )
+        except ValueError as error:
+            flags = f"--instruction-set {config.instruction_set} --activations {config.activations}"
+            raise StartupError(f"{flags}: {error}.") from None
+        quantizer = partial(quantize, cpu.device)
         kernels, chooser_for = cpu.instruction_set, partial(CpuChooser, device=cpu.device)
     else:
         import torch
@@ -108,9 +124,10 @@ def _assemble_on_cpu(
         torch.set_num_threads(config.threads)
         backend, kernels, chooser_for = ReferenceBackend(), "torch", TorchChooser
 
-    cache = config.cache(config.page_size or PAGE_SIZE, "float16")
+    cache_dtype = "float16" if config.cache_dtype == "auto" else config.cache_dtype
+    cache = config.cache(config.page_size or PAGE_SIZE, cache_dtype)
     max_running = config.max_running or MAX_RUNNING
-    weights = Weights(config.checkpoint, config.dtype, config.quantize, on_progress)
+    weights = Weights(config.checkpoint, config.dtype, on_progress, config.quantize, quantizer)
     total_pages = cpu_pool_pages(config, cache, max_running, free_memory(), weights.loaded_size)
     decoder = load_decoder(config.model, weights, backend, config.max_context)
     backend.allocate_pool(cache, total_pages)
@@ -136,6 +153,7 @@ def _assemble_on_cpu(
         max_running=max_running,
         step_tokens=config.step_tokens or STEP_TOKENS,
         steps_in_flight=1,
+        weight_format=weights.format,
         weights_digest=weights.digest,
         warnings=tuple(warnings),
     )
@@ -144,19 +162,25 @@ def _assemble_on_cpu(
 def _choose_attention(config: WorkerConfig, warnings: list[str]) -> str:
     """Only auto falls back to the reference, and it says why."""
     if config.attention == "reference":
-        if config.quantize != "none":
-            raise StartupError(
-                f"--quantize {config.quantize} cannot run with --attention reference."
-            )
+        if flag := _flag_for_the_kernels(config):
+            raise StartupError(f"{flag} cannot run with --attention reference.")
         if not find_spec("torch"):
             raise StartupError(f"--attention reference: {_NO_TORCH}.")
         return "reference"
     if not (problem := _kernels_problem()):
         return "cpu"
-    if config.attention != "auto" or config.quantize != "none" or not find_spec("torch"):
+    if config.attention != "auto" or _flag_for_the_kernels(config) or not find_spec("torch"):
         raise StartupError(f"The model cannot run, because {problem}.")
     warnings.append(f"Running many times slower, because {problem}.")
     return "reference"
+
+
+def _flag_for_the_kernels(config: WorkerConfig) -> str | None:
+    """The first flag that is set and that only the CPU kernels can honour."""
+    for name, unset in _FOR_THE_KERNELS.items():
+        if (value := getattr(config, name)) != unset:
+            return f"--{name.replace('_', '-')} {value}"
+    return None
 
 
 def _kernels_problem() -> str | None:

@@ -1,5 +1,6 @@
 """The CPU kernels' paged attention."""
 
+from tests.engine.backends.test_cpu_matmul import FLOAT_SETS
 import itertools
 
 import numpy as np
@@ -11,7 +12,7 @@ from pagewarden_engine.backends.cpu.backend import CpuBackend, instruction_sets
 from pagewarden_engine.model.backend import AttentionSpec, Rotary, StepLayout
 from pagewarden_engine.protocol.cache import CacheSpec
 
-pytestmark = pytest.mark.parametrize("instruction_set", instruction_sets())
+pytestmark = pytest.mark.parametrize("instruction_set", FLOAT_SETS)
 
 CONTEXT = 300  # more than two key tiles
 SEQUENCES = 3
@@ -22,7 +23,7 @@ class Attention:
     """One layer over shuffled pages, every slot of which starts as NaN."""
 
     def __init__(
-        self, instruction_set, heads, kv_heads, head_dim, page_size=16, threads=2, window=None
+        self, instruction_set, heads, kv_heads, head_dim, page_size=16, threads=2, window=None, dtype="float16"
     ):
         self.backend = CpuBackend(threads, instruction_set)
         self.random = np.random.default_rng(0)
@@ -34,7 +35,7 @@ class Attention:
 
         self.page_size = page_size
         pages = -(-CONTEXT // page_size)
-        self.backend.allocate_pool(CacheSpec(page_size, 2, kv_heads, head_dim), SEQUENCES * pages)
+        self.backend.allocate_pool(CacheSpec(page_size, 2, kv_heads, head_dim, dtype), SEQUENCES * pages)
         order = np.random.default_rng(threads).permutation(SEQUENCES * pages)
         self.tables = order.reshape(SEQUENCES, pages)
         stale = np.full((pages * page_size, self.width), np.nan, np.float32)
@@ -223,3 +224,14 @@ def test_scratch_memory_does_not_grow_with_the_context(instruction_set):
     before = psutil.Process().memory_info().rss
     attend(np.zeros((chunk, (heads + 2) * 2), np.float32), batch)
     assert psutil.Process().memory_info().rss - before < 100 << 20  # all its partials take 408 MiB
+
+
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_an_int8_cache_is_close_and_its_bits_ignore_the_chunks(instruction_set, shape):
+    outputs = []
+    for threads, sizes in [(1, [150]), (3, [1, 37, 2])]:
+        layer = Attention(instruction_set, *shape, threads=threads, dtype="int8")
+        qkv = layer.noise(150)
+        outputs += layer.in_chunks([qkv], sizes)
+    assert outputs[0].tobytes() == outputs[1].tobytes()
+    np.testing.assert_allclose(outputs[0], layer.expected(qkv), atol=0.06)

@@ -1,5 +1,7 @@
 """The CPU back end as a whole: a model on it, its threads, its memory and its checks."""
 
+from pagewarden_engine.backends.cpu.packing import pack
+from tests.engine.backends.test_cpu_matmul import FLOAT_SETS
 import dataclasses
 import gc
 import time
@@ -47,7 +49,7 @@ def backend():
     return backend
 
 
-@pytest.mark.parametrize("instruction_set", instruction_sets())
+@pytest.mark.parametrize("instruction_set", FLOAT_SETS)
 def test_a_model_matches_transformers(tmp_path, instruction_set):
     folder = write_tiny_checkpoint(tmp_path, attention_bias=True, tie_word_embeddings=True)
     backend = CpuBackend(2, instruction_set)
@@ -107,7 +109,7 @@ def test_a_recording_keeps_to_one_device():
 
 
 def test_the_default_is_the_best_instruction_set():
-    assert CpuBackend(1).instruction_set == instruction_sets()[0]
+    assert CpuBackend(1).instruction_set == next(s for s in instruction_sets() if "amx" not in s)
     assert instruction_sets()[-1] == "portable"
 
 
@@ -203,7 +205,7 @@ def test_a_bad_update_or_residual_is_refused(backend):
 
 def test_the_extension_checks_handles_and_outputs():
     device = _kernels.create_device(1, "portable")
-    matrix = _kernels.pack(device, "float32", ones(3, 4), None, None)
+    matrix = pack(device, Weight(ones(3, 4)))
     with pytest.raises(TypeError, match="matrix"):
         _kernels.multiply(device, ones(2, 4), ones(2, 3))
     with pytest.raises(ValueError, match="output"):

@@ -1,5 +1,6 @@
 """Every family on the CPU kernels: right, and with bits that depend on nothing but the tokens."""
 
+from tests.engine.backends.test_cpu_matmul import FLOAT_SETS
 import numpy as np
 import pytest
 import torch
@@ -8,7 +9,7 @@ from pagewarden_engine.backends.cpu import _kernels
 from pagewarden_engine.backends.cpu.backend import CpuBackend, instruction_sets
 from pagewarden_engine.backends.reference import ReferenceBackend
 from pagewarden_engine.model.backend import StepLayout
-from pagewarden_engine.model.quantization import quantize
+from pagewarden_engine.backends.cpu.quantization import quantize
 from tests.support.families import FAMILIES, write_family
 from tests.support.weights import load_model
 
@@ -37,7 +38,7 @@ def logits_of(folder, backend, chunk, sequences=1, **flags):
 def test_logits_match_the_reference_with_the_same_bits_always(tmp_path, family):
     folder = write_family(tmp_path, family, window=20)
     expected = logits_of(folder, ReferenceBackend(), LENGTH)
-    for instruction_set in instruction_sets():
+    for instruction_set in FLOAT_SETS:
         whole = logits_of(folder, CpuBackend(1, instruction_set), LENGTH)
         torch.testing.assert_close(whole, expected, atol=0.02, rtol=0)
         assert torch.equal(logits_of(folder, CpuBackend(2, instruction_set), 1), whole)
@@ -47,11 +48,11 @@ def test_logits_match_the_reference_with_the_same_bits_always(tmp_path, family):
 def test_int8_applies_to_experts_and_keeps_their_bits_stable(tmp_path, monkeypatch):
     shapes = []
 
-    def recorded(weight):
-        shapes.append(tuple(weight.shape))
-        return quantize(weight)
+    def recorded(device, weight, name):
+        shapes.append(weight.shape)
+        return quantize(device, weight, name)
 
-    monkeypatch.setattr("pagewarden_engine.model.weights.quantize", recorded)
+    monkeypatch.setattr("pagewarden_engine.backends.cpu.quantization.quantize", recorded)
     folder = write_family(tmp_path, "qwen3_moe")
     whole = logits_of(folder, CpuBackend(1), LENGTH, quantize="int8")
     assert (shapes.count((40, 64)), shapes.count((64, 40)), shapes.count((10, 64))) == (20, 10, 0)
@@ -75,3 +76,12 @@ def test_routing_breaks_ties_by_id_and_survives_nan():
         _kernels.route(device, logits[:, :1].copy(), False, picks, shares)
     with pytest.raises(ValueError, match="picks and shares"):
         _kernels.route(device, logits, False, picks, shares[:2])
+
+
+@pytest.mark.parametrize("family", ["qwen2", "gemma3"])
+def test_an_int8_cache_is_close_and_has_the_same_bits_always(tmp_path, family):
+    folder = write_family(tmp_path, family, window=20)
+    whole = logits_of(folder, CpuBackend(1), LENGTH, cache_dtype="int8")
+    assert 1e-3 < (whole - logits_of(folder, CpuBackend(1), LENGTH)).abs().mean() < 0.05
+    assert torch.equal(logits_of(folder, CpuBackend(2), 1, cache_dtype="int8"), whole)
+    assert torch.equal(logits_of(folder, CpuBackend(3), 7, sequences=2, cache_dtype="int8"), whole)

@@ -12,7 +12,9 @@ from pagewarden_engine.model.backend import StepLayout
 from pagewarden_engine.protocol.cache import CacheSpec
 from tests.support.weights import as_weight
 
-pytestmark = pytest.mark.parametrize("instruction_set", instruction_sets())
+# What follows a "+" changes only integer products.
+FLOAT_SETS = [name for name in instruction_sets() if "+" not in name]
+pytestmark = pytest.mark.parametrize("instruction_set", FLOAT_SETS)
 each_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 
 # Every register tile, then the widened path, then several bands.
@@ -73,6 +75,20 @@ def test_a_rows_bits_ignore_its_batch_and_the_thread_count(instruction_set, dtyp
     alone = np.concatenate([single(row[None]) for row in x])
     for operation, rows in itertools.product(map(build, [1, 2, 5]), ROW_COUNTS):
         assert operation(x[3 : 3 + rows]).tobytes() == alone[3 : 3 + rows].tobytes()
+
+
+def test_rows_rounded_to_bfloat16(instruction_set):
+    try:
+        backends = [CpuBackend(n, instruction_set, bfloat16_rows=True) for n in (1, 3)]
+    except ValueError as error:
+        assert "no bfloat16 products" in str(error)  # noqa: PT017 (it depends on the processor)
+        return
+    weight, x = matrix(75, 421, torch.bfloat16), noise(max(ROW_COUNTS), 421)
+    single, threaded = (each.linear([as_weight(weight)], None) for each in backends)
+    alone = np.concatenate([single(row[None]) for row in x.numpy()])
+    assert_close(alone, x.bfloat16().double() @ weight.double().T)
+    for rows in ROW_COUNTS:
+        assert threaded(x[:rows].numpy()).tobytes() == alone[:rows].tobytes()
 
 
 def test_parts_may_differ_in_format(instruction_set):

@@ -151,7 +151,7 @@ def assert_refused(folder, message):
         ({"model.layers.0.self_attn.q_proj.bias": torch.ones(64)}, "q_proj.bias.*no place"),
         ({"odd\nname": torch.ones(1)}, r"odd\\nname"),
         ({"model.norm.weight": torch.ones(65)}, r"model.norm.weight has shape \[65\].*\[64\]"),
-        ({"model.norm.weight": torch.ones(64, dtype=torch.int8)}, "norm.weight has type I8"),
+        ({"model.norm.weight": torch.ones(64, dtype=torch.int8)}, "norm.weight. has type I8"),
     ],
 )
 def test_wrong_tensors_are_refused(tmp_path, changes, message):

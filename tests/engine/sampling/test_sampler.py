@@ -1,5 +1,6 @@
 """Each back end's sampler, against transformers' processors and itself in other batches."""
 
+from tests.engine.backends.test_cpu_matmul import FLOAT_SETS
 from array import array
 from collections import Counter
 from dataclasses import dataclass, field, replace
@@ -45,7 +46,7 @@ class Samplers:
         return tensor if cls.kind == "torch" else tensor.numpy()
 
 
-@pytest.fixture(autouse=True, scope="module", params=["torch", *instruction_sets()])
+@pytest.fixture(autouse=True, scope="module", params=["torch", *FLOAT_SETS])
 def _each_chooser(request):
     threads, Samplers.kind = torch.get_num_threads(), request.param
     torch.set_num_threads(1)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 _Floats: TypeAlias = NDArray[np.float32]
 _Integers: TypeAlias = NDArray[np.int32]
-_Weights: TypeAlias = _Floats | NDArray[np.int16]  # 16-bit floats travel as their bits
+_Buffers: TypeAlias = tuple[NDArray[np.uint8] | None, ...]  # a Weight's, as bytes
 
 # Opaque handles. These names exist only for the type checker.
 Device = NewType("Device", object)
@@ -20,25 +20,36 @@ Spans = NewType("Spans", object)
 def instruction_sets() -> tuple[str, ...]:
     """Those that this machine runs, best first."""
 
-def create_device(threads: int, instruction_set: str, /) -> Device: ...
+def create_device(threads: int, instruction_set: str, bfloat16_rows: bool = False, /) -> Device: ...
 def pack(
-    device: Device, dtype: str, weight: _Weights, up: _Weights | None, bias: _Floats | None, /
-) -> Matrix:
-    """Copies a matrix. With `up`, its product is silu(rows @ weight.T) * (rows @ up.T)."""
-
-def pack_int8(
     device: Device,
-    weight: NDArray[np.int8],
-    scales: NDArray[np.int16],
-    up: NDArray[np.int8] | None,
-    up_scales: NDArray[np.int16] | None,
+    layout: tuple[str, str, int, int, bytes, int, int],
+    order: _Integers | None,
+    weight: _Buffers,
+    up: _Buffers | None,
     bias: _Floats | None,
     /,
 ) -> Matrix:
-    """As `pack`. Each 32 inputs of an output share a scale, given as the bits of a bfloat16."""
+    """Copies a matrix. With `up`, its product is activation(rows @ weight.T) * (rows @ up.T).
 
-def multiply(matrix: Matrix, rows: _Floats, out: _Floats, gelu: bool = False, /) -> None:
-    """With `gelu`, a gated matrix applies GELU's tanh form in place of SiLU."""
+    The layout is the values' type, the scales' type, bits, zero, table, block and group. A level is
+    its code, or the table's entry for it, less the zero.
+    """
+
+def round_weights(
+    device: Device,
+    weights: _Floats,
+    levels: _Floats | None,
+    codes: NDArray[np.uint8],
+    scales: _Floats,
+    /,
+) -> None:
+    """Rounds each 32 inputs to a bfloat16 scale times one of 16 levels, or of -127 to 127."""
+
+def multiply(
+    matrix: Matrix, rows: _Floats, out: _Floats, column: int = 0, activation: str = "", /
+) -> None:
+    """Writes from that column on. With an activation and no `up`, it gates what is there."""
 
 def embed(matrix: Matrix, scale: float, tokens: _Integers, out: _Floats, /) -> None:
     """Sets out to weight[tokens] * scale."""
@@ -91,7 +102,7 @@ def summarize(
     """
 
 def create_pool(
-    layers: int, pages: int, page_size: int, kv_heads: int, head_dim: int, /
+    layers: int, pages: int, page_size: int, kv_heads: int, head_dim: int, int8: bool, /
 ) -> Pool: ...
 def check_spans(
     pool: Pool, starts: _Integers, lengths: _Integers, page_tables: _Integers, /

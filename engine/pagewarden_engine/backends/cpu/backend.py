@@ -5,18 +5,22 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from itertools import groupby
+from operator import attrgetter
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pagewarden_engine.backends.cpu import _kernels
+from pagewarden_engine.backends.cpu.packing import pack
 from pagewarden_engine.checkpoint.design import Activation, Experts
 from pagewarden_engine.checkpoint.weight import Weight, stack
 from pagewarden_engine.model.backend import AttentionSpec, Floats, StepLayout
 from pagewarden_engine.protocol.cache import CacheSpec
 
 Rows = NDArray[np.float32]
+
+_ON_REQUEST = {"avx512+amx"}  # it has never run on a processor that has it
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,11 +41,16 @@ def instruction_sets() -> tuple[str, ...]:
 
 
 class CpuBackend:
-    """Float32 activations over packed weights and a float16 pool."""
+    """Float32 activations over packed weights."""
 
-    def __init__(self, threads: int, instruction_set: str | None = None) -> None:
-        self.instruction_set = instruction_sets()[0] if instruction_set is None else instruction_set
-        self.device = _kernels.create_device(threads, self.instruction_set)
+    def __init__(
+        self, threads: int, instruction_set: str = "auto", *, bfloat16_rows: bool = False
+    ) -> None:
+        """With `bfloat16_rows`, rows are rounded to that type where the weights have it."""
+        if instruction_set == "auto":
+            instruction_set = next(each for each in instruction_sets() if each not in _ON_REQUEST)
+        self.instruction_set = instruction_set
+        self.device = _kernels.create_device(threads, instruction_set, bfloat16_rows)
         self._pool: _kernels.Pool | None = None
         self._replayable = True
 
@@ -52,9 +61,13 @@ class CpuBackend:
     def vocabulary(
         self, embedding: Weight, head: Weight | None, scale: float = 1.0
     ) -> tuple[Callable[[CpuBatch], Rows], Callable[[Rows, CpuBatch], Rows]]:
-        table = self._pack(embedding)
+        table = pack(self.device, embedding)
         width = embedding.shape[1]
-        project = _product(table, embedding.shape[0]) if head is None else self.linear([head], None)
+        project = (
+            _product([(table, 0, "")], embedding.shape[0])
+            if head is None
+            else self.linear([head], None)
+        )
 
         def embed(batch: CpuBatch) -> Rows:
             out = np.empty((len(batch.tokens), width), np.float32)
@@ -88,15 +101,26 @@ class CpuBackend:
         return head_norm
 
     def linear(self, parts: Sequence[Weight], bias: Floats | None) -> Callable[[Rows], Rows]:
-        outputs = sum(part.shape[0] for part in parts)
-        return _product(self._pack(stack(_in_one_format(*parts), outputs), bias=bias), outputs)
+        products, column = [], 0
+        for _, alike in groupby(parts, attrgetter("layout")):
+            members = list(alike)
+            end = column + sum(part.shape[0] for part in members)
+            biases = None if bias is None else bias[column:end]
+            products.append(
+                (pack(self.device, stack(members, end - column), bias=biases), column, "")
+            )
+            column = end
+        if bias is not None and len(bias) != column:
+            raise ValueError("the bias must have one value an output")
+        return _product(products, column)
 
     def gated_linear(
         self, gate: Weight, up: Weight, activation: Activation = "silu"
     ) -> Callable[[Rows], Rows]:
-        gate, up = _in_one_format(gate, up)
-        packed = self._pack(gate, up)
-        return _product(packed, gate.shape[0], gelu=activation == "gelu_tanh")
+        if gate.layout == up.layout:
+            return _product([(pack(self.device, gate, up), 0, activation)], gate.shape[0])
+        in_turn = [(pack(self.device, up), 0, ""), (pack(self.device, gate), 0, activation)]
+        return _product(in_turn, gate.shape[0])
 
     def mixture(
         self, router: Floats, mlps: Sequence[Callable[[Rows], Rows]], experts: Experts
@@ -141,7 +165,12 @@ class CpuBackend:
 
     def allocate_pool(self, cache: CacheSpec, pages: int) -> None:
         self._pool = _kernels.create_pool(
-            cache.layers, pages, cache.page_size, cache.kv_heads, cache.head_dim
+            cache.layers,
+            pages,
+            cache.page_size,
+            cache.kv_heads,
+            cache.head_dim,
+            cache.dtype == "int8",
         )
 
     def prepare(self, layout: StepLayout) -> CpuBatch:
@@ -184,37 +213,16 @@ class CpuBackend:
 
         return run
 
-    def _pack(
-        self, weight: Weight, up: Weight | None = None, bias: Floats | None = None
-    ) -> _kernels.Matrix:
-        values, scales = _buffers(weight)
-        up_values, up_scales = _buffers(up) if up else (None, None)
-        if scales is not None:
-            return _kernels.pack_int8(self.device, values, scales, up_values, up_scales, bias)
-        return _kernels.pack(self.device, weight.format, values, up_values, bias)
-
 
 def _product(
-    matrix: _kernels.Matrix, outputs: int, *, gelu: bool = False
+    products: Sequence[tuple[_kernels.Matrix, int, str]], outputs: int
 ) -> Callable[[Rows], Rows]:
+    """Each is a matrix, its first column of the result, and its activation."""
+
     def multiply(rows: Rows) -> Rows:
         out = np.empty((len(rows), outputs), np.float32)
-        _kernels.multiply(matrix, rows, out, gelu)
+        for matrix, column, activation in products:
+            _kernels.multiply(matrix, rows, out, column, activation)
         return out
 
     return multiply
-
-
-def _in_one_format(*weights: Weight) -> Sequence[Weight]:
-    if len({weight.format for weight in weights}) == 1:
-        return weights
-    return [Weight(weight.floats()) for weight in weights]
-
-
-def _buffers(weight: Weight) -> tuple[Any, Any]:
-    """Python's buffers know no bfloat16, so 16-bit numbers travel as their bits."""
-
-    def bits(array: NDArray[Any]) -> NDArray[Any]:
-        return np.ascontiguousarray(array.view(np.int16) if array.itemsize == 2 else array)
-
-    return bits(weight.values), None if weight.scales is None else bits(weight.scales)

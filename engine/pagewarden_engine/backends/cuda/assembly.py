@@ -65,7 +65,7 @@ def _assemble(
         return gpu_pool_pages(config, limits.cache, limits.max_running, memory)
 
     pages_within(memory)  # a pool that cannot fit is refused before the wait for the weights
-    weights = Weights(config.checkpoint, dtype_name, on_progress=on_progress)
+    weights = Weights(config.checkpoint, dtype_name, on_progress)
     decoder = load_decoder(config.model, weights, chosen.backend, config.max_context)
 
     # The allocator strands some memory between small tensors, such as experts.
@@ -94,6 +94,7 @@ def _assemble(
         max_running=limits.max_running,
         step_tokens=limits.step_tokens,
         steps_in_flight=2,
+        weight_format=weights.format,
         weights_digest=weights.digest,
         warnings=chosen.warnings + no_graphs,
     )

@@ -13,8 +13,10 @@ constexpr Index kTasksPerThread = 4;      // enough for the threads to finish to
 constexpr Index kMostPartials = (64 << 20) / sizeof(Partial);  // scratch is never given back
 
 Index pool_bytes(const Pool& pool) {
-  Index bytes = 2 * sizeof(Half);
-  for (const Index size : {pool.layers, pool.pages, pool.page_size, pool.kv_heads, pool.head_dim}) {
+  Index bytes = sizeof(Half);
+  require(pool.head_dim > 0, "every size of the pool must be positive");
+  for (const Index size :
+       {pool.layers, pool.pages, pool.page_size, pool.kv_heads, pool.slot_size}) {
     require(size > 0, "every size of the pool must be positive");
     require(!__builtin_mul_overflow(bytes, size, &bytes) && bytes < Index{1} << 56,
             "the pool is too large to address");
@@ -109,12 +111,14 @@ void check(const Spans& step, const AttentionSpec& spec, View<const float> qkv, 
 
 }  // namespace
 
-Pool::Pool(Index layers, Index pages, Index page_size, Index kv_heads, Index head_dim)
+Pool::Pool(Index layers, Index pages, Index page_size, Index kv_heads, Index head_dim, bool int8)
     : layers(layers),
       pages(pages),
       page_size(page_size),
       kv_heads(kv_heads),
       head_dim(head_dim),
+      int8(int8),
+      slot_size(int8 ? head_dim + 2 : 2 * head_dim),
       memory(pool_bytes(*this)) {}
 
 Spans::Spans(const Pool& pool, View<const std::int32_t> starts, View<const std::int32_t> lengths,
@@ -149,7 +153,7 @@ void attend(Device& device, const Spans& step, const AttentionSpec& spec, View<c
   const Kernels& kernels = device.kernels;
   const Pool& pool = step.pool;
   const Index threads = device.threads.size();
-  const Index layer_stride = pool.kv_heads * 2 * pool.page_size * pool.head_dim;
+  const Index layer_stride = pool.kv_heads * pool.page_size * pool.slot_size;
   const AttentionLayer layer{
       .heads = spec.heads,
       .kv_heads = spec.kv_heads,
@@ -163,7 +167,9 @@ void attend(Device& device, const Spans& step, const AttentionSpec& spec, View<c
       .pool = reinterpret_cast<Half*>(pool.memory.data()) + spec.layer * layer_stride,
       .page_stride = pool.layers * layer_stride,
       .page_size = pool.page_size,
-      .run = std::gcd(pool.page_size, kKeyGroup)};
+      .run = std::gcd(pool.page_size, kKeyGroup),
+      .slot_size = pool.slot_size,
+      .int8 = pool.int8};
 
   const std::vector<Tokens> writes = cut(step.spans, kTokensPerWrite);
   device.threads.run(writes.size(), [&](Index i, int) { kernels.write_cache(layer, writes[i]); });

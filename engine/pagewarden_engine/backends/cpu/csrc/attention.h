@@ -4,12 +4,14 @@
 
 namespace pagewarden {
 
-// The KV cache, in float16, as [pages, layers, kv_heads, 2 * page_size * head_dim]. Pages come
+// The KV cache, in float16 or int8, as [pages, layers, kv_heads, page_size * slot_size]. Pages come
 // first so that the memory in use follows the pages in use.
 struct Pool {
-  Pool(Index layers, Index pages, Index page_size, Index kv_heads, Index head_dim);
+  Pool(Index layers, Index pages, Index page_size, Index kv_heads, Index head_dim, bool int8);
 
   const Index layers, pages, page_size, kv_heads, head_dim;
+  const bool int8;
+  const Index slot_size;  // of one token and KV head, in Halves
   const Mapping memory;
 };
 

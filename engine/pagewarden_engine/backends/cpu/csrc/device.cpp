@@ -1,11 +1,6 @@
 #include "device.h"
 
 #include <algorithm>
-#include <string>
-
-#ifdef HAS_X86_KERNELS
-#include <cpuid.h>
-#endif
 
 namespace pagewarden {
 namespace {
@@ -13,42 +8,23 @@ namespace {
 constexpr Index kMaxThreads = 1024;
 constexpr Index kNormRowsPerTask = 8;
 
-const Kernels& find_kernels(std::string_view name) {
-  std::string names;
-  for (const Kernels* kernels : supported_kernels()) {
-    if (name == kernels->name) return *kernels;
-    names.append(names.empty() ? "" : ", ").append(kernels->name);
-  }
-  throw std::invalid_argument("the instruction set must be one that this machine runs: " + names);
-}
-
 int checked_threads(Index count) {
   require(count >= 1 && count <= kMaxThreads, "threads must be from 1 to 1024");
   return static_cast<int>(count);
 }
 
-}  // namespace
-
-std::vector<const Kernels*> supported_kernels() {
-  std::vector<const Kernels*> found;
-#ifdef HAS_X86_KERNELS
-  // The builtin also checks that the system saves the registers. Older clangs don't know "f16c".
-  unsigned eax, ebx, ecx, edx;
-  const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) && (ecx & bit_F16C);
-  if (f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    if (__builtin_cpu_supports("avx512f")) found.push_back(&avx512_kernels);
-    found.push_back(&avx2_kernels);
-  }
-#endif
-#ifdef HAS_NEON_KERNELS
-  found.push_back(&neon_kernels);  // every 64-bit Arm processor has it
-#endif
-  found.push_back(&portable_kernels);
-  return found;
+const FloatProducts& products_for_bfloat16(const InstructionSet& set, bool rounded) {
+  require(!rounded || set.bfloat16_products, "this instruction set has no bfloat16 products");
+  return rounded ? *set.bfloat16_products : set.kernels->products;
 }
 
-Device::Device(Index thread_count, std::string_view instruction_set)
-    : kernels(find_kernels(instruction_set)), threads(checked_threads(thread_count)) {}
+}  // namespace
+
+Device::Device(Index thread_count, const InstructionSet& set, bool bfloat16_rows)
+    : kernels(*set.kernels),
+      integer_products(*set.integer_products),
+      bfloat16_products(products_for_bfloat16(set, bfloat16_rows)),
+      threads(checked_threads(thread_count)) {}
 
 void add_norm(Device& device, View<float> residual, View<const float> update,
               View<const float> weight, float eps, View<float> out) {

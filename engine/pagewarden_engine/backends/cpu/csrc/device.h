@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "kernels/kernels.h"
+#include "instruction_sets.h"
 #include "memory.h"
 #include "thread_pool.h"
 
@@ -25,14 +25,13 @@ struct View {
   bool has_shape(Index r, Index c) const { return rows == r && columns == c; }
 };
 
-// What the processor and the operating system can run, best first.
-std::vector<const Kernels*> supported_kernels();
-
 // What a back end's operations share. They run one at a time, holding `mutex`.
 struct Device {
-  Device(Index thread_count, std::string_view instruction_set);
+  Device(Index thread_count, const InstructionSet& set, bool bfloat16_rows);
 
   const Kernels& kernels;
+  const IntegerProducts& integer_products;
+  const FloatProducts& bfloat16_products;  // for weights of that type
   ThreadPool threads;
   Arena weights;
   Scratch scratch;

@@ -8,145 +8,96 @@ namespace {
 // A band of rows stays in L2 while the panels pass by.
 constexpr Index kBandBytes = 384 << 10;
 constexpr Index kFewestBandRows = 48, kMostBandRows = 144;
+constexpr Index kRowsPerRounding = 4;
 
-// Calls f(source, output, panel, half, lane) to say where each output of `weights` and `up` goes.
-template <class F>
-void for_each_output(Device& device, const Weights& weights, const Weights* up, Index panels,
-                     const F& f) {
-  const Index lanes = device.kernels.lanes;
-  device.threads.run(panels, [&](Index panel, int) {
-    for (Index half = 0; half < 2; ++half) {
-      const Index first = (up ? panel : 2 * panel + half) * lanes;
-      for (Index lane = 0; lane < std::min(lanes, weights.outputs - first); ++lane) {
-        f(up && half == 1 ? *up : weights, first + lane, panel, half, lane);
-      }
+// A band's rows times one panel is a task.
+struct Bands {
+  Index rows, count;
+  Bands(Index all_rows, Index row_bytes, Index tile_rows) {
+    const Index most = std::clamp(kBandBytes / row_bytes, kFewestBandRows, kMostBandRows);
+    rows = std::min(all_rows, round_up(divide_up(all_rows, divide_up(all_rows, most)), tile_rows));
+    count = divide_up(all_rows, rows);
+  }
+
+  // The task's part of the whole product.
+  Product part(Product whole, Index task, Index panels) const {
+    const Index first = task / panels * rows;
+    whole.rows = std::min(rows, whole.rows - first);
+    whole.panel = task % panels;
+    whole.out += first * whole.out_stride;
+    return whole;
+  }
+};
+
+void multiply_floats(Device& device, const PackedMatrix& matrix, View<const float> x,
+                     const Product& whole) {
+  const FloatProducts& products =
+      matrix.type == NumberType::bfloat16 ? device.bfloat16_products : device.kernels.products;
+  const Bands bands(x.rows, matrix.padded_inputs * sizeof(float), device.kernels.tile_rows);
+
+  // Each thread packs a band for itself on reaching it, which needs no barrier.
+  const Index packed_size = bands.rows * matrix.padded_inputs;
+  const Index thread_size = packed_size + bands.rows * 2 * kMaxLanes;
+  float* scratch = device.scratch.reserve<float>(device.threads.size() * thread_size);
+  std::vector<Index> packed_band(device.threads.size(), -1);
+
+  device.threads.run(bands.count * matrix.panels, [&](Index task, int thread) {
+    Product product = bands.part(whole, task, matrix.panels);
+    float* packed = scratch + thread * thread_size;
+    if (const Index band = task / matrix.panels; packed_band[thread] != band) {
+      products.pack_rows(matrix, x.row(band * bands.rows), product.rows, packed);
+      packed_band[thread] = band;
     }
+    product.packed_rows = packed;
+    product.sums = packed + packed_size;
+    products.multiply(matrix, product);
   });
 }
 
-// Copies one output's weights to its place in a panel.
-template <class T>
-void deal_to_streams(const PackedMatrix& matrix, const T* from, Index width, T* to) {
-  for (Index i = 0; i < matrix.inputs; ++i) {
-    const Index stream = i / kStreamInputs % kStreams;
-    const Index place = i / kInputStep * kStreamInputs + i % kStreamInputs;
-    to[stream * matrix.stream_stride + place * width] = from[i];
-  }
-}
+void multiply_codes(Device& device, const PackedMatrix& matrix, View<const float> x,
+                    Product whole) {
+  const IntegerProducts& products = device.integer_products;
+  const Index blocks = round_up(matrix.padded_inputs / kBlock, kPieceBlocks);
+  const Bands bands(x.rows, blocks * sizeof(RowBlock), products.tile_rows);
 
-template <class T>
-void pack_weights(Device& device, const Weights& weights, const Weights* up, PackedMatrix& matrix) {
-  const Index lanes = device.kernels.lanes, width = 2 * lanes;
-  const Index panel_stride = matrix.padded_inputs / kStreams * width;
-  // Streams start evenly spread over 4 KiB, or they would compete for the same sets of L1.
-  matrix.stream_stride =
-      round_up(matrix.panels * panel_stride, 4096 / sizeof(T)) + 4096 / kStreams / sizeof(T);
-  T* packed = static_cast<T*>(device.weights.allocate(kStreams * matrix.stream_stride * sizeof(T)));
-  matrix.weights = packed;
+  // The rounded rows are [pieces, rows, kPieceBlocks].
+  const Index sums_bytes = bands.rows * 2 * kMaxLanes * sizeof(float);
+  const Index all_sums_bytes = device.threads.size() * sums_bytes;
+  std::byte* scratch =
+      device.scratch.reserve<std::byte>(all_sums_bytes + x.rows * blocks * sizeof(RowBlock));
+  auto* rounded = reinterpret_cast<RowBlock*>(scratch + all_sums_bytes);
+  whole.piece_stride = x.rows * kPieceBlocks;
+  device.threads.run(divide_up(x.rows, kRowsPerRounding), [&](Index task, int) {
+    const Index end = std::min(x.rows, (task + 1) * kRowsPerRounding);
+    for (Index row = task * kRowsPerRounding; row < end; ++row) {
+      products.round_row(matrix, x.row(row), rounded + row * kPieceBlocks, whole.piece_stride);
+    }
+  });
 
-  const bool interleaved = matrix.type == WeightType::bfloat16;
-  for_each_output(device, weights, up, matrix.panels,
-                  [&](const Weights& source, Index output, Index panel, Index half, Index lane) {
-                    const Index column = interleaved ? 2 * lane + half : half * lanes + lane;
-                    deal_to_streams(matrix,
-                                    static_cast<const T*>(source.data) + output * matrix.inputs,
-                                    width, packed + panel * panel_stride + column);
-                  });
-}
-
-void pack_scales(Device& device, const Weights& weights, const Weights* up, PackedMatrix& matrix) {
-  const Index width = 2 * device.kernels.lanes, groups = weights.scales.columns;
-  auto* packed = static_cast<std::uint16_t*>(
-      device.weights.allocate(matrix.panels * groups * width * sizeof(std::uint16_t)));
-  matrix.scales = packed;
-  for_each_output(device, weights, up, matrix.panels,
-                  [&](const Weights& source, Index output, Index panel, Index half, Index lane) {
-                    for (Index group = 0; group < groups; ++group) {
-                      packed[(panel * groups + group) * width + 2 * lane + half] =
-                          source.scales.row(output)[group];
-                    }
-                  });
-}
-
-bool has_right_scales(const Weights& weights) {
-  if (weights.type != WeightType::int8) return !weights.scales.data;
-  return weights.scales.has_shape(weights.outputs, divide_up(weights.inputs, kScaleGroup));
+  device.threads.run(bands.count * matrix.panels, [&](Index task, int thread) {
+    Product product = bands.part(whole, task, matrix.panels);
+    product.packed_rows = rounded + task / matrix.panels * bands.rows * kPieceBlocks;
+    product.sums = reinterpret_cast<float*>(scratch + thread * sums_bytes);
+    products.multiply(matrix, product);
+  });
 }
 
 }  // namespace
 
-PackedMatrix pack(Device& device, const Weights& weights, const Weights* up,
-                  View<const float> bias) {
-  require(weights.outputs > 0 && weights.inputs > 0, "a matrix must not be empty");
-  require(!up || (up->type == weights.type && up->outputs == weights.outputs &&
-                  up->inputs == weights.inputs),
-          "gate and up must have the same shape and type");
-  require(has_right_scales(weights) && (!up || has_right_scales(*up)),
-          "int8 weights, and no others, need a scale for each 32 inputs of an output");
-  require(!bias.data || !up, "a gated matrix takes no bias");
-  require(!bias.data || bias.columns == weights.outputs, "the bias must have one value an output");
-
-  const Index lanes = device.kernels.lanes;
-  PackedMatrix matrix{.type = weights.type,
-                      .gated = up != nullptr,
-                      .inputs = weights.inputs,
-                      .padded_inputs = round_up(weights.inputs, kInputStep),
-                      .outputs = weights.outputs,
-                      .panels = divide_up(weights.outputs, up ? lanes : 2 * lanes),
-                      .stream_stride = 0,
-                      .weights = nullptr,
-                      .scales = nullptr,
-                      .bias = nullptr};
-  if (weights.type == WeightType::float32) {
-    pack_weights<float>(device, weights, up, matrix);
-  } else if (weights.type == WeightType::int8) {
-    pack_weights<std::int8_t>(device, weights, up, matrix);
-    pack_scales(device, weights, up, matrix);
-  } else {
-    pack_weights<std::uint16_t>(device, weights, up, matrix);
-  }
-  if (bias.data) {
-    auto* padded =
-        static_cast<float*>(device.weights.allocate(matrix.panels * 2 * lanes * sizeof(float)));
-    std::copy_n(bias.data, bias.columns, padded);
-    matrix.bias = padded;
-  }
-  return matrix;
-}
-
 void multiply(Device& device, const PackedMatrix& matrix, View<const float> x, View<float> out,
-              bool gelu) {
+              Index column, Activation activation) {
   require(x.columns == matrix.inputs, "the rows must be as wide as the matrix's inputs");
-  require(out.has_shape(x.rows, matrix.outputs), "the output must be [rows, outputs]");
+  require(out.rows == x.rows && column >= 0 && column <= out.columns - matrix.outputs,
+          "the output must have a row for each row, and room for the matrix's outputs");
+  require(!matrix.gated || activation != Activation::none, "a gated matrix needs an activation");
   if (x.rows == 0) return;
-  const Kernels& kernels = device.kernels;
-  const Index threads = device.threads.size();
-
-  const Index fitting_rows = kBandBytes / (matrix.padded_inputs * sizeof(float));
-  const Index bands = divide_up(x.rows, std::clamp(fitting_rows, kFewestBandRows, kMostBandRows));
-  const Index band_rows = std::min(x.rows, round_up(divide_up(x.rows, bands), kernels.tile_rows));
-
-  // Each thread packs a band for itself on reaching it, which needs no barrier.
-  const Index packed_size = band_rows * matrix.padded_inputs;
-  const Index thread_size = packed_size + band_rows * 2 * kMaxLanes;
-  float* scratch = device.scratch.reserve<float>(threads * thread_size);
-  std::vector<Index> packed_band(threads, -1);
-
-  device.threads.run(divide_up(x.rows, band_rows) * matrix.panels, [&](Index task, int thread) {
-    const Index band = task / matrix.panels;
-    const Index first_row = band * band_rows, rows = std::min(band_rows, x.rows - first_row);
-    float* packed = scratch + thread * thread_size;
-    if (packed_band[thread] != band) {
-      kernels.pack_rows(matrix, x.row(first_row), rows, packed);
-      packed_band[thread] = band;
-    }
-    kernels.multiply(matrix, {.packed_rows = packed,
-                              .rows = rows,
-                              .panel = task % matrix.panels,
-                              .gelu = gelu,
-                              .out = out.row(first_row),
-                              .sums = packed + packed_size});
-  });
+  Product whole{};
+  whole.rows = x.rows;
+  whole.activation = activation;
+  whole.out = out.data + column;
+  whole.out_stride = out.columns;
+  if (matrix.type == NumberType::codes) return multiply_codes(device, matrix, x, whole);
+  multiply_floats(device, matrix, x, whole);
 }
 
 void embed(Device& device, const PackedMatrix& matrix, float scale, View<const std::int32_t> ids,
@@ -158,8 +109,10 @@ void embed(Device& device, const PackedMatrix& matrix, float scale, View<const s
   for (const Index token : tokens) {
     require(token >= 0 && token < matrix.outputs, "a token id is outside the vocabulary");
   }
+  const auto read_output = matrix.type == NumberType::codes ? device.integer_products.read_output
+                                                            : device.kernels.read_output;
   device.threads.run(out.rows, [&](Index row, int) {
-    device.kernels.read_output(matrix, tokens[row], out.row(row));
+    read_output(matrix, tokens[row], out.row(row));
     for (Index i = 0; i < out.columns; ++i) out.row(row)[i] *= scale;
   });
 }

@@ -1,11 +1,14 @@
 // The _kernels extension. _kernels.pyi describes its functions.
 #include "python.h"  // first, as Python.h must be
 
+#include <algorithm>
 #include <functional>
+#include <optional>
 #include <utility>
 
 #include "attention.h"
 #include "matrix.h"
+#include "packing.h"
 #include "routing.h"
 #include "sampling.h"
 
@@ -15,7 +18,7 @@ namespace {
 using Input = Array<const float, 2>;
 using Output = Array<float, 2>;
 using Floats = Array<const float, 1>;
-using Scales = Array<const std::int16_t, 2>;
+using Bytes = Array<const std::uint8_t, 2>;
 using Integers = Array<const std::int32_t, 1>;
 
 // Each handle keeps alive what it points into.
@@ -64,10 +67,10 @@ PyObject* launch(Device& device, PyObject* arguments, const Spans* step, const F
 }
 
 PyObject* py_instruction_sets(PyObject*) {
-  const std::vector<const Kernels*> supported = supported_kernels();
+  const std::vector<InstructionSet> supported = supported_instruction_sets();
   PyObject* names = PyTuple_New(supported.size());
   for (std::size_t i = 0; names && i < supported.size(); ++i) {
-    PyObject* name = PyUnicode_FromString(supported[i]->name);
+    PyObject* name = PyUnicode_FromString(supported[i].name);
     if (!name || PyTuple_SetItem(names, i, name) != 0) Py_CLEAR(names);
   }
   return names;
@@ -76,53 +79,91 @@ PyObject* py_instruction_sets(PyObject*) {
 PyObject* py_create_device(PyObject* arguments) {
   Py_ssize_t threads;
   const char* instruction_set;
-  parse(arguments, "ns", &threads, &instruction_set);
-  return wrap(new DeviceHandle{std::make_shared<Device>(threads, instruction_set)});
+  int bfloat16_rows = false;
+  parse(arguments, "ns|p", &threads, &instruction_set, &bfloat16_rows);
+  return wrap(new DeviceHandle{
+      std::make_shared<Device>(threads, find_instruction_set(instruction_set), bfloat16_rows)});
 }
 
-template <class T>
-PyObject* pack_as(WeightType type, PyObject* handle, PyObject* weight, PyObject* up, PyObject* bias,
-                  PyObject* scales = Py_None, PyObject* up_scales = Py_None) {
+NumberType number_type(std::string_view name) {
+  if (name == "bfloat16") return NumberType::bfloat16;
+  if (name == "float16") return NumberType::float16;
+  if (name == "float32") return NumberType::float32;
+  if (name == "float8_e4m3fn") return NumberType::float8;
+  require(name == "uint8", "weights must be bfloat16, float16 or float32, or be quantized");
+  return NumberType::codes;
+}
+
+// A Weight's tuple of buffers.
+struct WeightArrays {
+  explicit WeightArrays(PyObject* tuple)
+      : values(item(tuple, 0), "values"),
+        scales(Bytes::optional(item(tuple, 1), "scales")),
+        steps(Bytes::optional(item(tuple, 2), "steps")),
+        min_scales(Bytes::optional(item(tuple, 3), "min_scales")),
+        min_steps(Bytes::optional(item(tuple, 4), "min_steps")) {}
+
+  static PyObject* item(PyObject* tuple, Py_ssize_t index) {
+    if (PyObject* found = PyTuple_GetItem(tuple, index)) return found;
+    throw PythonError{};
+  }
+
+  const Bytes values, scales, steps, min_scales, min_steps;
+  const Weights views{values, scales, steps, min_scales, min_steps};
+};
+
+PyObject* py_pack(PyObject* arguments) {
+  PyObject *handle, *order, *weight, *up, *bias;
+  const char *type, *scale_type, *table;
+  Py_ssize_t table_size, block, group;
+  int bits, zero;
+  parse(arguments, "O(ssiiy#nn)OOOO", &handle, &type, &scale_type, &bits, &zero, &table,
+        &table_size, &block, &group, &order, &weight, &up, &bias);
+  require(table_size == 0 || table_size == 16, "a table has 16 entries");
   const std::shared_ptr<Device>& device = unwrap<DeviceHandle>(handle).device;
-  const Array<const T, 2> first(weight, "weight");
-  const auto second = Array<const T, 2>::optional(up, "up");
+  const auto inputs = Integers::optional(order, "order");
   const auto biases = Floats::optional(bias, "bias");
-  const auto first_scales = Scales::optional(scales, "scales");
-  const auto second_scales = Scales::optional(up_scales, "up_scales");
-  const Weights weights{type, first.data, first.rows, first.columns, first_scales};
-  const Weights ups{type, second.data, second.rows, second.columns, second_scales};
-  const PackedMatrix matrix = compute(
-      *device, [&] { return pack(*device, weights, up == Py_None ? nullptr : &ups, biases); });
+  Layout layout{number_type(type),
+                {number_type(scale_type), bits, zero, 0, table_size > 0, {}, block, group},
+                inputs};
+  std::copy_n(table, table_size, layout.coding.table);
+  const WeightArrays first(weight);
+  std::optional<WeightArrays> second;
+  if (up != Py_None) second.emplace(up);
+  const PackedMatrix matrix = compute(*device, [&] {
+    return pack(*device, layout, first.views, second ? &second->views : nullptr, biases);
+  });
   return wrap(new MatrixHandle{device, matrix});
 }
 
-PyObject* py_pack(PyObject* arguments) {
-  PyObject *device, *weight, *up, *bias;
-  const char* name;
-  parse(arguments, "OsOOO", &device, &name, &weight, &up, &bias);
-  const std::string_view type = name;
-  if (type == "float32") return pack_as<float>(WeightType::float32, device, weight, up, bias);
-  require(type == "bfloat16" || type == "float16", "weights must be bfloat16, float16 or float32");
-  return pack_as<std::int16_t>(type == "float16" ? WeightType::float16 : WeightType::bfloat16,
-                               device, weight, up, bias);
-}
-
-PyObject* py_pack_int8(PyObject* arguments) {
-  PyObject *device, *weight, *scales, *up, *up_scales, *bias;
-  parse(arguments, "OOOOOO", &device, &weight, &scales, &up, &up_scales, &bias);
-  return pack_as<std::int8_t>(WeightType::int8, device, weight, up, bias, scales, up_scales);
+PyObject* py_round_weights(PyObject* arguments) {
+  PyObject *handle, *weights, *levels, *codes, *scales;
+  parse(arguments, "OOOOO", &handle, &weights, &levels, &codes, &scales);
+  Device& device = *unwrap<DeviceHandle>(handle).device;
+  const Input input(weights, "weights");
+  const auto table = Floats::optional(levels, "levels");
+  const Array<std::uint8_t, 2> found(codes, "codes");
+  const Output output(scales, "scales");
+  compute(device, [&] { round_weights(device, input, table, found, output); });
+  Py_RETURN_NONE;
 }
 
 PyObject* py_multiply(PyObject* arguments) {
   PyObject *handle, *rows, *out;
-  int gelu = false;
-  parse(arguments, "OOO|p", &handle, &rows, &out, &gelu);
+  Py_ssize_t column = 0;
+  const char* given = "";
+  parse(arguments, "OOO|ns", &handle, &rows, &out, &column, &given);
+  const std::string_view name = given;
+  require(name.empty() || name == "silu" || name == "gelu_tanh", "the activation is not known");
+  const Activation activation = name.empty()     ? Activation::none
+                                : name == "silu" ? Activation::silu
+                                                 : Activation::gelu;
   const MatrixHandle& packed = unwrap<MatrixHandle>(handle);
   const Input input(rows, "rows");
   const Output output(out, "out");
   return launch(*packed.device, arguments, nullptr,
-                [&packed, gelu, x = input.view(), y = output.view()](const Spans*) {
-                  multiply(*packed.device, packed.matrix, x, y, gelu);
+                [&packed, column, activation, x = input.view(), y = output.view()](const Spans*) {
+                  multiply(*packed.device, packed.matrix, x, y, column, activation);
                 });
 }
 
@@ -206,8 +247,10 @@ PyObject* py_summarize(PyObject* arguments) {
 
 PyObject* py_create_pool(PyObject* arguments) {
   Py_ssize_t layers, pages, page_size, kv_heads, head_dim;
-  parse(arguments, "nnnnn", &layers, &pages, &page_size, &kv_heads, &head_dim);
-  return wrap(new PoolHandle{std::make_shared<Pool>(layers, pages, page_size, kv_heads, head_dim)});
+  int int8;
+  parse(arguments, "nnnnnp", &layers, &pages, &page_size, &kv_heads, &head_dim, &int8);
+  return wrap(
+      new PoolHandle{std::make_shared<Pool>(layers, pages, page_size, kv_heads, head_dim, int8)});
 }
 
 PyObject* py_check_spans(PyObject* arguments) {
@@ -261,7 +304,7 @@ PyMethodDef methods[] = {
     {"instruction_sets", guarded<py_instruction_sets>, METH_NOARGS, nullptr},
     {"create_device", guarded<py_create_device>, METH_VARARGS, nullptr},
     {"pack", guarded<py_pack>, METH_VARARGS, nullptr},
-    {"pack_int8", guarded<py_pack_int8>, METH_VARARGS, nullptr},
+    {"round_weights", guarded<py_round_weights>, METH_VARARGS, nullptr},
     {"multiply", guarded<py_multiply>, METH_VARARGS, nullptr},
     {"embed", guarded<py_embed>, METH_VARARGS, nullptr},
     {"add_norm", guarded<py_add_norm>, METH_VARARGS, nullptr},

@@ -24,6 +24,16 @@ void parse(PyObject* arguments, const char* format, Outputs*... outputs) {
   if (!PyArg_ParseTuple(arguments, format, outputs...)) throw PythonError{};
 }
 
+// A type as the buffer protocol and numpy call it.
+struct Element {
+  const char *format, *name;
+};
+template <class T>
+constexpr Element kElement = std::is_same_v<T, float>          ? Element{"f", "float32"}
+                             : std::is_same_v<T, double>       ? Element{"d", "float64"}
+                             : std::is_same_v<T, std::int32_t> ? Element{"i", "int32"}
+                                                               : Element{"B", "uint8"};
+
 // The elements of a C-contiguous buffer, kept in place for as long as this lives.
 template <class T, int Dimensions>
 class Array : public View<T> {
@@ -56,13 +66,8 @@ class Array : public View<T> {
   ~Array() { PyBuffer_Release(&buffer_); }
 
  private:
-  static constexpr const char* kIntegerFormats[] = {"b", "h", "i"};
-  static constexpr const char* kIntegerNames[] = {"int8", "int16", "int32"};
-  static constexpr bool kFloat = std::is_floating_point_v<T>;
-  static constexpr const char* kFormat =
-      kFloat ? (sizeof(T) == 8 ? "d" : "f") : kIntegerFormats[sizeof(T) / 2];
-  static constexpr const char* kTypeName =
-      kFloat ? (sizeof(T) == 8 ? "float64" : "float32") : kIntegerNames[sizeof(T) / 2];
+  static constexpr const char* kFormat = kElement<std::remove_const_t<T>>.format;
+  static constexpr const char* kTypeName = kElement<std::remove_const_t<T>>.name;
   Py_buffer buffer_{};
 };
 

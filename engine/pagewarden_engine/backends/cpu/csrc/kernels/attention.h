@@ -184,7 +184,7 @@ RowRange visit_tile(const AttentionLayer& layer, const Queries& queries, Index t
   }
   QueryRow* rows = scratch.rows + first_token * group;
   const Index count = (end_token - first_token) * group;
-  if (layer.run == kKeyGroup && count <= kMostRowsUnwidened) {
+  if (!layer.int8 && layer.run == kKeyGroup && count <= kMostRowsUnwidened) {
     compute_partials(find_tile(layer, queries, start, end),
                      find_tile(layer, queries, start + kKeyTile, end), layer.head_dim, rows, count);
   } else {

@@ -2,6 +2,7 @@
 // standard library's templates stay out, so no code built with wide instructions can be shared.
 #include "attention.h"
 #include "matmul.h"
+#include "rounding.h"
 #include "sampling.h"
 
 namespace pagewarden {
@@ -28,13 +29,12 @@ void add_norm(float* residual, const float* update, const float* weight, float e
 
 }  // namespace
 
-constinit const Kernels KERNELS = {
-    .name = kName,
+constinit const Kernels TABLE = {
     .lanes = kLanes,
     .tile_rows = kTileRows,
-    .pack_rows = pack_rows,
-    .multiply = multiply,
+    .products = {pack_rows<Plain<float>>, multiply},
     .read_output = read_output,
+    .round_weights = round_weights,
     .add_norm = add_norm,
     .write_cache = write_cache,
     .attend = attend,

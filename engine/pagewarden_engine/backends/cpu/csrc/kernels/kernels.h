@@ -16,7 +16,10 @@ constexpr Index kMaxLanes = 16;   // floats in the widest vector
 constexpr Index kInputStep = 16;  // a matrix's inputs are padded with zeros to a multiple of this
 constexpr Index kStreams = 8;     // places in memory that a matrix is read from at once
 constexpr Index kStreamInputs = kInputStep / kStreams;
-constexpr Index kScaleGroup = 32;  // consecutive int8 weights of an output that share a scale
+
+constexpr Index kBlock = 32;       // inputs of a row that are rounded to int8 with one scale
+constexpr Index kPieceBlocks = 8;  // blocks of a panel that are unpacked at once
+constexpr Index kCodeStreams = 8;  // as kStreams, for the blocks of a quantized matrix
 
 constexpr Index kMaxHeadDim = 256;
 constexpr Index kKeyTile = 128;  // positions that share one softmax maximum
@@ -24,36 +27,79 @@ constexpr Index kKeyGroup = 16;  // positions whose keys the fast path loads sid
 
 constexpr Index kDrawTile = 256;  // a draw finds a tile of ids, then one within it
 
-enum class WeightType { bfloat16, float16, float32, int8 };
+enum class NumberType { bfloat16, float16, float32, float8, codes };
+enum class Activation { none, silu, gelu };
 
-// Weights as [kStreams, panels, padded_inputs / kStreams, 2 * lanes]. Inputs are dealt to the
-// streams kStreamInputs at a time, because a core reads several distant streams faster than one.
+// How a quantized matrix's numbers give its weights. checkpoint/weight.py has the formula.
+struct Coding {
+  NumberType scale_type;
+  int bits;     // of a stored code
+  int zero;     // a level is a code, or its entry in the table, less this
+  int largest;  // of those, before the zero is taken off
+  bool has_table;
+  std::uint8_t table[16];
+  Index block, group;  // inputs that share a step, and a scale
+};
+
+// A panel is two vectors wide. They hold 2 * lanes consecutive outputs or, if gated, the gate and
+// up weights of `lanes` outputs. A matrix is dealt to several streams, because a core reads distant
+// streams faster than one.
 //
-// A panel's two vectors hold 2 * lanes consecutive outputs or, if gated, the gate and up weights of
-// `lanes` outputs. In bfloat16 the two are interleaved, so that a shift widens the first and a mask
-// the second. An int8 weight stands for its product with a bfloat16 scale, which is exact.
+// Floats are [kStreams, panels, padded_inputs / kStreams, 2 * lanes], dealt kStreamInputs at a
+// time. In bfloat16 those two inputs share a lane, so a shift widens the first and a mask the
+// second.
+//
+// Codes are dealt a block at a time, counting through all the panels. A block is `bits` pairs of
+// vectors, whose lanes each hold bits of the codes of one output. kernels/codes.h says which.
 struct PackedMatrix {
-  WeightType type;
+  NumberType type;
   bool gated;
   Index inputs, padded_inputs, outputs, panels;
-  Index stream_stride;  // in weights
-  const void* weights;
-  const std::uint16_t* scales;  // int8 only: [panels, scale groups, 2 * lanes], interleaved
-  const float* bias;            // [panels, 2 * lanes], or null
+  Index stream_stride;  // in bytes
+  const std::uint8_t* weights;
+  const float* bias;  // [panels, 2 * lanes], or null
+
+  Coding coding;
+  const std::uint8_t *scales, *min_scales;  // [panels, groups, 2 * lanes], or null
+  const std::int8_t *steps, *min_steps;     // [panels, padded_inputs / block, 2 * lanes], or null
+  const std::int32_t* order;                // the input of each column, or null
+};
+
+// A block of a row, rounded to int8. The sums are of each run of coding.block levels.
+struct RowBlock {
+  std::int8_t levels[kBlock];
+  float scale;
+  std::int32_t starts[2];  // a sum times -zero, from which the dot product with codes starts
+  float sums[2];           // a sum times -scale, which multiplies a minimum
 };
 
 // Some rows times one panel.
 struct Product {
-  const float* packed_rows;  // from pack_rows
+  const void* packed_rows;  // from pack_rows, or the first row's blocks from round_row
+  Index piece_stride;       // between a row's pieces, in RowBlocks
   Index rows;
   Index panel;
-  bool gelu;    // or else SiLU, for a gated matrix
-  float* out;   // [rows, outputs]
+  Activation activation;  // of the gate: the panel's first vector, or else all of it against `out`
+  float* out;
+  Index out_stride;
   float* sums;  // scratch, [rows, 2 * lanes]
 };
 
+struct FloatProducts {
+  void (*pack_rows)(const PackedMatrix&, const float* x, Index rows, float* packed);
+  void (*multiply)(const PackedMatrix&, const Product&);
+};
+
+struct IntegerProducts {
+  Index tile_rows;
+  void (*round_row)(const PackedMatrix&, const float* x, RowBlock* blocks, Index piece_stride);
+  void (*multiply)(const PackedMatrix&, const Product&);
+  void (*read_output)(const PackedMatrix&, Index output, float* weights);
+};
+
 // One layer's attention. A page of one KV head is a series of runs of `run` slots, each holding
-// keys as [head_dim, run] and then values as [run, head_dim].
+// keys as [head_dim, run] and then values as [run, head_dim]. In int8, the keys' and then the
+// values' bfloat16 scales follow, one for each slot.
 struct AttentionLayer {
   Index heads, kv_heads, head_dim;
   Index window;  // a query sees itself and the window - 1 keys before it
@@ -63,6 +109,8 @@ struct AttentionLayer {
   float* out;              // [tokens, heads, head_dim]
   Half* pool;              // this layer's part of page 0
   Index page_stride, page_size, run;
+  Index slot_size;  // in Halves
+  bool int8;
 };
 
 // Consecutive tokens of one span.
@@ -112,13 +160,14 @@ struct Normalizers {
 };
 
 struct Kernels {
-  const char* name;
   Index lanes;
   Index tile_rows;  // rows that fit in registers beside one panel
 
-  void (*pack_rows)(const PackedMatrix&, const float* x, Index rows, float* packed);
-  void (*multiply)(const PackedMatrix&, const Product&);
+  FloatProducts products;
   void (*read_output)(const PackedMatrix&, Index output, float* weights);
+  // With no levels, they are -127 to 127, as the codes 1 to 255.
+  void (*round_weights)(const float* weights, Index count, const float* levels, std::uint8_t* codes,
+                        float* scales);
 
   void (*add_norm)(float* residual, const float* update, const float* weight, float eps,
                    Index width, float* out);
@@ -137,5 +186,8 @@ struct Kernels {
 };
 
 extern const Kernels portable_kernels, neon_kernels, avx2_kernels, avx512_kernels;
+extern const IntegerProducts portable_products, neon_products, neon_dot_products, avx2_products,
+    avx2_vnni_products, avx512_products, avx512_vnni_products, avx512_amx_products;
+extern const FloatProducts avx512_bfloat16_products;
 
 }  // namespace pagewarden

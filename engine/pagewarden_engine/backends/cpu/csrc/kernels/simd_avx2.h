@@ -5,10 +5,11 @@
 
 #include "kernels.h"
 
+#define DOT_HEADER "dot_x86.h"
+
 namespace pagewarden {
 namespace {
 
-constexpr char kName[] = "avx2";
 constexpr int kLanes = 8;
 constexpr int kAccumulators = 12;  // registers left for sums
 constexpr int kAttentionVectors = 2;

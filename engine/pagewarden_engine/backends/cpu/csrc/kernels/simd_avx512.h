@@ -1,4 +1,4 @@
-// AVX-512F: 32 registers of 16 floats.
+// AVX-512F and BW: 32 registers of 16 floats.
 #pragma once
 
 // GCC 12 warns about the undefined vectors in its own intrinsics.
@@ -12,10 +12,11 @@
 
 #include "kernels.h"
 
+#define DOT_HEADER "dot_x86.h"
+
 namespace pagewarden {
 namespace {
 
-constexpr char kName[] = "avx512";
 constexpr int kLanes = 16;
 constexpr int kAccumulators = 24;  // registers left for sums
 constexpr int kAttentionVectors = 4;

@@ -5,10 +5,11 @@
 
 #include "kernels.h"
 
+#define DOT_HEADER "dot_neon.h"
+
 namespace pagewarden {
 namespace {
 
-constexpr char kName[] = "neon";
 constexpr int kLanes = 4;
 constexpr int kAccumulators = 16;  // registers left for sums
 constexpr int kAttentionVectors = 4;

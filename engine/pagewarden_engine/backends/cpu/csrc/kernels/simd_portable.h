@@ -4,10 +4,11 @@
 
 #include "kernels.h"
 
+#define DOT_HEADER "dot_portable.h"
+
 namespace pagewarden {
 namespace {
 
-constexpr char kName[] = "portable";
 constexpr int kLanes = 4;
 constexpr int kAccumulators = 8;      // registers left for sums
 constexpr int kAttentionVectors = 2;  // the width of attention's register tile

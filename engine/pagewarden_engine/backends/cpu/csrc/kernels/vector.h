@@ -13,6 +13,9 @@ static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
 static_assert(kLanes <= kMaxLanes);
 
 using Bits = std::uint32_t __attribute__((vector_size(sizeof(Vec))));
+using Ints = std::int32_t __attribute__((vector_size(sizeof(Vec))));
+using Shorts = std::uint16_t __attribute__((vector_size(2 * kLanes)));
+using Bytes = std::int8_t __attribute__((vector_size(kLanes)));
 
 constexpr float kLog2E = 1.44269504089f;
 constexpr Index kCacheLine = 64;
@@ -30,11 +33,14 @@ inline void with_constant(Index n, const F& f) {
   f.template operator()<Most>();
 }
 
-inline Vec load(const float* from) {
-  Vec v;
-  __builtin_memcpy(&v, from, sizeof v);
-  return v;
+template <class T>
+inline T read(const void* from) {
+  T value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
 }
+
+inline Vec load(const float* from) { return read<Vec>(from); }
 
 inline void store(float* to, Vec v) { __builtin_memcpy(to, &v, sizeof v); }
 
@@ -51,6 +57,38 @@ inline void store_first(float* to, Vec v, Index count) {
   float lanes[kLanes];
   store(lanes, v);
   for (Index i = 0; i < count; ++i) to[i] = lanes[i];
+}
+
+inline Vec load_bfloat16(const void* from) {
+  return Vec(__builtin_convertvector(read<Shorts>(from), Bits) << 16);
+}
+
+// To nearest even, as a float. A NaN whose payload is in the high bits stays one.
+inline float round_to_bfloat16(float x) {
+  const auto bits = __builtin_bit_cast(std::uint32_t, x);
+  return __builtin_bit_cast(float, (bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000);
+}
+
+inline Vec magnitude(Vec x) { return Vec(Bits(x) & 0x7fffffff); }
+
+// The largest magnitude, at least 2^-100 so that it can divide. NaN unless all are finite.
+inline float peak_of(const float* values, Index count) {
+  Bits most = Bits(broadcast(0x1p-100f));
+  for (Index i = 0; i < count; i += kLanes) {
+    const Bits each = Bits(magnitude(load_first(values + i, count - i)));
+    most = Ints(each) > Ints(most) ? each : most;  // as integers, a NaN is the largest
+  }
+  const float peak =
+      max_of_lanes(Ints(most) < 0x7f800000 ? Vec(most) : broadcast(__builtin_inff()));
+  return peak < __builtin_inff() ? peak : __builtin_nanf("");
+}
+
+// Rounds to the nearest integers, which must fit in int8. Stores them, and returns them as floats.
+inline Vec store_levels(std::int8_t* to, Vec x) {
+  const Vec rounded = x + 0x1.8p23f;  // which leaves an integer in the low bits
+  const Bytes levels = __builtin_convertvector(Ints(rounded), Bytes);
+  __builtin_memcpy(to, &levels, sizeof levels);
+  return rounded - 0x1.8p23f;
 }
 
 // Into L2. The address need not be valid.

@@ -1,5 +1,5 @@
-// Runs the default kernels without Python. The arguments name an operation and its sizes. Arrays
-// arrive on stdin, end to end, and the result leaves on stdout.
+// Runs the kernels without Python. The arguments name an instruction set, an operation and its
+// sizes. Arrays arrive on stdin, end to end, and the result leaves on stdout.
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
@@ -7,6 +7,7 @@
 
 #include "attention.h"
 #include "matrix.h"
+#include "packing.h"
 
 using namespace pagewarden;
 
@@ -31,22 +32,28 @@ void write(View<float> array) {
   std::fwrite(array.data, sizeof(float), array.rows * array.columns, stdout);
 }
 
-Weights read_weights(WeightType type, Index outputs, Index inputs) {
-  const Index bytes = type == WeightType::int8 ? 1 : type == WeightType::float32 ? 4 : 2;
-  Weights weights{type, read<char>(outputs, inputs * bytes).data, outputs, inputs, {}};
-  if (type == WeightType::int8)
-    weights.scales = read<std::int16_t>(outputs, divide_up(inputs, kScaleGroup));
-  return weights;
+// Takes the width in bytes of each buffer, which is 0 for one that is absent.
+template <class F>
+Weights read_weights(Index outputs, const F& next) {
+  const auto buffer = [&] {
+    const Index width = next();
+    return width ? read<std::uint8_t>(outputs, width) : View<const std::uint8_t>{};
+  };
+  return {buffer(), buffer(), buffer(), buffer(), buffer()};
 }
 
 }  // namespace
 
 int main(int, char** arguments) {
+#ifdef WITH_EMULATED_AMX
+  const InstructionSet set{*++arguments, &avx512_kernels, &avx512_amx_products};
+#else
+  const InstructionSet set = find_instruction_set(*++arguments);
+#endif
   const std::string operation = *++arguments;
   const auto next = [&] { return Index(std::atoll(*++arguments)); };
   const Index threads = next(), rows = next(), chunk = next();
-  Device device(threads, supported_kernels()[0]->name);
-  std::fputs(device.kernels.name, stderr);
+  Device device(threads, set, false);
 
   const auto in_chunks = [&](View<const float> x, Index width, const auto& compute) {
     for (Index first = 0; first < rows; first += chunk) {
@@ -57,19 +64,25 @@ int main(int, char** arguments) {
   };
 
   if (operation == "linear" || operation == "silu" || operation == "gelu") {
-    const auto type = WeightType(next());
     const Index outputs = next(), inputs = next();
-    const Weights weights = read_weights(type, outputs, inputs);
+    Layout layout{NumberType(next()),
+                  {NumberType(next()), int(next()), int(next()), 0, next() > 0, {}, next(), next()},
+                  {}};
+    if (layout.coding.has_table)
+      std::copy_n(read<std::uint8_t>(1, 16).data, 16, layout.coding.table);
+    if (next()) layout.order = read<std::int32_t>(1, inputs);
+    const Weights weights = read_weights(outputs, next);
     PackedMatrix matrix;
+    Activation activation = Activation::none;
     if (operation != "linear") {
-      const Weights up = read_weights(type, outputs, inputs);
-      matrix = pack(device, weights, &up, {});
+      const Weights up = read_weights(outputs, next);
+      matrix = pack(device, layout, weights, &up, {});
+      activation = operation == "gelu" ? Activation::gelu : Activation::silu;
     } else {
-      matrix = pack(device, weights, nullptr, read<float>(1, outputs));
+      matrix = pack(device, layout, weights, nullptr, read<float>(1, outputs));
     }
-    in_chunks(read<float>(rows, inputs), outputs, [&](Index, auto x, auto out) {
-      multiply(device, matrix, x, out, operation == "gelu");
-    });
+    in_chunks(read<float>(rows, inputs), outputs,
+              [&](Index, auto x, auto out) { multiply(device, matrix, x, out, 0, activation); });
   } else if (operation == "norm") {
     const Index width = next();
     const auto weight = read<float>(1, width);
@@ -78,8 +91,8 @@ int main(int, char** arguments) {
     });
   } else {
     const Index heads = next(), kv_heads = next(), dim = next(), page_size = next();
-    const Index window = next();
-    const Pool pool(1, divide_up(rows, page_size), page_size, kv_heads, dim);
+    const Index window = next(), int8 = next();
+    const Pool pool(1, divide_up(rows, page_size), page_size, kv_heads, dim, int8);
     const auto pages = read<std::int32_t>(1, pool.pages);
     const auto cos = read<float>(rows, dim / 2), sin = read<float>(rows, dim / 2);
     const AttentionSpec spec{0, heads, kv_heads, dim, window, 0.25f, cos, sin};

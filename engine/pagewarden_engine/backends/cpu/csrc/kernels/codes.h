@@ -1,0 +1,139 @@
+// Unpacks a piece of a quantized panel: its codes to bytes, and its factors to floats.
+//
+// Unpacked, a block of half a panel is eight vectors, and a lane of vector j holds one output's
+// codes for inputs 4j to 4j + 3. Packed, their low 2, 4 or 8 bits fill that many vectors, with
+// vector j in the j % low'th, shifted left by j / low * low. Any higher bits follow, laid out in
+// the same way.
+#pragma once
+
+#include "panel.h"
+// The set's own header, which panel.h includes, names this one.
+#include DOT_HEADER
+
+namespace pagewarden {
+namespace {
+
+constexpr int kBlockVectors = kBlock / 4;
+constexpr Index kPieceInputs = kPieceBlocks * kBlock;
+constexpr Index kBlocksAhead = 2 * kPieceBlocks;  // how far prefetching leads
+
+struct Piece {
+  Bits codes[kPieceBlocks][kBlockVectors][2];
+  Vec scales[2 * kPieceBlocks][2], mins[2 * kPieceBlocks][2];  // for each run of coding.block
+  const std::uint8_t* ahead[kPieceBlocks];                     // packed blocks to prefetch
+  Index blocks;
+};
+
+inline Index block_bytes(const PackedMatrix& matrix) {
+  return matrix.coding.bits * 2 * sizeof(Vec);
+}
+
+inline const std::uint8_t* find_block(const PackedMatrix& matrix, std::uint64_t index) {
+  return matrix.weights + index % kCodeStreams * matrix.stream_stride +
+         index / kCodeStreams * block_bytes(matrix);
+}
+
+template <int Width>
+inline Bits plane(const std::uint8_t* vectors, int j, int half) {
+  const Bits packed = read<Bits>(vectors + (j % Width * 2 + half) * sizeof(Vec));
+  return packed >> (j / Width * Width) & 0x01010101u * ((1 << Width) - 1);
+}
+
+template <int Width, bool HasTable>
+inline Bits unpack(const std::uint8_t* block, int j, int half, const std::uint8_t* table) {
+  constexpr int kLow = Width == 8 ? 8 : Width >= 4 ? 4 : 2;
+  Bits codes = plane<kLow>(block, j, half);
+  if constexpr (Width > kLow) {
+    codes |= plane<Width - kLow>(block + kLow * 2 * sizeof(Vec), j, half) << kLow;
+  }
+  return HasTable ? look_up(codes, table) : codes;
+}
+
+template <class F>
+inline void with_width(const Coding& coding, const F& f) {
+  if (coding.has_table) return f.template operator()<4, true>();
+  if (coding.bits == 2) return f.template operator()<2, false>();
+  if (coding.bits == 3) return f.template operator()<3, false>();
+  if (coding.bits == 4) return f.template operator()<4, false>();
+  if (coding.bits == 5) return f.template operator()<5, false>();
+  if (coding.bits == 6) return f.template operator()<6, false>();
+  f.template operator()<8, false>();
+}
+
+// Walks along a panel, a piece at a time.
+class PanelReader {
+ public:
+  PanelReader(const PackedMatrix& matrix, Index panel)
+      : matrix_(matrix),
+        left_(matrix.padded_inputs / kBlock),
+        block_(panel * left_),
+        group_(panel * divide_up(matrix.padded_inputs, matrix.coding.group)) {}
+
+  // Returns false at the panel's end. With `prefetching`, it also fetches what is ahead.
+  bool next(Piece& piece, bool prefetching) {
+    piece.blocks = min(kPieceBlocks, left_);
+    if (left_ == 0) return false;
+    const Place end = factors(matrix_.scales, matrix_.steps, piece, piece.scales);
+    if (matrix_.min_scales) factors(matrix_.min_scales, matrix_.min_steps, piece, piece.mins);
+    with_width(matrix_.coding,
+               [&]<int Width, bool HasTable>() { codes<Width, HasTable>(piece, prefetching); });
+    place_ = end;
+    block_ += piece.blocks;
+    left_ -= piece.blocks;
+    return true;
+  }
+
+ private:
+  struct Place {
+    Index group = 0, input = 0;  // which of the panel's groups, and how far into it
+  };
+
+  template <int Width, bool HasTable>
+  void codes(Piece& piece, bool prefetching) const {
+    const Coding coding = matrix_.coding;
+    for (Index b = 0; b < piece.blocks; ++b) {
+      const std::uint8_t* block = find_block(matrix_, block_ + b);
+      const std::uint8_t* ahead = piece.ahead[b] = find_block(matrix_, block_ + b + kBlocksAhead);
+      UNROLLED for (Index at = 0; at < Width * 2 * Index(sizeof(Vec)); at += kCacheLine) {
+        if (prefetching) prefetch(ahead, at);
+      }
+      UNROLLED for (int j = 0; j < kBlockVectors; ++j) {
+        const Bits first = unpack<Width, HasTable>(block, j, 0, coding.table);
+        const Bits second = unpack<Width, HasTable>(block, j, 1, coding.table);
+        piece.codes[b][j][0] = first;
+        piece.codes[b][j][1] = second;
+      }
+    }
+  }
+
+  // Returns the place that follows the piece.
+  Place factors(const std::uint8_t* scales, const std::int8_t* steps, const Piece& piece,
+                Vec (*out)[2]) const {
+    const Coding coding = matrix_.coding;
+    const Index each = coding.block == kBlock ? 1 : 2, runs = piece.blocks * each;
+    const Index scale_bytes = kPanelWidth * (coding.scale_type == NumberType::float32 ? 4 : 2);
+    Place place = place_;
+    Vec scale[2] = {};
+    for (Index run = 0; run < runs; ++run) {
+      if (run == 0 || place.input == 0) {
+        const Index group = group_ + place.group;
+        prefetch(scales, (group + kBlocksAhead) * scale_bytes);
+        scale[0] = load_scales(scales, coding.scale_type, group, 0);
+        scale[1] = load_scales(scales, coding.scale_type, group, 1);
+      }
+      const Index step = (block_ * each + run) * kPanelWidth;
+      if (steps) prefetch(steps, step + 2 * kBlocksAhead * kPanelWidth);
+      out[run][0] = steps ? scale[0] * load(steps + step) : scale[0];
+      out[run][1] = steps ? scale[1] * load(steps + step + kLanes) : scale[1];
+      if ((place.input += coding.block) == coding.group) place = {place.group + 1, 0};
+    }
+    return place;
+  }
+
+  const PackedMatrix& matrix_;
+  Index left_, block_, group_;
+  Place place_;
+};
+
+}  // namespace
+}  // namespace pagewarden

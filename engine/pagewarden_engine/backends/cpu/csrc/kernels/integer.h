@@ -1,0 +1,168 @@
+// Rows times quantized weights. A row is rounded to int8 in blocks, and each run of coding.block
+// inputs gives an exact integer dot product. An output is its bias, then one multiply-add for each
+// such product, and one for its minimum, in order. So no tile, batch or thread changes its bits.
+#pragma once
+
+#include "codes.h"
+
+namespace pagewarden {
+namespace {
+
+inline int width_of(const Coding& coding) { return 32 - __builtin_clz(coding.largest | 1); }
+
+void round_row(const PackedMatrix& matrix, const float* x, RowBlock* blocks, Index piece_stride) {
+  const Coding& coding = matrix.coding;
+  const int offset = (dot_width(width_of(coding)) == 8 ? kWideBias : 0) - coding.zero;
+  for (Index b = 0; b < matrix.padded_inputs / kBlock; ++b) {
+    const Index start = b * kBlock, size = min(kBlock, matrix.inputs - start);
+    const float* values = x + start;
+    float gathered[kBlock];
+    if (matrix.order || size < kBlock) {
+      for (Index i = 0; i < kBlock; ++i) {
+        gathered[i] = i >= size ? 0 : matrix.order ? x[matrix.order[start + i]] : values[i];
+      }
+      values = gathered;
+    }
+
+    RowBlock& block = blocks[b / kPieceBlocks * piece_stride + b % kPieceBlocks];
+    const float peak = peak_of(values, kBlock), inverse = 127 / peak;
+    block.scale = peak / 127;
+    Vec halves[2] = {};
+    UNROLLED for (Index i = 0; i < kBlock; i += kLanes) {
+      halves[2 * i / kBlock] += store_levels(block.levels + i, load(values + i) * inverse);
+    }
+    if (coding.block == kBlock) halves[0] += halves[1];
+    for (Index run = 0; run < (coding.block == kBlock ? 1 : 2); ++run) {
+      const float sum = peak == peak ? sum_of_lanes(halves[run]) : 0;
+      block.starts[run] = offset * std::int32_t(sum);
+      block.sums[run] = -block.scale * sum;
+    }
+  }
+}
+
+// The lines of each block ahead that a tile prefetches.
+struct Share {
+  Index first, end;
+};
+
+template <bool HasMins>
+inline Vec add_run(Vec sums, Ints dot, const RowBlock& row, int run, Vec scale, Vec minimum) {
+  sums = multiply_add(__builtin_convertvector(dot, Vec), scale * broadcast(row.scale), sums);
+  return HasMins ? multiply_add(minimum, broadcast(row.sums[run]), sums) : sums;
+}
+
+// Advances sums, [Rows, kPanelWidth], over a piece. A block is one run or two.
+template <int Width, int Runs, bool HasMins, int Rows>
+__attribute__((noinline)) void accumulate(const Piece& piece, const RowBlock* rows, Share share,
+                                          float* sums) {
+  constexpr int kVectors = kBlockVectors / Runs;
+  Vec tile[Rows][2];
+  UNROLLED for (int r = 0; r < Rows; ++r) {
+    tile[r][0] = load(sums + r * kPanelWidth);
+    tile[r][1] = load(sums + r * kPanelWidth + kLanes);
+  }
+  Index b = 0;
+  do {
+    for (Index line = share.first; line < share.end; ++line) {
+      prefetch(piece.ahead[b], line * kCacheLine);
+    }
+#pragma GCC unroll 1
+    for (int run = 0; run < Runs; ++run) {
+      Dot<Width> dots[Rows][2];
+      UNROLLED for (int r = 0; r < Rows; ++r) {
+        dots[r][0] = dots[r][1] = Dot<Width>(rows[r * kPieceBlocks + b].starts[run]);
+      }
+      UNROLLED for (int i = 0; i < kVectors; ++i) {
+        const int j = run * kVectors + i;
+        const Bits first = piece.codes[b][j][0], second = piece.codes[b][j][1];
+        UNROLLED for (int r = 0; r < Rows; ++r) {
+          const auto levels = read<std::int32_t>(rows[r * kPieceBlocks + b].levels + 4 * j);
+          dots[r][0].add(first, levels);
+          dots[r][1].add(second, levels);
+        }
+      }
+      UNROLLED for (int r = 0; r < Rows; ++r) {
+        UNROLLED for (int half = 0; half < 2; ++half) {
+          tile[r][half] = add_run<HasMins>(
+              tile[r][half], dots[r][half].total(), rows[r * kPieceBlocks + b], run,
+              piece.scales[b * Runs + run][half], piece.mins[b * Runs + run][half]);
+        }
+      }
+    }
+  } while (++b < piece.blocks);
+  UNROLLED for (int r = 0; r < Rows; ++r) {
+    store(sums + r * kPanelWidth, tile[r][0]);
+    store(sums + r * kPanelWidth + kLanes, tile[r][1]);
+  }
+}
+
+// Takes rows in tiles of registers. Each tile prefetches its share of what is ahead.
+struct RegisterTiles {
+  static constexpr Index kRows = kIntegerRows;
+  RegisterTiles(const PackedMatrix&, Index) {}
+
+  template <int Width, int Runs, bool HasMins>
+  static void pass(const Piece& piece, const RowBlock* rows, Index count, Index lines,
+                   float* sums) {
+    const RowTiles tiles(count, kRows);
+    const Index each = divide_up(lines, tiles.count);
+    for (Index tile = 0; tile < tiles.count; ++tile) {
+      const Index row = tiles.first(tile);
+      const Share share{tile * each, min(lines, (tile + 1) * each)};
+      with_constant<kRows>(tiles.rows(tile), [&]<int Rows>() {
+        accumulate<Width, Runs, HasMins, Rows>(piece, rows + row * kPieceBlocks, share,
+                                               sums + row * kPanelWidth);
+      });
+    }
+  }
+};
+
+template <class Tiles, int Width, int Runs, bool HasMins>
+void multiply_as(const PackedMatrix& matrix, const Product& product) {
+  const Tiles tiles(matrix, product.rows);
+  const auto* rows = static_cast<const RowBlock*>(product.packed_rows);
+  const bool is_lone = product.rows == 1;  // then unpacking takes most of the time
+  const Index lines = is_lone ? 0 : divide_up(block_bytes(matrix), kCacheLine);
+  PanelReader reader(matrix, product.panel);
+  for (Piece piece; reader.next(piece, is_lone); rows += product.piece_stride) {
+    tiles.template pass<Width, Runs, HasMins>(piece, rows, product.rows, lines, product.sums);
+  }
+}
+
+template <class Tiles>
+void multiply(const PackedMatrix& matrix, const Product& product) {
+  const auto with_dot = [&]<int Width>() {
+    with_constant<2>(kBlock / matrix.coding.block, [&]<int Runs>() {
+      if (matrix.min_scales) return multiply_as<Tiles, Width, Runs, true>(matrix, product);
+      multiply_as<Tiles, Width, Runs, false>(matrix, product);
+    });
+  };
+  start_sums(matrix, product);
+  if (const int width = width_of(matrix.coding); width <= 4) {
+    with_dot.template operator()<dot_width(4)>();
+  } else if (width < 8) {
+    with_dot.template operator()<dot_width(7)>();
+  } else {
+    with_dot.template operator()<dot_width(8)>();
+  }
+  write_sums(matrix, product);
+}
+
+void read_output(const PackedMatrix& matrix, Index output, float* weights) {
+  const Coding& coding = matrix.coding;
+  const Index half = output / kLanes % 2, lane = output % kLanes;
+  PanelReader reader(matrix, output / kPanelWidth);
+  Piece piece;
+  for (Index start = 0; reader.next(piece, false); start += kPieceInputs) {
+    for (Index i = 0; i < min(kPieceInputs, matrix.inputs - start); ++i) {
+      const int code = piece.codes[i / kBlock][i % kBlock / 4][half][lane] >> i % 4 * 8 & 0xff;
+      const Index run = coding.block == kBlock ? i / kBlock : 2 * i / kBlock;
+      float weight = piece.scales[run][half][lane] * (code - coding.zero);
+      if (matrix.min_scales) weight -= piece.mins[run][half][lane];
+      weights[matrix.order ? matrix.order[start + i] : start + i] = weight;
+    }
+  }
+}
+
+}  // namespace
+}  // namespace pagewarden
