@@ -6,10 +6,9 @@ nats. The API gives only the likeliest tokens, so the engine runs in this proces
 with their float16 cache, over the weights as stored and quantized to int8.
 """
 
-from functools import partial
-from pagewarden_engine.backends.cpu.quantization import quantize
 import platform
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 
 import click
@@ -23,6 +22,7 @@ from benchmarks.harness.prose import prose
 from benchmarks.harness.saving import json_option, save
 from benchmarks.harness.table import table
 from pagewarden_engine.backends.cpu.backend import CpuBackend
+from pagewarden_engine.backends.cpu.quantization import quantize
 from pagewarden_engine.checkpoint.folder import FolderCheckpoint
 from pagewarden_engine.checkpoint.source import open_checkpoint
 from pagewarden_engine.errors import StartupError
@@ -94,7 +94,14 @@ def _oracle_logits(folder: Path, ids: list[int], threads: int) -> torch.Tensor:
 def _engine_logits(folder: Path, ids: list[int], threads: int, int8: bool) -> torch.Tensor:
     torch.set_num_threads(1)  # its threads would spin against the kernels'
     checkpoint, backend = FolderCheckpoint(folder), CpuBackend(threads)
-    config, weights = checkpoint.config, Weights(checkpoint, quantize="int8" if int8 else "none", quantizer=partial(quantize, backend.device))
+    config, weights = (
+        checkpoint.config,
+        Weights(
+            checkpoint,
+            quantize="int8" if int8 else "none",
+            quantizer=partial(quantize, backend.device),
+        ),
+    )
     decoder = load_decoder(config, weights, backend, len(ids))
     cache = CacheSpec(_PAGE_SIZE, config.layers, config.kv_heads, config.head_dim)
     pages = cache.pages_for(len(ids))

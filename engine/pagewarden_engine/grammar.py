@@ -59,7 +59,10 @@ class Grammars:
 
 
 def _without_markers(vocabulary: Vocabulary) -> str:
-    """llguidance takes any added token in angle brackets for special, so they become plain ones."""
+    """Makes the added tokens that are not special into plain ones.
+
+    llguidance would take those in angle brackets for special, and misread others' non-ASCII text.
+    """
     from tokenizers.pre_tokenizers import ByteLevel
 
     spec = json.loads(vocabulary.tokenizer_json)
@@ -67,10 +70,10 @@ def _without_markers(vocabulary: Vocabulary) -> str:
     is_byte_level = "ByteLevel" in json.dumps(spec["decoder"])
     speller = ByteLevel(add_prefix_space=False, use_regex=False)
     for token in spec["added_tokens"]:
-        text = token["content"]
+        text, token_id = token["content"], token["id"]
         spelling = speller.pre_tokenize_str(text)[0][0] if is_byte_level else text
-        is_text = not token["special"] and token["id"] not in vocabulary.eos_ids
-        is_plain = is_text and text.startswith("<") and isinstance(ids, dict)
-        if not (is_plain and ids.setdefault(spelling, token["id"]) == token["id"]):
+        is_text = not token["special"] and token_id not in vocabulary.eos_ids
+        can_move = isinstance(ids, dict) and (spelling == text or ids.get(text) != token_id)
+        if not (is_text and can_move and ids.setdefault(spelling, token_id) == token_id):
             kept.append(token)
     return json.dumps(spec | {"added_tokens": kept})

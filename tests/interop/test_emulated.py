@@ -38,7 +38,9 @@ def build(folder, compiler, tables, *driver_flags):
     # The rest is one unit and is not optimized, to build quickly.
     rest = [f"-include{path}" for path in SOURCES.glob("*.cpp") if path.name != "module.cpp"]
     files = [HERE / "kernel_driver.cpp", *folder.glob("*.o")]
-    subprocess.check_call([*command, *driver_flags, *rest, *files, "-static", "-pthread"], cwd=folder)
+    subprocess.check_call(
+        [*command, *driver_flags, *rest, *files, "-static", "-pthread"], cwd=folder
+    )
     return folder / "a.out"
 
 
@@ -53,7 +55,10 @@ def run_program(command, operation, sizes, arrays, x):
     return np.frombuffer(results.pop(), np.float32).reshape(len(x), -1)
 
 
-PORTABLE = {"portable_kernels": ("kernels", "portable"), "portable_products": ("integer", "portable")}
+PORTABLE = {
+    "portable_kernels": ("kernels", "portable"),
+    "portable_products": ("integer", "portable"),
+}
 
 
 @pytest.fixture(scope="module")
@@ -146,4 +151,6 @@ def test_attention(run, int8, heads, kv_heads, head_dim, page_size, window):
     sizes = [heads, kv_heads, head_dim, page_size, window, int8]
     actual = run("attention", sizes, [pages, rotary.cos, rotary.sin], qkv)
 
-    np.testing.assert_allclose(actual, attend(qkv, reference.prepare(layout)), atol=0.06 if int8 else 2e-3)
+    np.testing.assert_allclose(
+        actual, attend(qkv, reference.prepare(layout)), atol=0.06 if int8 else 2e-3
+    )

@@ -41,7 +41,9 @@ def random_weight(kind, outputs, inputs, seed=1):
 
     def scales():
         shape = outputs, -(-inputs // coding.group)
-        return (random.normal(size=shape) * np.exp(random.normal(size=shape)) / 99).astype(scale_type)
+        return (random.normal(size=shape) * np.exp(random.normal(size=shape)) / 99).astype(
+            scale_type
+        )
 
     def steps():
         return random.integers(-128, 128, (outputs, -(-inputs // coding.block)), np.int8)

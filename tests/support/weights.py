@@ -1,6 +1,7 @@
 """Gives a back end weights, from torch tensors or from a checkpoint."""
 
 from functools import partial
+
 import torch
 
 from pagewarden_engine.checkpoint.source import open_checkpoint
@@ -17,7 +18,9 @@ def as_weight(tensor):
     return Weight(tensor.numpy())
 
 
-def load_model(folder, backend, *, max_context, page_size=16, pages, cache_dtype="float16", **flags):
+def load_model(
+    folder, backend, *, max_context, page_size=16, pages, cache_dtype="float16", **flags
+):
     """Returns the decoder, with its pool allocated."""
     checkpoint = open_checkpoint(str(folder), None, lambda *_: None)
     config = checkpoint.config

@@ -20,12 +20,11 @@ class TemplateSource:
 class TokenizerSource:
     """A tokenizer, described as transformers' own files would describe it."""
 
-    spec: dict[str, Any]  # as tokenizer.json
+    spec: str  # the text of tokenizer.json, which only the tokenizers library parses
     origin: str
     settings: Mapping[str, Any]  # as tokenizer_config.json
     settings_origin: str
     token_map: Mapping[str, Any]  # as special_tokens_map.json
-    model_type: str
     template: TemplateSource | None
 
 

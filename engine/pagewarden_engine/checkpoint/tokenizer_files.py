@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from pagewarden_engine.checkpoint.interface import TemplateSource, TokenizerSource
-from pagewarden_engine.checkpoint.json_files import read_json
+from pagewarden_engine.checkpoint.json_files import read_json, read_json_text
 from pagewarden_engine.errors import StartupError
 
 
@@ -17,12 +17,11 @@ def read_tokenizer_files(folder: Path) -> TokenizerSource:
         )
     config = _read_if_present(config_path)
     return TokenizerSource(
-        spec=read_json(path),
+        spec=read_json_text(path),
         origin=str(path),
         settings=config,
         settings_origin=str(config_path),
         token_map=_read_if_present(folder / "special_tokens_map.json"),
-        model_type=str(_read_if_present(folder / "config.json").get("model_type")),
         template=_read_template(config_path, config),
     )
 

@@ -4,7 +4,6 @@ tokenizer.json decides how text is split, and tokenizer_class is not read. The c
 transformers 5 replace steps of that file, and so give ids that many models were not trained on.
 """
 
-import json
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
@@ -71,7 +70,7 @@ def load_tokenizer(source: TokenizerSource) -> LoadedTokenizer:
 
 def _build_tokenizer(source: TokenizerSource) -> Tokenizer:
     try:
-        tokenizer: Tokenizer = Tokenizer.from_str(json.dumps(source.spec))
+        tokenizer: Tokenizer = Tokenizer.from_str(source.spec)
     except Exception as error:  # The library raises no narrower class.
         raise StartupError(
             f"{source.origin} is not a valid tokenizer: {str(error)!r:.200}"

@@ -1,6 +1,5 @@
 """The CPU kernels' paged attention."""
 
-from tests.engine.backends.test_cpu_matmul import FLOAT_SETS
 import itertools
 
 import numpy as np
@@ -8,9 +7,10 @@ import psutil
 import pytest
 import torch
 
-from pagewarden_engine.backends.cpu.backend import CpuBackend, instruction_sets
+from pagewarden_engine.backends.cpu.backend import CpuBackend
 from pagewarden_engine.model.backend import AttentionSpec, Rotary, StepLayout
 from pagewarden_engine.protocol.cache import CacheSpec
+from tests.engine.backends.test_cpu_matmul import FLOAT_SETS
 
 pytestmark = pytest.mark.parametrize("instruction_set", FLOAT_SETS)
 
@@ -23,7 +23,15 @@ class Attention:
     """One layer over shuffled pages, every slot of which starts as NaN."""
 
     def __init__(
-        self, instruction_set, heads, kv_heads, head_dim, page_size=16, threads=2, window=None, dtype="float16"
+        self,
+        instruction_set,
+        heads,
+        kv_heads,
+        head_dim,
+        page_size=16,
+        threads=2,
+        window=None,
+        dtype="float16",
     ):
         self.backend = CpuBackend(threads, instruction_set)
         self.random = np.random.default_rng(0)
@@ -35,7 +43,9 @@ class Attention:
 
         self.page_size = page_size
         pages = -(-CONTEXT // page_size)
-        self.backend.allocate_pool(CacheSpec(page_size, 2, kv_heads, head_dim, dtype), SEQUENCES * pages)
+        self.backend.allocate_pool(
+            CacheSpec(page_size, 2, kv_heads, head_dim, dtype), SEQUENCES * pages
+        )
         order = np.random.default_rng(threads).permutation(SEQUENCES * pages)
         self.tables = order.reshape(SEQUENCES, pages)
         stale = np.full((pages * page_size, self.width), np.nan, np.float32)

@@ -1,7 +1,5 @@
 """The CPU back end as a whole: a model on it, its threads, its memory and its checks."""
 
-from pagewarden_engine.backends.cpu.packing import pack
-from tests.engine.backends.test_cpu_matmul import FLOAT_SETS
 import dataclasses
 import gc
 import time
@@ -15,9 +13,11 @@ from transformers import LlamaForCausalLM
 
 from pagewarden_engine.backends.cpu import _kernels
 from pagewarden_engine.backends.cpu.backend import CpuBackend, instruction_sets
+from pagewarden_engine.backends.cpu.packing import pack
 from pagewarden_engine.checkpoint.weight import Weight
 from pagewarden_engine.model.backend import AttentionSpec, Rotary, StepLayout
 from pagewarden_engine.protocol.cache import CacheSpec
+from tests.engine.backends.test_cpu_matmul import FLOAT_SETS
 from tests.support.checkpoints import TOKENIZER_SIZE, write_tiny_checkpoint
 from tests.support.weights import load_model
 

@@ -1,15 +1,15 @@
 """Every family on the CPU kernels: right, and with bits that depend on nothing but the tokens."""
 
-from tests.engine.backends.test_cpu_matmul import FLOAT_SETS
 import numpy as np
 import pytest
 import torch
 
 from pagewarden_engine.backends.cpu import _kernels
-from pagewarden_engine.backends.cpu.backend import CpuBackend, instruction_sets
+from pagewarden_engine.backends.cpu.backend import CpuBackend
+from pagewarden_engine.backends.cpu.quantization import quantize
 from pagewarden_engine.backends.reference import ReferenceBackend
 from pagewarden_engine.model.backend import StepLayout
-from pagewarden_engine.backends.cpu.quantization import quantize
+from tests.engine.backends.test_cpu_matmul import FLOAT_SETS
 from tests.support.families import FAMILIES, write_family
 from tests.support.weights import load_model
 

@@ -144,7 +144,10 @@ def test_int4_is_closer_than_q4_0(instruction_set, tails):
     weight = np.random.default_rng(0).standard_t(tails, (200, 256)).astype(np.float32) / 50
     q4_0 = gguf.GGMLQuantizationType.Q4_0
     theirs = gguf.dequantize(gguf.quantize(weight, q4_0), q4_0) - weight
-    assert np.square(rounded(weight, "int4", instruction_set) - weight).sum() < 0.9 * np.square(theirs).sum()
+    assert (
+        np.square(rounded(weight, "int4", instruction_set) - weight).sum()
+        < 0.9 * np.square(theirs).sum()
+    )
 
 
 @pytest.mark.parametrize("name", ["int8", "int4"])

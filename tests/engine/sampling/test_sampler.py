@@ -1,6 +1,5 @@
 """Each back end's sampler, against transformers' processors and itself in other batches."""
 
-from tests.engine.backends.test_cpu_matmul import FLOAT_SETS
 from array import array
 from collections import Counter
 from dataclasses import dataclass, field, replace
@@ -13,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers.generation import logits_process as oracle
 
-from pagewarden_engine.backends.cpu.backend import CpuBackend, instruction_sets
+from pagewarden_engine.backends.cpu.backend import CpuBackend
 from pagewarden_engine.backends.cpu.chooser import CpuChooser
 from pagewarden_engine.backends.torch_chooser import TorchChooser
 from pagewarden_engine.protocol.options import SamplingOptions
@@ -21,6 +20,7 @@ from pagewarden_engine.protocol.step import Draws, Opening
 from pagewarden_engine.sampling import sampler as sampler_module
 from pagewarden_engine.sampling.randomness import uniform_pairs
 from pagewarden_engine.sampling.sampler import Sampler
+from tests.engine.backends.test_cpu_matmul import FLOAT_SETS
 
 VOCABULARY = 1003  # not a whole number of tiles or vectors
 VALID = torch.arange(VOCABULARY) < 990

@@ -12,12 +12,12 @@ from tests.support.server import ServerProcess
 from tests.support.streams import bits, finish
 
 AMBIGUOUS = {"grammar": "start: e\ne: e e | /[a-z ]/", "logit_bias": {2: -100}, "seed": 1}
-MARKERS = {"<think>": TOKENIZER_SIZE, "<é x>": TOKENIZER_SIZE + 1}
+MARKERS = {"<think>": TOKENIZER_SIZE, "<é x>": TOKENIZER_SIZE + 1, "é!": TOKENIZER_SIZE + 2}
 
 
 @pytest.fixture(scope="module")
 def own_server(tmp_path_factory, switches):
-    folder = write_tiny_checkpoint(tmp_path_factory.mktemp("m"), vocab_size=TOKENIZER_SIZE + 2)
+    folder = write_tiny_checkpoint(tmp_path_factory.mktemp("m"), vocab_size=TOKENIZER_SIZE + 3)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.add_tokens(list(MARKERS))
     tokenizer.save(str(folder / "tokenizer.json"))

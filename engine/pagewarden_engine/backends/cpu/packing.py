@@ -16,7 +16,9 @@ def pack(
     bias: NDArray[np.float32] | None = None,
 ) -> "_kernels.Matrix":
     order = None if weight.order is None else np.ascontiguousarray(weight.order, np.int32)
-    return _kernels.pack(device, layout_of(weight), order, _bytes(weight), _bytes(up) if up else None, bias)
+    return _kernels.pack(
+        device, layout_of(weight), order, _bytes(weight), _bytes(up) if up else None, bias
+    )
 
 
 def layout_of(weight: Weight) -> tuple[str, str, int, int, bytes, int, int]:

@@ -60,7 +60,7 @@ def _flash_import_failure() -> str | None:
         importlib.import_module("pagewarden_engine.backends.cuda.flash_attention")
     except Exception as error:  # a build for another torch fails to import in many ways
         if isinstance(error, ModuleNotFoundError) and error.name == "flash_attn":
-            return "flash-attn is not installed: install pagewarden[flash]"
+            return 'flash-attn is not installed: install ".[flash-build]", then ".[flash]"'
         return f"flash-attn is installed but does not load: {' '.join(str(error).split())}"
     return None
 
