@@ -9,6 +9,7 @@ from google.rpc import error_details_pb2, status_pb2
 from grpc import StatusCode
 
 from pagewarden_engine import errors as engine
+from pagewarden_service import limits
 
 DOMAIN = "pagewarden"
 _CODES = {
@@ -81,6 +82,17 @@ class ApiError(Exception):
         return (("grpc-status-details-bin", status.SerializeToString()), *pushback)
 
 
+def release_frames(error: BaseException | None) -> None:
+    """Frees the request that a traceback's frames hold.
+
+    A frame that names its error forms a cycle with it, and the collector, which counts objects and
+    not bytes, would leave gigabytes of those.
+    """
+    while error is not None and error.__traceback__ is not None:
+        error.__traceback__ = None
+        error = error.__context__
+
+
 def clip(text: str) -> str:
     """Makes a template's or a grammar's own complaint into the end of a short, plain sentence."""
     line = " ".join("".join(c if c.isprintable() else " " for c in text[:1000]).split())
@@ -93,14 +105,18 @@ def invalid_request(*violations: Violation) -> ApiError:
     return ApiError("INVALID_REQUEST", message, violations=listed)
 
 
-def prompt_too_long(prompt_tokens: int, context_window: int, room: int, *, what: str) -> ApiError:
+def prompt_too_long(prompt_tokens: int, context_window: int, *, what: str, remedy: str) -> ApiError:
     return ApiError(
         "PROMPT_TOO_LONG",
         f"{what} has {prompt_tokens} tokens, and the context window holds {context_window}, the "
-        f"answer included. Shorten it to {room} tokens or fewer, split the text into parts, or set "
-        "truncation to TRUNCATION_KEEP_END.",
+        f"answer included. Shorten it to {context_window - 1} tokens or fewer, {remedy}.",
         {"prompt_tokens": prompt_tokens, "context_window": context_window},
     )
+
+
+def reply_too_large(size: int) -> ApiError:
+    rule = f"has a reply of {size} bytes, and the limit is {limits.MAX_REPLY_BYTES}"
+    return invalid_request(Violation("request", f"{rule}. Send it in parts"))
 
 
 def grammar_stuck() -> ApiError:
@@ -127,6 +143,13 @@ def slow_consumer(seconds: float) -> ApiError:
         "SLOW_CONSUMER",
         f"The client read nothing from this stream for {seconds:g} seconds, so it was ended. "
         "Read messages as they come.",
+    )
+
+
+def fell_behind() -> ApiError:
+    return ApiError(
+        "SLOW_CONSUMER",
+        "The client fell too far behind this stream, so it was ended. Read messages as they come.",
     )
 
 
@@ -207,12 +230,30 @@ def cache_busy(error: engine.CacheBusyError) -> ApiError:
     )
 
 
-def tokenizer_busy() -> ApiError:
+def line_busy(purpose: str, cause: engine.BusyCause) -> ApiError:
+    if cause is engine.BusyCause.QUEUE_FULL:
+        return _busy(f"Too many requests are waiting to be {purpose}.", cause)
+    return _busy(f"This request has waited too long to be {purpose}.", cause)
+
+
+def slow_upload() -> ApiError:
+    return _busy("This request took too long to arrive.", engine.BusyCause.QUEUE_TIMEOUT)
+
+
+def too_many_calls() -> ApiError:
+    return _busy("Too many calls of this RPC are open.", engine.BusyCause.QUEUE_FULL)
+
+
+def replies_unread() -> ApiError:
+    return _busy("Too many large replies are waiting to be read.", engine.BusyCause.QUEUE_FULL)
+
+
+def _busy(what: str, cause: engine.BusyCause) -> ApiError:
+    """For want of something other than pages."""
     return ApiError(
         "CACHE_BUSY",
-        "Too many requests are waiting to be tokenized. Retry later, or on another replica.",
-        # Its pages are not known until it is tokenized.
-        {"cause": engine.BusyCause.QUEUE_FULL.value, "required_pages": 0, "available_pages": 0},
+        f"{what} Retry later, or on another replica.",
+        {"cause": cause.value, "required_pages": 0, "available_pages": 0},
         retry_delay=RETRY_DELAY,
     )
 

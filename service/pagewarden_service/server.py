@@ -12,6 +12,7 @@ import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import fields
 from typing import TypeVar
 
 import grpc
@@ -25,7 +26,7 @@ from pagewarden_service.flag_types import Address
 from pagewarden_service.intake.preparation import Preparer
 from pagewarden_service.intake.served_model import ServedModel, open_model
 from pagewarden_service.rpc import transport
-from pagewarden_service.rpc.access import ApiKeys, tls_credentials
+from pagewarden_service.rpc.access import ApiKeys
 from pagewarden_service.rpc.guard import Guard
 from pagewarden_service.rpc.health import Health
 from pagewarden_service.rpc.reports import cache_stats
@@ -41,6 +42,7 @@ from pagewarden_service.telemetry.providers import Providers
 log = structlog.get_logger()
 
 _T = TypeVar("_T")
+_THREAD_TURN = 0.0005  # seconds
 _LAST_WORDS = 1.0  # seconds for final statuses to reach their clients
 
 
@@ -49,6 +51,11 @@ def run(settings: Settings) -> int:
     logs.configure(settings.log_level, settings.log_format)
     # Each text gets one thread of ours. The library's own pool would take the model's cores.
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    # After each system call the event loop waits this long for a thread that is running Python.
+    sys.setswitchinterval(_THREAD_TURN)
+    log.debug(
+        "settings", **{each.name: str(getattr(settings, each.name)) for each in fields(settings)}
+    )
     return asyncio.run(Server(settings).run())
 
 
@@ -94,17 +101,21 @@ class Server:
     async def _listen(self) -> tuple[grpc.aio.Server, Address]:
         settings, telemetry = self._settings, self._telemetry
         keys = ApiKeys(settings.api_keys_file) if settings.api_keys_file else None
-        guard = Guard(
-            self._replica_id, keys, settings.stall_timeout, telemetry.tracer, self._metrics
-        )
-        credentials = tls_credentials(settings)
+        guard = Guard(self._replica_id, keys, settings, telemetry.tracer, self._metrics)
+        credentials = None
+        if settings.tls_cert and settings.tls_key:
+            from pagewarden_service.rpc import tls  # its library would slow every other start
+
+            credentials = tls.credentials(
+                settings.tls_cert, settings.tls_key, settings.tls_client_ca
+            )
         others = {}
         if settings.metrics_listen:
             http = Endpoints(
                 settings.metrics_listen, telemetry.registry, lambda: self._health.ready
             )
             others["metrics_address"] = str(http.address)
-        server = transport.build_server(self._servicer, self._health, guard)
+        server = transport.build_server(self._servicer, self._health, guard, settings)
         address = transport.bind(server, settings.listen, credentials)
         await server.start()
         log.info("listening", address=str(address), replica_id=self._replica_id, **others)

@@ -90,7 +90,7 @@ class Settings:
         default=120,
     )
     stall_timeout: float = _flag(
-        "A stream whose client reads nothing for this long is ended.",
+        "A call whose client reads nothing for this long is ended.",
         type=Seconds(0, _DAY, min_open=True),
         default=30,
     )
@@ -120,6 +120,11 @@ class Settings:
     )
     log_level: str = _choice("The least severe lines to log.", "info", "debug", "warning", "error")
     log_format: str = _choice("auto: JSON unless on a terminal.", "auto", "json", "text")
+
+    @property
+    def most_calls(self) -> int:
+        """Calls of one RPC that may be open at once."""
+        return (self.max_running or 0) + self.max_queue + limits.SPARE_CALLS
 
     @classmethod
     def options(cls) -> list[click.Parameter]:

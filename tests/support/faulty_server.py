@@ -7,6 +7,8 @@ import time
 from pagewarden.cli import main
 from pagewarden_engine.host import handle
 from pagewarden_engine.scheduling.scheduler import Scheduler
+from pagewarden_service import limits
+from pagewarden_service.constraints.compiler import ConstraintCompiler
 from pagewarden_service.rpc import servicer, transport
 from pagewarden_service.rpc.health import Health
 from pagewarden_service.rpc.reflection import Reflection
@@ -36,6 +38,7 @@ for name in ("validate", "cache_stats", "model_info"):
 plant(servicer.Checks, "request_id")
 plant(TextCodec, "encode_prompt")
 plant(TextCodec, "decode")
+plant(ConstraintCompiler, "compile")
 plant(TextStream, "push")
 plant(Health, "_status")
 plant(Reflection, "ServerReflectionInfo")
@@ -45,6 +48,8 @@ if is_on("quick_pings"):
     transport.PING_AFTER_MS = transport.PING_TIMEOUT_MS = 1000
 if is_on("short_lived_connections"):
     transport.CONNECTION_AGE_MS = 500
+if is_on("little_room_for_the_unread"):
+    limits.LATE_ANSWER_BYTES, limits.UNREAD_REPLY_BYTES = 0, 32 * 2**20
 if is_on("pretend_public"):
     transport.is_loopback = lambda address: False
 main()

@@ -14,6 +14,8 @@ import psutil
 import pagewarden
 
 REPOSITORY = Path(__file__).parents[2]
+# Without this, the library of a client that does not read would read ahead by megabytes.
+SMALL_WINDOW = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
 
 
 def wait_until(condition, seconds=60):

@@ -23,7 +23,8 @@ const (
 )
 
 // How a prompt is cut to the context window less max_tokens. An unset max_tokens counts here as
-// limits.default_max_tokens or half the window, whichever is less.
+// limits.default_max_tokens or half the window, whichever is less, and a prompt that leaves a
+// quarter of that is not cut.
 type Truncation int32
 
 const (
@@ -32,7 +33,8 @@ const (
 	// Drop the oldest tokens, but keep a leading BOS.
 	Truncation_TRUNCATION_KEEP_END Truncation = 1
 	// For chats only. Drop the oldest turns, each a user's message and the replies to it. The opening
-	// system messages and the last turn stay, or the request is refused with PROMPT_TOO_LONG.
+	// system messages and the last turn stay. If they fill the window, the request is refused with
+	// PROMPT_TOO_LONG.
 	Truncation_TRUNCATION_DROP_OLDEST_TURNS Truncation = 2
 )
 
@@ -228,7 +230,8 @@ type GenerateRequest struct {
 	// When set, each token comes with its log-probability and this many alternatives, 0 to 20, from
 	// the model's own distribution before guidance and any sampling option. Default: off.
 	Logprobs *int32 `protobuf:"varint,13,opt,name=logprobs,proto3,oneof" json:"logprobs,omitempty"`
-	// The longest wait for pages, up to one hour. Zero: run now or refuse.
+	// The longest wait for pages, up to one hour. Zero: run now or refuse. It also bounds each wait
+	// to be tokenized or compiled, though never below two seconds.
 	// Default: limits.default_max_queue_time.
 	MaxQueueTime *durationpb.Duration `protobuf:"bytes,14,opt,name=max_queue_time,json=maxQueueTime,proto3" json:"max_queue_time,omitempty"`
 	// Requests with different salts share no cached pages. At most 256 bytes. Default: empty.
@@ -1899,7 +1902,7 @@ func (*TokenizeRequest_Chat) isTokenizeRequest_Input() {}
 // The tokens of the text.
 type TokenizeResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// As Generate would read them. The message can reach 8 MiB.
+	// As Generate would read them. The message can reach limits.max_reply_bytes.
 	TokenIds      []int32 `protobuf:"varint,1,rep,packed,name=token_ids,json=tokenIds,proto3" json:"token_ids,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1991,7 +1994,8 @@ func (x *DetokenizeRequest) GetTokenIds() []int32 {
 // The text of the tokens.
 type DetokenizeResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Without control tokens, like the text of GenerateResponse.
+	// Without control tokens, like the text of GenerateResponse. The message can reach
+	// limits.max_reply_bytes.
 	Text          string `protobuf:"bytes,1,opt,name=text,proto3" json:"text,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -2231,8 +2235,10 @@ type Limits struct {
 	MaxSchemaDepth int32 `protobuf:"varint,23,opt,name=max_schema_depth,json=maxSchemaDepth,proto3" json:"max_schema_depth,omitempty"`
 	// The CPU time in which a constraint must compile.
 	MaxCompileTime *durationpb.Duration `protobuf:"bytes,24,opt,name=max_compile_time,json=maxCompileTime,proto3" json:"max_compile_time,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	// Bytes in the encoded reply of any RPC but Generate. A request for a larger one is refused.
+	MaxReplyBytes int32 `protobuf:"varint,25,opt,name=max_reply_bytes,json=maxReplyBytes,proto3" json:"max_reply_bytes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Limits) Reset() {
@@ -2433,6 +2439,13 @@ func (x *Limits) GetMaxCompileTime() *durationpb.Duration {
 	return nil
 }
 
+func (x *Limits) GetMaxReplyBytes() int32 {
+	if x != nil {
+		return x.MaxReplyBytes
+	}
+	return 0
+}
+
 var File_pagewarden_v1_inference_proto protoreflect.FileDescriptor
 
 const file_pagewarden_v1_inference_proto_rawDesc = "" +
@@ -2613,7 +2626,7 @@ const file_pagewarden_v1_inference_proto_rawDesc = "" +
 	"\tattention\x18\x05 \x01(\tR\tattention\x12\"\n" +
 	"\freproducible\x18\x06 \x01(\bR\freproducible\x12%\n" +
 	"\x0eserver_version\x18\a \x01(\tR\rserverVersion\x12-\n" +
-	"\x06limits\x18\b \x01(\v2\x15.pagewarden.v1.LimitsR\x06limits\"\xd6\b\n" +
+	"\x06limits\x18\b \x01(\v2\x15.pagewarden.v1.LimitsR\x06limits\"\xfe\b\n" +
 	"\x06Limits\x12*\n" +
 	"\x11max_request_bytes\x18\x01 \x01(\x05R\x0fmaxRequestBytes\x12,\n" +
 	"\x12max_response_bytes\x18\x02 \x01(\x05R\x10maxResponseBytes\x12/\n" +
@@ -2641,7 +2654,8 @@ const file_pagewarden_v1_inference_proto_rawDesc = "" +
 	"\x14max_constraint_bytes\x18\x15 \x01(\x05R\x12maxConstraintBytes\x12,\n" +
 	"\x12max_choice_options\x18\x16 \x01(\x05R\x10maxChoiceOptions\x12(\n" +
 	"\x10max_schema_depth\x18\x17 \x01(\x05R\x0emaxSchemaDepth\x12C\n" +
-	"\x10max_compile_time\x18\x18 \x01(\v2\x19.google.protobuf.DurationR\x0emaxCompileTime*c\n" +
+	"\x10max_compile_time\x18\x18 \x01(\v2\x19.google.protobuf.DurationR\x0emaxCompileTime\x12&\n" +
+	"\x0fmax_reply_bytes\x18\x19 \x01(\x05R\rmaxReplyBytes*c\n" +
 	"\n" +
 	"Truncation\x12\x1a\n" +
 	"\x16TRUNCATION_UNSPECIFIED\x10\x00\x12\x17\n" +

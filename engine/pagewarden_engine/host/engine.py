@@ -25,10 +25,10 @@ from pagewarden_engine.scheduling.scheduler import Scheduler
 log = structlog.get_logger()
 
 # A message costs the event loop about 50 microseconds, so one for each token of hundreds of streams
-# would starve the model of plans and new requests. Streams take turns instead, and find several
-# tokens to send as one. A first token and an ending never wait.
-WAKE_BATCH = 4
-WAKE_INTERVAL = 0.001  # seconds
+# would starve the model of plans and new requests. A few streams wake in each turn of the loop
+# instead, as fast as it turns, and those that wait find several tokens to send as one. A first
+# token and an ending never wait.
+WAKE_BATCH = 8
 _MAX_LOGGED_NAMES = 16
 _PROBE = RequestSpec(prompts=([0],), budget=1, name="(probe)")
 
@@ -274,7 +274,7 @@ class Engine:
         batch = list(islice(self._scheduler.changed, WAKE_BATCH))
         self._is_pacing = len(batch) == WAKE_BATCH
         if self._is_pacing:
-            self._loop.call_later(WAKE_INTERVAL, self._wake_batch)
+            self._loop.call_soon(self._wake_batch)
         for key in batch:
             self._wake(key)
 

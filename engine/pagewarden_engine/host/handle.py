@@ -48,9 +48,23 @@ class WorkerHandle:
     @classmethod
     async def start(cls, config: WorkerConfig, on_progress: Callable[[int, int], None]) -> Self:
         """Returns once the model is loaded. Raises StartupError if it cannot be."""
+        try:
+            worker = await cls._spawn()
+        except OSError as error:  # out of descriptors, processes or memory, which may pass
+            raise StartupError(f"the worker cannot be started: {error.strerror}") from None
+        try:
+            worker.ready = await worker._load(config, on_progress)
+        except BaseException:
+            await worker.stop()
+            raise
+        return worker
+
+    @classmethod
+    async def _spawn(cls) -> Self:
         ours, theirs = socket.socketpair()
-        reader, writer = await asyncio.open_unix_connection(sock=ours)
-        with theirs:
+        with theirs, contextlib.ExitStack() as on_failure:
+            reader, writer = await asyncio.open_unix_connection(sock=ours)
+            on_failure.callback(writer.transport.abort)
             process = await asyncio.create_subprocess_exec(
                 *WORKER_COMMAND,
                 str(theirs.fileno()),
@@ -60,13 +74,8 @@ class WorkerHandle:
                 env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
                 start_new_session=True,  # Ctrl-C is for the server, which drains first
             )
-        worker = cls(process, reader, writer)
-        try:
-            worker.ready = await worker._load(config, on_progress)
-        except BaseException:
-            await worker.stop()
-            raise
-        return worker
+            on_failure.pop_all()
+        return cls(process, reader, writer)
 
     def send(self, plan: Plan) -> None:
         self._writer.write(frame(plan))

@@ -1,51 +1,48 @@
-"""Runs text work off the event loop, with a bound on how much of it waits."""
+"""Runs slow work off the event loop, the least first, so that it delays only work of its size."""
 
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from pagewarden_service import errors
-
-LARGE_BYTES = 64 * 1024
-MAX_WAITING_LARGE_BYTES = 16 * 2**20
+from pagewarden_service import limits
+from pagewarden_service.intake.line import Line
 
 _T = TypeVar("_T")
+_ALIKE_BYTES = 4096  # work that differs by less keeps the order of its arrival
 
 
-class _Lane:
-    def __init__(self, threads: int, capacity: int) -> None:
-        self._executor = ThreadPoolExecutor(threads, "text")
-        self._room = capacity
+class Lane:
+    def __init__(self, purpose: str, threads: int, capacity: int) -> None:
+        self._executor = ThreadPoolExecutor(threads, "lane")
+        self._line = Line(purpose, threads, capacity)
 
-    def run(self, work: Callable[[], _T], weight: int) -> asyncio.Future[_T]:
-        if weight > self._room:
-            raise errors.tokenizer_busy()
-        self._room -= weight
-        # The executor keeps a cancelled job until its turn, so the job must let go of its text.
-        held = [work]
+    async def run(self, work: Callable[[], _T], size: int, held: int, patience: float) -> _T:
+        """`size` measures the work and `held` the memory that waits for it, both in bytes.
 
-        def give_back(_: object) -> None:
-            held.clear()
-            self._room += weight
+        Raises CACHE_BUSY if the lane is full, or the work has not begun in `patience` seconds.
+        """
+        weight = max(held, limits.LARGE_TEXT_BYTES)  # which bounds their number too
+        await self._line.enter(size // _ALIKE_BYTES, weight, max(patience, limits.MIN_LANE_SECONDS))
 
-        future = asyncio.wrap_future(self._executor.submit(lambda: held[0]()))
-        future.add_done_callback(give_back)
-        return future
+        def leave(done: asyncio.Future[_T]) -> None:
+            done.exception()  # asyncio would log one that nobody asked for
+            self._line.leave(weight)
+
+        running = asyncio.wrap_future(self._executor.submit(work))
+        running.add_done_callback(leave)
+        await asyncio.wait([running])  # a thread cannot be cancelled, so it keeps its place
+        return running.result()
 
 
 class Lanes:
     """Large texts wait only for each other, and take one at a time the memory that they need."""
 
     def __init__(self, most_waiting: int) -> None:
-        self._small = _Lane(2, most_waiting)
-        self._large = _Lane(1, MAX_WAITING_LARGE_BYTES)
-        self._constrained = _Lane(1, MAX_WAITING_LARGE_BYTES + most_waiting * LARGE_BYTES)
+        small_bytes, large_bytes = most_waiting * limits.LARGE_TEXT_BYTES, limits.LARGE_LANE_BYTES
+        self._small = Lane("tokenized", 2, small_bytes)
+        self._large = Lane("tokenized", 1, large_bytes)
+        self.constraints = Lane("compiled", 1, small_bytes + large_bytes)
 
-    def run(
-        self, work: Callable[[], _T], size: int, *, constrained: bool = False
-    ) -> asyncio.Future[_T]:
-        """Raises CACHE_BUSY if the lane is full. Cancelling the future drops work not yet begun."""
-        if constrained:  # compiling one may be slow, and must delay only others like it
-            return self._constrained.run(work, max(size, LARGE_BYTES))
-        return self._large.run(work, size) if size > LARGE_BYTES else self._small.run(work, 1)
+    def for_text(self, size: int) -> Lane:
+        return self._large if size > limits.LARGE_TEXT_BYTES else self._small

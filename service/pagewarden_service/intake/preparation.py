@@ -1,9 +1,10 @@
 """Makes a valid request into a job for the engine: tokenizes its prompts and sets its budget."""
 
-import asyncio
+import sys
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeVar
 
 from pagewarden.v1 import inference_pb2 as pb
 from pagewarden_engine.api import Ready, RequestSpec
@@ -13,12 +14,13 @@ from pagewarden_service.errors import Violation
 from pagewarden_service.intake.checks import Checks
 from pagewarden_service.intake.lanes import Lanes
 from pagewarden_service.intake.served_model import ServedModel
-from pagewarden_service.intake.truncation import drop_oldest_turns, keep_end
+from pagewarden_service.intake.truncation import count_turns, drop_oldest_turns, keep_end
 from pagewarden_service.intake.validation import Prompt, ValidRequest, check_token_ids
 from pagewarden_service.settings import Settings
 from pagewarden_service.text.chat_template import ChatRejectedError, NoChatTemplateError
 from pagewarden_service.text.stream import StopStrings
 
+_T = TypeVar("_T")
 _SPARE_PLACES = 64  # for Quote, Tokenize and Detokenize
 
 
@@ -39,35 +41,53 @@ class Preparer:
         # A burst that the scheduler could take whole is never refused here.
         self._lanes = Lanes(pool.max_running + settings.max_queue + _SPARE_PLACES)
 
-    def prepare(self, request: ValidRequest) -> asyncio.Future[Job]:
-        size = sum(prompt.size for prompt in request.prompts)
-        return self._lanes.run(
-            lambda: self._prepare(request), size, constrained=bool(request.constraint)
+    async def prepare(self, request: ValidRequest) -> Job:
+        wait = request.max_queue_time
+        wait = self._settings.max_queue_time if wait is None else wait
+        constraint = request.constraint
+        text_size = sum(prompt.size for prompt in request.prompts)
+        constraint_size = sum(map(sys.getsizeof, constraint.sources)) if constraint else 0
+        held = text_size + constraint_size + request.options_size
+        lane = self._lanes.for_text(text_size)
+        job = await lane.run(lambda: self._prepare(request, wait), text_size, held, wait)
+        if constraint is None:
+            return job
+        grammar = await self._lanes.constraints.run(
+            lambda: self._constraints.compile(constraint), constraint_size, held, wait
+        )
+        sampling = replace(job.spec.sampling, grammar=grammar)
+        return replace(job, spec=replace(job.spec, sampling=sampling))
+
+    async def tokenize(self, prompt: Prompt) -> pb.TokenizeResponse:
+        return await self._convert(
+            lambda: pb.TokenizeResponse(token_ids=self._tokenize(prompt)), prompt.size
         )
 
-    def tokenize(self, prompt: Prompt) -> asyncio.Future[Sequence[int]]:
-        return self._lanes.run(lambda: self._tokenize(prompt), prompt.size)
+    async def detokenize(self, ids: Sequence[int]) -> pb.DetokenizeResponse:
+        def decode() -> pb.DetokenizeResponse:
+            check = Checks()
+            check_token_ids(check, ids, "token_ids", self._model)
+            check.raise_found()
+            return pb.DetokenizeResponse(text=self._model.codec.decode(ids))
 
-    def detokenize(self, ids: list[int]) -> asyncio.Future[str]:
-        return self._lanes.run(lambda: self._model.codec.decode(ids), 4 * len(ids))
+        return await self._convert(decode, 4 * len(ids))
 
-    def _prepare(self, request: ValidRequest) -> Job:
+    async def _convert(self, work: Callable[[], _T], size: int) -> _T:
+        return await self._lanes.for_text(size).run(work, size, size, self._settings.max_queue_time)
+
+    def _prepare(self, request: ValidRequest, max_queue_time: float) -> Job:
         fitted = [self._token_ids(prompt, request) for prompt in request.prompts]
         prompts = tuple(ids for ids, _ in fitted)
         budget, length_limit = self._budget(request, [len(prompt) for prompt in prompts])
-        sampling = request.sampling
-        if request.constraint:
-            sampling = replace(sampling, grammar=self._constraints.compile(request.constraint))
-        wait = request.max_queue_time
         spec = RequestSpec(
             prompts=prompts,
             budget=budget,
             choices=request.choices,
             uncut_lengths=tuple(len(ids) + dropped for ids, dropped in fitted),
-            sampling=sampling,
+            sampling=request.sampling,
             prompt_logprobs=request.prompt_logprobs,
             cache_scope=request.cache_scope,
-            max_queue_time=self._settings.max_queue_time if wait is None else wait,
+            max_queue_time=max_queue_time,
             priority=request.priority,
             has_stop_strings=bool(request.stop),
         )
@@ -76,8 +96,7 @@ class Preparer:
     def _token_ids(self, prompt: Prompt, request: ValidRequest) -> tuple[Sequence[int], int]:
         """The ids to compute, and how many were dropped to make them fit."""
         ids = whole = self._tokenize(prompt)
-        window, room = self._model.context_window, self._room_for_prompt(request)
-        what = "The prompt" if prompt is request.prompts[0] else "The negative prompt"
+        room = self._room_for_prompt(len(whole), request)
         if len(ids) > room and request.truncation == pb.TRUNCATION_KEEP_END:
             ids = keep_end(ids, room, self._model.codec.bos_id)
         elif len(ids) > room and request.truncation:
@@ -85,24 +104,40 @@ class Preparer:
             ids = drop_oldest_turns(
                 prompt.content, room, lambda chat: self._tokenize(replace(prompt, content=chat))
             )
-            what += ", cut to its system message and last turn,"
-        if len(ids) > room:
-            raise errors.prompt_too_long(len(ids), window, room, what=what)
+        # A last turn may be longer than `room`. It then has a shorter answer, like any prompt.
+        if len(ids) >= self._model.context_window:
+            raise self._too_long(len(ids), prompt, request)
         check = Checks()
         check.that(ids, prompt.path, "must come to at least one token")
         check_token_ids(check, whole, prompt.path, self._model)
         check.raise_found()
         return array("i", ids), len(whole) - len(ids)
 
-    def _room_for_prompt(self, request: ValidRequest) -> int:
+    def _room_for_prompt(self, length: int, request: ValidRequest) -> int:
+        """The length that truncation cuts a prompt to."""
         window = self._model.context_window
-        if not request.truncation:
-            return window - 1
-        return window - (request.max_tokens or min(self._settings.default_max_tokens, window // 2))
+        if request.max_tokens:
+            return window - request.max_tokens
+        least = min(request.sampling.min_tokens, window - 2)
+        answer = max(min(self._settings.default_max_tokens, window // 2), least)
+        # The caller asked for no length, so nothing is lost while a fair answer still fits.
+        return length if window - length >= max(answer // 4, least, 1) else window - answer
+
+    def _too_long(self, length: int, prompt: Prompt, request: ValidRequest) -> errors.ApiError:
+        what = "The prompt" if prompt is request.prompts[0] else "The negative prompt"
+        remedy = "or split the text into parts"
+        if request.truncation:
+            what += ", cut to its system message and last turn,"
+        elif not isinstance(prompt.content, list):
+            remedy = "split the text into parts, or set truncation to TRUNCATION_KEEP_END"
+        elif count_turns(prompt.content) > 1 and request.has_only_chats:
+            # KEEP_END would cut off its system message, and cut through the template's markers.
+            remedy = "or set truncation to TRUNCATION_DROP_OLDEST_TURNS"
+        return errors.prompt_too_long(length, self._model.context_window, what=what, remedy=remedy)
 
     def _tokenize(self, prompt: Prompt) -> Sequence[int]:
-        if isinstance(prompt.content, pb.TokenIds):
-            return prompt.content.ids
+        if isinstance(prompt.content, array):
+            return prompt.content
         if isinstance(prompt.content, str):
             return self._model.codec.encode_prompt(prompt.content)
         try:

@@ -12,6 +12,10 @@ def keep_end(ids: Sequence[int], room: int, bos_id: int | None) -> Sequence[int]
     return [ids[0], *ids[1 - room :]] if ids[0] == bos_id and room > 1 else ids[-room:]
 
 
+def count_turns(messages: Messages) -> int:
+    return sum(role == "user" for role, _ in messages)
+
+
 def drop_oldest_turns(
     messages: Messages, room: int, encode: Callable[[Messages], Sequence[int]]
 ) -> Sequence[int]:

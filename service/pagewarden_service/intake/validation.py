@@ -2,6 +2,7 @@
 
 import re
 import secrets
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +19,8 @@ from pagewarden_service.intake.served_model import ServedModel
 
 _ROLE = re.compile(rf"[A-Za-z0-9_-]{{1,{limits.MAX_ROLE_BYTES}}}")
 _INT32_MAX = 2**31 - 1
+# As bytes of text: a message's objects and its pass through the template, and a dict's entry.
+_MESSAGE_BYTES, _ENTRY_BYTES = 128, 100
 _SAMPLING_RANGES = {
     "temperature": (0, 100),
     "top_p": (0, 1),
@@ -31,10 +34,10 @@ _SAMPLING_RANGES = {
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
-    """One input, not yet tokenized."""
+    """One input, not yet tokenized. It is a copy: any part of a message keeps all of it alive."""
 
     path: str  # the field that it came from
-    content: str | list[tuple[str, str]] | pb.TokenIds
+    content: "str | list[tuple[str, str]] | array[int]"
     size: int  # bytes, as a measure of the work and the memory that it takes
 
 
@@ -51,6 +54,11 @@ class ValidRequest:
     prompt_logprobs: bool
     priority: int
     cache_scope: bytes
+    options_size: int  # bytes that all but the prompts and the constraint take
+
+    @property
+    def has_only_chats(self) -> bool:
+        return all(isinstance(prompt.content, list) for prompt in self.prompts)
 
 
 def validate(
@@ -84,19 +92,23 @@ def validate(
         rule = f"must be at most {most} with truncation, to leave room for a prompt"
         check.that((max_tokens or 0) <= most, "max_tokens", rule)
 
+    sampling, stop = _sampling(check, request, model), _stop_strings(check, request.stop)
+    stop_size = sum(len(string.encode()) for string in stop)
+    entries = len(request.sampling.logit_bias) + len(request.stop_token_ids)
     has_queue_time = request.HasField("max_queue_time")
     valid = ValidRequest(
         prompts=tuple(prompt for prompt in prompts if prompt),
         max_tokens=max_tokens,
         choices=choices,
-        sampling=_sampling(check, request, model),
-        stop=_stop_strings(check, request.stop),
+        sampling=sampling,
+        stop=stop,
         max_queue_time=_queue_time(check, request.max_queue_time) if has_queue_time else None,
         constraint=validate_constraint(check, request),
         truncation=request.truncation,
         prompt_logprobs=request.prompt_logprobs,
         priority=request.priority,
         cache_scope=f"{tenant} {request.cache_salt}".encode(),  # a tenant has no space in it
+        options_size=stop_size + _ENTRY_BYTES * entries,
     )
     check.finish(request)
     return valid
@@ -110,13 +122,11 @@ def validate_tokenize(request: pb.TokenizeRequest) -> Prompt:
     return prompt
 
 
-def validate_detokenize(request: pb.DetokenizeRequest, model: ServedModel) -> list[int]:
-    check, ids = Checks(), []
-    if check.at_most(request.token_ids, limits.MAX_DETOKENIZE_IDS, "token_ids", "ids"):
-        ids = list(request.token_ids)
-        check_token_ids(check, ids, "token_ids", model)
+def validate_detokenize(request: pb.DetokenizeRequest) -> Sequence[int]:
+    check = Checks()
+    check.at_most(request.token_ids, limits.MAX_DETOKENIZE_IDS, "token_ids", "ids")
     check.finish(request)
-    return ids
+    return array("i", request.token_ids)
 
 
 def check_token_ids(check: Checks, ids: Sequence[int], path: str, model: ServedModel) -> None:
@@ -135,13 +145,15 @@ def _prompt(check: Checks, message: Any, oneof: str, prefix: str) -> Prompt | No
         return None
     path, value = prefix + name, getattr(message, name)
     if isinstance(value, pb.TokenIds):
-        check.at_most(value.ids, limits.MAX_PROMPT_IDS, f"{path}.ids", "ids")
-        return Prompt(f"{path}.ids", value, 4 * len(value.ids))
+        fits = check.at_most(value.ids, limits.MAX_PROMPT_IDS, f"{path}.ids", "ids")
+        return Prompt(f"{path}.ids", array("i", value.ids if fits else ()), 4 * len(value.ids))
 
     content = value if isinstance(value, str) else _chat(check, value, f"{path}.messages")
     texts = [content] if isinstance(content, str) else [text for _, text in content]
     size = sum(len(text.encode()) for text in texts)
     check.at_most(range(size), limits.MAX_PROMPT_BYTES, path, "bytes")
+    if not isinstance(content, str):
+        size += sum(len(role) + _MESSAGE_BYTES for role, _ in content)
     return Prompt(path, content, size)
 
 

@@ -32,6 +32,7 @@ def model_info(runtime: Runtime, settings: Settings) -> pb.ModelInfoResponse:
     stated = pb.Limits(
         max_request_bytes=limits.MAX_REQUEST_BYTES,
         max_response_bytes=limits.MAX_RESPONSE_BYTES,
+        max_reply_bytes=limits.MAX_REPLY_BYTES,
         max_request_id_bytes=limits.MAX_REQUEST_ID_BYTES,
         max_prompt_bytes=limits.MAX_PROMPT_BYTES,
         max_prompt_ids=limits.MAX_PROMPT_IDS,

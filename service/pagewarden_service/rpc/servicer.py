@@ -1,4 +1,7 @@
-"""The RPCs of InferenceService."""
+"""The RPCs of InferenceService.
+
+Each lets go of its message before it waits: a parsed one can take far more than what it says.
+"""
 
 import asyncio
 import math
@@ -27,6 +30,7 @@ from pagewarden_service.intake.validation import (
 from pagewarden_service.rpc.access import current_tenant
 from pagewarden_service.rpc.reports import cache_stats, model_info, quote
 from pagewarden_service.settings import Settings
+from pagewarden_service.streaming.backlog import Backlog
 from pagewarden_service.streaming.call import Call, Runtime
 from pagewarden_service.streaming.outcome import Outcome, log_outcome
 from pagewarden_service.telemetry.incidents import to_api_error
@@ -47,6 +51,7 @@ class InferenceServicer(InferenceServiceServicer):
         self._live: dict[tuple[str, str], Call] = {}  # by tenant and id, until it is settled
         self._streaming: set[Call] = set()  # until its stream ends, which may be later
         self._no_streams = asyncio.Event()
+        self._backlog = Backlog(settings.stall_timeout)
 
     async def Generate(
         self, request: pb.GenerateRequest, context: Any
@@ -60,6 +65,7 @@ class InferenceServicer(InferenceServiceServicer):
         ending: ApiError | str = "closed"
         try:
             call = self._open(request_id, request)
+            del request
             async with aclosing(call.responses(deadline)) as responses:
                 async for response in responses:
                     yield response
@@ -82,6 +88,7 @@ class InferenceServicer(InferenceServiceServicer):
         check.finish(request)
         trace.get_current_span().set_attribute("pagewarden.request_id", request.request_id)
         call = self._live.get((current_tenant.get(), request.request_id))
+        del request
         released = await call.cancel() if call else 0
         return pb.CancelResponse(
             found=call is not None, released_pages=released, replica_id=self._replica_id
@@ -91,19 +98,21 @@ class InferenceServicer(InferenceServiceServicer):
         # The inner request comes first, so that its errors are Generate's own.
         valid, runtime = self._validate(request.request), self._loaded()
         Checks().finish(request)
+        del request
         job = await runtime.preparer.prepare(valid)
         return quote(runtime.engine, job.spec, self._replica_id)
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: object) -> pb.TokenizeResponse:
-        ids = await self._loaded().preparer.tokenize(validate_tokenize(request))
-        return pb.TokenizeResponse(token_ids=ids)
+        preparer, prompt = self._loaded().preparer, validate_tokenize(request)
+        del request
+        return await preparer.tokenize(prompt)
 
     async def Detokenize(
         self, request: pb.DetokenizeRequest, context: object
     ) -> pb.DetokenizeResponse:
-        runtime = self._loaded()
-        text = await runtime.preparer.detokenize(validate_detokenize(request, runtime.model))
-        return pb.DetokenizeResponse(text=text)
+        preparer, ids = self._loaded().preparer, validate_detokenize(request)
+        del request
+        return await preparer.detokenize(ids)
 
     async def CacheStats(
         self, request: pb.CacheStatsRequest, context: object
@@ -151,6 +160,7 @@ class InferenceServicer(InferenceServiceServicer):
         valid, handle = self._validate(request), (current_tenant.get(), request_id)
         if handle in self._live:
             raise errors.duplicate_request_id()
+        self._backlog.shed(self._streaming)
         forget = partial(self._live.__delitem__, handle)
         call = self._live[handle] = Call(
             request_id, valid, self._loaded(), self._replica_id, forget

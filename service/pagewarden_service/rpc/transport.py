@@ -2,6 +2,7 @@
 
 import errno
 import ipaddress
+import resource
 import socket
 from typing import Any
 
@@ -17,6 +18,8 @@ from pagewarden_service.rpc.guard import Guard
 from pagewarden_service.rpc.health import Health
 from pagewarden_service.rpc.reflection import Reflection
 from pagewarden_service.rpc.servicer import InferenceServicer
+from pagewarden_service.settings import Settings
+from pagewarden_service.telemetry.endpoints import MAX_SILENT_CONNECTIONS
 
 SERVICE_NAME = inference_pb2.DESCRIPTOR.services_by_name["InferenceService"].full_name
 _HEALTH_NAME = health_pb2.DESCRIPTOR.services_by_name["Health"].full_name
@@ -27,10 +30,25 @@ PING_TIMEOUT_MS = 20_000
 CONNECTION_AGE_MS = 300_000
 
 
-def build_server(servicer: InferenceServicer, health: Health, guard: Guard) -> grpc.aio.Server:
+def build_server(
+    servicer: InferenceServicer, health: Health, guard: Guard, settings: Settings
+) -> grpc.aio.Server:
+    most_calls = settings.most_calls
     options = [
         ("grpc.so_reuseport", 0),  # or a second server would silently share the port
         ("grpc.max_receive_message_length", limits.MAX_REQUEST_BYTES),
+        ("grpc.max_allowed_incoming_connections", _most_connections(settings)),
+        ("grpc.server_handshake_timeout_ms", limits.HANDSHAKE_SECONDS * 1000),
+        # Left alone, gRPC takes in megabytes of each request that we have not yet asked it for.
+        ("grpc.http2.bdp_probe", 0),
+        ("grpc.http2.lookahead_bytes", limits.STREAM_WINDOW_BYTES),
+        # gRPC gives a bare CANCELLED to calls that wait for the event loop, by default from the
+        # 1,000th or after 30 seconds. One connection cannot get there: its client holds calls back.
+        ("grpc.server.max_pending_requests", limits.MAX_PENDING_CALLS + most_calls),
+        ("grpc.server.max_pending_requests_hard_limit", limits.MAX_PENDING_CALLS + most_calls),
+        ("grpc.server_max_unrequested_time_in_server", limits.MAX_QUEUE_SECONDS),
+        ("grpc.max_concurrent_streams", most_calls),
+        ("grpc.http.overload_protection", 0),  # which would refuse streams within that limit
         ("grpc.keepalive_time_ms", PING_AFTER_MS),
         ("grpc.keepalive_timeout_ms", PING_TIMEOUT_MS),
         ("grpc.http2.ping_timeout_ms", PING_TIMEOUT_MS),
@@ -64,6 +82,17 @@ def bind(
 
 def is_loopback(address: Address) -> bool:
     return all(ipaddress.ip_address(place[0]).is_loopback for _, place in _resolve(address))
+
+
+def _most_connections(settings: Settings) -> int:
+    """Takes as many file descriptors as the system allows, up to what we have use for."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    spare = limits.SPARE_DESCRIPTORS + (MAX_SILENT_CONNECTIONS if settings.metrics_listen else 0)
+    wanted = limits.MAX_CONNECTIONS + spare
+    allowed = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+    if soft != resource.RLIM_INFINITY and soft < allowed:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
+    return max(allowed - spare, allowed // 8)
 
 
 def _resolve(address: Address) -> list[tuple[socket.AddressFamily, Any]]:

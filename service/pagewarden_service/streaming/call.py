@@ -4,13 +4,17 @@ import asyncio
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, replace
 
+import structlog
+
 from pagewarden.v1 import inference_pb2 as pb
 from pagewarden_engine.api import Engine, Request
-from pagewarden_service.errors import ApiError
+from pagewarden_service.errors import ApiError, release_frames
 from pagewarden_service.intake.preparation import Job, Preparer
 from pagewarden_service.intake.served_model import ServedModel
 from pagewarden_service.intake.validation import ValidRequest
 from pagewarden_service.streaming.choice_stream import ChoiceStream, prompt_logprob_messages
+
+log = structlog.get_logger()
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,8 +37,11 @@ class Call:
     ) -> None:
         self.request: Request | None = None  # the engine's, once it is tokenized
         self.streams: list[ChoiceStream] = []
+        self.is_chat = isinstance(valid.prompts[0].content, list)
         self._request_id = request_id
-        self.valid = valid
+        # Not `valid` itself, whose prompts may be far longer than what is left of them.
+        self._choices, self._seed = valid.choices, valid.sampling.seed
+        self._job = asyncio.create_task(runtime.preparer.prepare(valid))
         self._runtime = runtime
         self._replica_id = replica_id
         self._on_settled = on_settled
@@ -42,11 +49,12 @@ class Call:
         self._settled = asyncio.Event()  # it holds no pages, and never will again
         self._cancelled = False
         self._error: ApiError | None = None
+        self._discarded: ApiError | None = None
 
     async def responses(self, deadline: float) -> AsyncGenerator[pb.GenerateResponse, None]:
         job = await self._prepare()
         if job is None:
-            for index in range(self.valid.choices):
+            for index in range(self._choices):
                 cancelled = pb.GenerateResponse(
                     index=index, finish_reason=pb.FINISH_REASON_CANCELLED
                 )
@@ -55,6 +63,7 @@ class Call:
 
         engine, spec = self._runtime.engine, replace(job.spec, name=self._request_id)
         request = self.request = engine.submit(spec, deadline, self._on_change)
+        _log_submission(request)
         codec = self._runtime.model.codec
         self.streams = [ChoiceStream(choice, job, codec) for choice in request.choices]
         unfinished, owes_scores = self.streams, spec.prompt_logprobs
@@ -64,6 +73,8 @@ class Call:
                 owes_scores = False
                 for scores in prompt_logprob_messages(request):
                     yield self._sign(scores)
+                    if self._discarded:
+                        raise self._discarded
             for stream in unfinished:
                 if (response := stream.take()) is None:
                     continue
@@ -74,6 +85,8 @@ class Call:
                         # Whoever has seen the last message can count on the pages being back.
                         await self._settled.wait()
                 yield self._sign(response)
+                if self._discarded and unfinished:
+                    raise self._discarded
             if not unfinished:
                 return
             if self._error:
@@ -106,18 +119,33 @@ class Call:
         self._error = error
         self._settle()
 
+    def discard(self, error: ApiError) -> None:
+        """Frees a settled request's answer now, though its stream is waiting for the client."""
+        assert self.request
+        self._discarded = error
+        self.request.prompt_logprobs.clear()
+        for choice in self.request.choices:
+            choice.output.clear()
+            choice.logprobs.clear()
+
     async def _prepare(self) -> Job | None:
         """None if the request was cancelled meanwhile."""
-        job = self._runtime.preparer.prepare(self.valid)
+        job = self._job
         job.add_done_callback(lambda _: self._news.set())
         try:
             await self._news.wait()
-        finally:
-            if not job.cancel():
-                job.exception()  # asyncio would log one that nobody asked for
+        except asyncio.CancelledError:
+            self._drop_job()
+            raise
+        if self._error or self._cancelled:
+            self._drop_job()
         if self._error:
             raise self._error
         return None if self._cancelled else job.result()
+
+    def _drop_job(self) -> None:
+        if not self._job.cancel() and not self._job.cancelled():
+            release_frames(self._job.exception())
 
     def _on_change(self) -> None:
         self._news.set()
@@ -133,7 +161,7 @@ class Call:
     def _sign(self, response: pb.GenerateResponse) -> pb.GenerateResponse:
         response.request_id = self._request_id
         if response.finish_reason:
-            response.seed = self.valid.sampling.seed
+            response.seed = self._seed
             response.replica_id = self._replica_id
             response.usage.SetInParent()
             if request := self.request:
@@ -141,3 +169,16 @@ class Call:
                 response.usage.cached_tokens = request.cached_tokens
                 response.usage.queue_time.FromNanoseconds(round(request.queue_time * 1e9))
         return response
+
+
+def _log_submission(request: Request) -> None:
+    spec = request.spec
+    log.debug(
+        "queued" if request.admitted_at is None else "admitted",
+        prompt_tokens=len(spec.prompts[0]),
+        max_tokens=spec.budget,
+        sequences=spec.sequences,
+        priority=spec.priority,
+        constrained=spec.sampling.grammar is not None,
+        **(request.verdict._asdict() if request.verdict else {}),
+    )

@@ -54,7 +54,7 @@ class Outcome:
     @property
     def operation_attributes(self) -> dict[str, str]:
         """What the GenAI conventions ask of both spans and metrics."""
-        is_chat = self.call is not None and self.call.valid.prompts[0].path == "chat"
+        is_chat = self.call is not None and self.call.is_chat
         return {
             "gen_ai.operation.name": "chat" if is_chat else "text_completion",
             "gen_ai.provider.name": "pagewarden",

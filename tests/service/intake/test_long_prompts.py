@@ -1,5 +1,7 @@
 """Truncation, and the log-probabilities of a prompt. The window is 512 tokens."""
 
+import re
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -34,6 +36,17 @@ def test_with_max_tokens_unset_half_the_window_is_left_and_a_negative_prompt_is_
     guided = {"negative_ids": ids(900), "guidance_scale": 2}
     quote = client.quote(prompt_ids=ids(600), truncation="keep_end", **guided)
     assert (quote.prompt_tokens, quote.max_tokens, quote.required_pages) == (256, 256, 64)
+
+
+@pytest.mark.parametrize(("length", "kept"), [(315, 315), (448, 448), (449, 256)])
+def test_with_max_tokens_unset_a_prompt_that_leaves_a_fair_answer_is_not_cut(client, length, kept):
+    quote = client.quote(prompt_ids=ids(length), truncation="keep_end")
+    assert (quote.prompt_tokens, quote.max_tokens) == (kept, 512 - kept)
+
+
+def test_truncation_leaves_room_for_min_tokens(client):
+    quote = client.quote(prompt_ids=ids(400), truncation="keep_end", min_tokens=300)
+    assert (quote.prompt_tokens, quote.max_tokens) == (212, 300)
 
 
 def test_a_foreign_id_is_refused_even_where_it_would_be_dropped(client):
@@ -73,6 +86,38 @@ def test_drop_oldest_turns_keeps_the_system_message_and_all_whole_turns_that_fit
     read, usage = as_read(client, **request, max_tokens=max_tokens)
     assert read == expected[1:]
     assert usage.truncated_tokens == len(client.tokenize(chat=chat_from(0))) - len(expected)
+
+
+@pytest.mark.parametrize(("length", "max_tokens"), [(280, None), (470, None), (280, 400)])
+def test_a_last_turn_that_fits_the_window_runs(client, length, max_tokens):
+    chat = [SYSTEM, {"role": "user", "content": "x" * length}]
+    request = {"truncation": "drop_oldest_turns", "max_tokens": max_tokens, "ignore_eos": True}
+    [choice] = client.complete(chat=chat, **request).choices
+    assert choice.usage.prompt_tokens == len(client.tokenize(chat=chat))
+    assert choice.usage.prompt_tokens + len(choice.token_ids) == 512
+
+
+@pytest.mark.parametrize(
+    ("request_", "advice"),
+    [
+        ({"prompt": "x" * 600}, ["KEEP_END"]),
+        ({"chat": [each for index in range(40) for each in turn(index)]}, ["DROP_OLDEST_TURNS"]),
+        ({"chat": [{"role": "user", "content": "x" * 600}]}, []),
+        (
+            {
+                "chat": [{"role": "user", "content": "x" * 600}] * 2,
+                "truncation": "drop_oldest_turns",
+            },
+            [],
+        ),
+    ],
+)
+def test_a_long_prompt_is_advised_only_a_truncation_that_suits_it(client, request_, advice):
+    with pytest.raises(pagewarden.PromptTooLongError) as raised:
+        client.quote(**request_)
+    assert re.findall(r"TRUNCATION_(\w+)", raised.value.message) == advice
+    for truncation in advice:
+        assert client.quote(**request_, truncation=truncation.lower()).fits_now
 
 
 def test_a_last_turn_that_does_not_fit_is_refused(client):

@@ -1,8 +1,11 @@
-"""API keys, tenants and TLS."""
+"""API keys, tenants and client certificates."""
+
+import re
 
 import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
+from structlog.testing import capture_logs
 
 import pagewarden
 from pagewarden._transport import typed_errors
@@ -13,7 +16,7 @@ from pagewarden_service.rpc import transport
 from pagewarden_service.rpc.access import ApiKeys
 from pagewarden_service.settings import Address
 from tests.support.certificates import write_certificates
-from tests.support.server import ServerProcess, refusal_to_start
+from tests.support.server import ServerProcess
 from tests.support.streams import ids
 
 KEYS = "# tenant key\nacme key-one\n\nacme key-two\nglobex\tkey-three \n"
@@ -55,6 +58,11 @@ def test_every_rpc_needs_a_key(locked, pki, method, header):
         with pytest.raises(pagewarden.UnauthenticatedError), typed_errors():
             list(call(b"", metadata=metadata))
     assert "key-" not in locked.log_text
+
+
+def test_weak_keys_are_warned_of_at_start_up(locked):
+    details = [line["detail"] for line in locked.logged("doubtful_key")]
+    assert [re.search(r"line (\d)", detail)[1] for detail in details] == ["2", "4", "5"]
 
 
 def test_health_needs_no_key(locked, pki):
@@ -118,13 +126,48 @@ def test_a_bad_key_file_is_refused_by_line_and_shows_no_key(tmp_path, text, mess
     assert "cret" not in str(raised.value).replace(str(tmp_path), "")
 
 
+STRONG = "3f9c0b7e5d1a48c2a6e0"
+
+
+def read_keys(folder, text):
+    (folder / "keys").write_text(text)
+    with capture_logs() as lines:
+        return ApiKeys(folder / "keys"), [line["detail"].split(", ", 1)[1] for line in lines]
+
+
+@pytest.mark.parametrize("title", ["Customer list", "name password", '"User_ID" "Password"'])
+def test_a_heading_gives_no_key_and_a_warning(tmp_path, title):
+    keys, [warning] = read_keys(tmp_path, f"\n{title}\nacme {STRONG}\n")
+    assert warning.startswith("line 2 looks like a heading")
+    assert keys.tenant(f"Bearer {title.split()[1]}") is None
+    assert keys.tenant(f"Bearer {STRONG}") == "acme"
+
+
 @pytest.mark.parametrize(
-    ("cert", "key", "culprit"),
-    [("keys", "server.key", "--tls-cert"), ("server.pem", "client.key", "--tls-key")],
+    "key",
+    [
+        "hunter2",
+        "password",
+        "Authentication-Settings",
+        "-" * 20,
+        "2026-03-01T09:30:00",
+        f"{STRONG}0,",
+    ],
 )
-def test_a_wrong_tls_file_is_named(tiny_model, pki, cert, key, culprit):
-    flags = [f"--model={tiny_model}", f"--tls-cert={pki / cert}", f"--tls-key={pki / key}"]
-    assert refusal_to_start(*flags).removeprefix("Error: ").startswith(culprit)
+def test_a_weak_or_odd_key_works_with_a_warning_that_names_its_line(tmp_path, key):
+    keys, [warning] = read_keys(tmp_path, f"acme {STRONG}\nuser {key}\n")
+    assert warning.startswith("line 2: ")
+    assert key not in warning
+    assert keys.tenant(f"Bearer {key}") == "user"
+
+
+@pytest.mark.parametrize("quote", "\"'")
+def test_a_quoted_key_works_with_and_without_its_quotes(tmp_path, quote):
+    keys, [warning] = read_keys(tmp_path, f"{quote}acme{quote} {quote}{STRONG}{quote}\n")
+    assert warning.startswith("line 1: its key works both with and without")
+    assert (
+        keys.tenant(f"Bearer {STRONG}") == keys.tenant(f"Bearer {quote}{STRONG}{quote}") == "acme"
+    )
 
 
 @pytest.mark.parametrize(

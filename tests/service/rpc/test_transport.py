@@ -14,11 +14,8 @@ import pagewarden
 from pagewarden._transport import typed_errors
 from pagewarden.v1 import inference_pb2 as pb
 from pagewarden.v1.inference_pb2_grpc import InferenceServiceStub
-from tests.support.server import ServerProcess, wait_until
+from tests.support.server import SMALL_WINDOW, ServerProcess, wait_until
 from tests.support.streams import bits, finish, ids
-
-# Without this, the client's own library would read ahead by megabytes.
-SMALL_WINDOW = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 1024)]
 
 
 @pytest.fixture(scope="module")

@@ -32,12 +32,14 @@ class _TruncationEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enu
     """Drop the oldest tokens, but keep a leading BOS."""
     TRUNCATION_DROP_OLDEST_TURNS: _Truncation.ValueType  # 2
     """For chats only. Drop the oldest turns, each a user's message and the replies to it. The opening
-    system messages and the last turn stay, or the request is refused with PROMPT_TOO_LONG.
+    system messages and the last turn stay. If they fill the window, the request is refused with
+    PROMPT_TOO_LONG.
     """
 
 class Truncation(_Truncation, metaclass=_TruncationEnumTypeWrapper):
     """How a prompt is cut to the context window less max_tokens. An unset max_tokens counts here as
-    limits.default_max_tokens or half the window, whichever is less.
+    limits.default_max_tokens or half the window, whichever is less, and a prompt that leaves a
+    quarter of that is not cut.
     """
 
 TRUNCATION_UNSPECIFIED: Truncation.ValueType  # 0
@@ -46,7 +48,8 @@ TRUNCATION_KEEP_END: Truncation.ValueType  # 1
 """Drop the oldest tokens, but keep a leading BOS."""
 TRUNCATION_DROP_OLDEST_TURNS: Truncation.ValueType  # 2
 """For chats only. Drop the oldest turns, each a user's message and the replies to it. The opening
-system messages and the last turn stay, or the request is refused with PROMPT_TOO_LONG.
+system messages and the last turn stay. If they fill the window, the request is refused with
+PROMPT_TOO_LONG.
 """
 global___Truncation = Truncation
 
@@ -193,7 +196,8 @@ class GenerateRequest(google.protobuf.message.Message):
 
     @property
     def max_queue_time(self) -> google.protobuf.duration_pb2.Duration:
-        """The longest wait for pages, up to one hour. Zero: run now or refuse.
+        """The longest wait for pages, up to one hour. Zero: run now or refuse. It also bounds each wait
+        to be tokenized or compiled, though never below two seconds.
         Default: limits.default_max_queue_time.
         """
 
@@ -889,7 +893,7 @@ class TokenizeResponse(google.protobuf.message.Message):
     TOKEN_IDS_FIELD_NUMBER: builtins.int
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
-        """As Generate would read them. The message can reach 8 MiB."""
+        """As Generate would read them. The message can reach limits.max_reply_bytes."""
 
     def __init__(
         self,
@@ -928,7 +932,9 @@ class DetokenizeResponse(google.protobuf.message.Message):
 
     TEXT_FIELD_NUMBER: builtins.int
     text: builtins.str
-    """Without control tokens, like the text of GenerateResponse."""
+    """Without control tokens, like the text of GenerateResponse. The message can reach
+    limits.max_reply_bytes.
+    """
     def __init__(
         self,
         *,
@@ -1029,6 +1035,7 @@ class Limits(google.protobuf.message.Message):
     MAX_CHOICE_OPTIONS_FIELD_NUMBER: builtins.int
     MAX_SCHEMA_DEPTH_FIELD_NUMBER: builtins.int
     MAX_COMPILE_TIME_FIELD_NUMBER: builtins.int
+    MAX_REPLY_BYTES_FIELD_NUMBER: builtins.int
     max_request_bytes: builtins.int
     """Bytes in an encoded request. gRPC itself refuses a larger one."""
     max_response_bytes: builtins.int
@@ -1071,6 +1078,8 @@ class Limits(google.protobuf.message.Message):
     """Options in constraint.choice."""
     max_schema_depth: builtins.int
     """Levels of objects and arrays in constraint.json_schema."""
+    max_reply_bytes: builtins.int
+    """Bytes in the encoded reply of any RPC but Generate. A request for a larger one is refused."""
     @property
     def max_queue_time(self) -> google.protobuf.duration_pb2.Duration:
         """The longest max_queue_time."""
@@ -1110,8 +1119,9 @@ class Limits(google.protobuf.message.Message):
         max_choice_options: builtins.int = ...,
         max_schema_depth: builtins.int = ...,
         max_compile_time: google.protobuf.duration_pb2.Duration | None = ...,
+        max_reply_bytes: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["default_max_queue_time", b"default_max_queue_time", "max_compile_time", b"max_compile_time", "max_queue_time", b"max_queue_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["default_max_queue_time", b"default_max_queue_time", "default_max_tokens", b"default_max_tokens", "max_cache_salt_bytes", b"max_cache_salt_bytes", "max_chat_messages", b"max_chat_messages", "max_choice_options", b"max_choice_options", "max_choices", b"max_choices", "max_compile_time", b"max_compile_time", "max_constraint_bytes", b"max_constraint_bytes", "max_detokenize_ids", b"max_detokenize_ids", "max_logit_bias_entries", b"max_logit_bias_entries", "max_logprobs", b"max_logprobs", "max_prompt_bytes", b"max_prompt_bytes", "max_prompt_ids", b"max_prompt_ids", "max_queue", b"max_queue", "max_queue_time", b"max_queue_time", "max_request_bytes", b"max_request_bytes", "max_request_id_bytes", b"max_request_id_bytes", "max_response_bytes", b"max_response_bytes", "max_role_bytes", b"max_role_bytes", "max_running", b"max_running", "max_schema_depth", b"max_schema_depth", "max_stop_bytes", b"max_stop_bytes", "max_stop_strings", b"max_stop_strings", "max_stop_token_ids", b"max_stop_token_ids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["default_max_queue_time", b"default_max_queue_time", "default_max_tokens", b"default_max_tokens", "max_cache_salt_bytes", b"max_cache_salt_bytes", "max_chat_messages", b"max_chat_messages", "max_choice_options", b"max_choice_options", "max_choices", b"max_choices", "max_compile_time", b"max_compile_time", "max_constraint_bytes", b"max_constraint_bytes", "max_detokenize_ids", b"max_detokenize_ids", "max_logit_bias_entries", b"max_logit_bias_entries", "max_logprobs", b"max_logprobs", "max_prompt_bytes", b"max_prompt_bytes", "max_prompt_ids", b"max_prompt_ids", "max_queue", b"max_queue", "max_queue_time", b"max_queue_time", "max_reply_bytes", b"max_reply_bytes", "max_request_bytes", b"max_request_bytes", "max_request_id_bytes", b"max_request_id_bytes", "max_response_bytes", b"max_response_bytes", "max_role_bytes", b"max_role_bytes", "max_running", b"max_running", "max_schema_depth", b"max_schema_depth", "max_stop_bytes", b"max_stop_bytes", "max_stop_strings", b"max_stop_strings", "max_stop_token_ids", b"max_stop_token_ids"]) -> None: ...
 
 global___Limits = Limits

@@ -1,0 +1,69 @@
+"""A wait for one of a few places, bounded in time and in what the waiters hold."""
+
+import asyncio
+from bisect import insort
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+from pagewarden_engine.errors import BusyCause
+from pagewarden_service import errors
+
+
+@dataclass(slots=True, eq=False)
+class _Waiter:
+    rank: float
+    weight: int
+    answered: asyncio.Event = field(default_factory=asyncio.Event)
+    refusal: BusyCause | None = None
+
+
+class Line:
+    """The lowest rank goes first, and equals in turn. When it is full, the last is refused."""
+
+    def __init__(self, purpose: str, places: int, capacity: int) -> None:
+        self._purpose = purpose  # completes "waiting to be"
+        self._free_places = places
+        self._room = capacity  # for the weight of those that wait or have a place
+        self._waiting: list[_Waiter] = []
+
+    @property
+    def is_waited_for(self) -> bool:
+        return bool(self._waiting)
+
+    async def enter(self, rank: float, weight: int, patience: float) -> None:
+        """Takes a place, which `leave` must give back, or raises CACHE_BUSY."""
+        self._room -= weight
+        if self._free_places and self._room >= 0:
+            self._free_places -= 1
+            return
+        waiter = _Waiter(rank, weight)
+        insort(self._waiting, waiter, key=attrgetter("rank"))
+        while self._room < 0:
+            self._dismiss(self._waiting[-1], BusyCause.QUEUE_FULL)
+        loop = asyncio.get_running_loop()
+        timer = loop.call_later(patience, self._dismiss, waiter, BusyCause.QUEUE_TIMEOUT)
+        try:
+            await waiter.answered.wait()
+        except asyncio.CancelledError:
+            self._dismiss(waiter, BusyCause.QUEUE_TIMEOUT)
+            if waiter.refusal is None:  # its turn had just come
+                self.leave(weight)
+            raise
+        finally:
+            timer.cancel()
+        if waiter.refusal:
+            raise errors.line_busy(self._purpose, waiter.refusal)
+
+    def leave(self, weight: int) -> None:
+        self._room += weight
+        if self._waiting:
+            self._waiting.pop(0).answered.set()
+        else:
+            self._free_places += 1
+
+    def _dismiss(self, waiter: _Waiter, cause: BusyCause) -> None:
+        if not waiter.answered.is_set():
+            self._waiting.remove(waiter)
+            self._room += waiter.weight
+            waiter.refusal = cause
+            waiter.answered.set()
