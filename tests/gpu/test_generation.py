@@ -1,7 +1,5 @@
 """A tiny model, end to end through each back end."""
 
-from importlib.util import find_spec
-
 import pytest
 import torch
 
@@ -19,7 +17,6 @@ from tests.gpu.engine_harness import (
 
 GREEDY = SamplingOptions(temperature=0)
 PROMPT = list(range(40, 59))
-_SERVER_PACKAGES = ("structlog", "grpc_health", "grpc_reflection", "psutil")
 
 
 @pytest.mark.parametrize(("attention", "page_size"), [("triton", 16), ("flash-attn", 256)])
@@ -71,8 +68,6 @@ def test_a_failed_capture_is_loud_and_decodes_eagerly(any_gpu, tiny_model, monke
 
 @pytest.fixture
 def launch(tiny_model, tmp_path):
-    if missing := [name for name in _SERVER_PACKAGES if not find_spec(name)]:
-        pytest.skip(f"the server needs {', '.join(missing)}")
     from tests.support.server import ServerProcess
 
     def launch(stand_in, **flags):

@@ -10,6 +10,7 @@ from pagewarden_engine.checkpoint.families.family import Family
 from pagewarden_engine.checkpoint.fields import Fields
 from pagewarden_engine.checkpoint.foreign_settings import refuse_foreign_settings
 from pagewarden_engine.checkpoint.json_files import read_json
+from pagewarden_engine.checkpoint.quantized.settings import read_quantization
 from pagewarden_engine.errors import StartupError
 
 log = logging.getLogger(__name__)
@@ -86,7 +87,7 @@ def read_model_config(folder: Path) -> ModelConfig:
     family = _find_family(whole)
     fields = whole.section(family.text_section) if family.text_section else whole
     for place in (whole, fields):
-        _refuse_quantized(place)
+        read_quantization(place)
         refuse_foreign_settings(place, family.defaults)
     fields = fields.over(family.defaults)
 
@@ -128,16 +129,6 @@ def _find_family(fields: Fields) -> Family:
     if fields.get("architectures") not in (None, [], *([name] for name in family.architectures)):
         raise fields.refusal("architectures", f"only {family.architectures[0]} is supported")
     return family
-
-
-def _refuse_quantized(fields: Fields) -> None:
-    for name in ("quantization_config", "compression_config", "quantization"):
-        if fields.get(name):
-            settings = fields.section(name)
-            problem = "only bfloat16, float16 and float32 weights are supported"
-            if settings.get("quant_method"):
-                raise settings.refusal("quant_method", problem)
-            raise fields.refusal(name, problem)
 
 
 def read_generation_config(folder: Path) -> GenerationDefaults:

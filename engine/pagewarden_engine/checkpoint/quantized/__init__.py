@@ -1,0 +1,1 @@
+"""Quantized safetensors: their settings, and each format's tensors as a Weight."""
