@@ -1,4 +1,49 @@
-"""Ten varied JSON Schemas, by what each describes."""
+"""Ten varied JSON Schemas by what each describes, and ways to see what a grammar allows."""
+
+import json
+
+from llguidance import LLMatcher, LLTokenizer
+
+from pagewarden_service.constraints.checker import to_grammar
+from pagewarden_service.constraints.compiler import Constraint
+
+_BYTES = LLTokenizer("byte")
+
+
+def _matcher(schema):
+    text = schema if isinstance(schema, str) else json.dumps(schema)
+    matcher = LLMatcher(_BYTES, to_grammar(Constraint("json_schema", (text,))), log_level=0)
+    assert not matcher.is_error(), matcher.get_error()
+    return matcher
+
+
+def accepted(schema, texts):
+    """Those of the texts that can be written. Raises ValueError if the schema is refused."""
+    start = _matcher(schema)
+
+    def accepts(text):
+        matcher = start.deep_copy()
+        return matcher.consume_tokens(list(text.encode())) and matcher.is_accepting()
+
+    return list(filter(accepts, texts))
+
+
+def random_answers(schema, random, count):
+    """What a model that draws bytes by chance would write, where it ends within 400 of them."""
+    start, answers = _matcher(schema), []
+    for _ in range(count):
+        matcher, text = start.deep_copy(), bytearray()
+        while len(text) < 400:
+            bias = matcher.compute_logit_bias()
+            assert not matcher.is_error(), (text, matcher.get_error())
+            allowed = [byte for byte in range(255) if bias[byte]]
+            if matcher.is_accepting() and (not allowed or random.random() < 0.3):
+                answers.append(text.decode())
+                break
+            marks = [byte for byte in allowed if byte in b'"]},.@:/']
+            text.append(random.choice(marks if marks and random.random() < 0.3 else allowed))
+            matcher.consume_token(text[-1])
+    return answers
 
 
 def record(**properties):

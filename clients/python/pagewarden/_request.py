@@ -93,10 +93,16 @@ _FIELD_PATHS = {
 def generate_request(prompt: str | None, options: GenerateOptions) -> GenerateRequest:
     """Checks only what the wire cannot carry. Ranges and limits are for the server to judge."""
     if unknown := options.keys() - _KEYWORDS:
-        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+        advice = ". Pass messages as chat=[...]" if min(unknown) == "messages" else ""
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}{advice}")
     given = {
         name: value for name, value in {"prompt": prompt, **options}.items() if value is not None
     }
+    if isinstance(prompt, list | tuple) and prompt and not isinstance(prompt[0], str):
+        what, keyword = (
+            ("messages", "chat") if isinstance(prompt[0], Mapping) else ("ids", "prompt_ids")
+        )
+        raise TypeError(f"prompt is text. Pass {what} as {keyword}=[...]")
     # Protobuf would quietly keep only the last member of a oneof.
     if len(given.keys() & _INPUTS) != 1:
         raise TypeError(f"give exactly one of {', '.join(_INPUTS)}")
@@ -158,6 +164,14 @@ def _unencodable(path: str, description: str) -> InvalidRequestError:
     )
 
 
+def _schema_of(model: type[SchemaModel]) -> dict[str, Any]:
+    if not hasattr(model, "__pydantic_core_schema__"):
+        return model.model_json_schema()
+    from pagewarden._pydantic import writable_schema  # only such a model proves Pydantic is there
+
+    return writable_schema(model)
+
+
 def _field_value(keyword: str, value: Any) -> Any:
     match keyword:
         case "stop" if isinstance(value, str):
@@ -168,7 +182,7 @@ def _field_value(keyword: str, value: Any) -> Any:
                 raise TypeError('expected a list of {"role": ..., "content": ...} mappings')
             return [dict(message) for message in messages]
         case "json_schema" if not isinstance(value, str):
-            schema = value.model_json_schema() if hasattr(value, "model_json_schema") else value
+            schema = _schema_of(value) if hasattr(value, "model_json_schema") else value
             return json.dumps(dict(schema), ensure_ascii=False, allow_nan=False)
         case "choice" if isinstance(value, str):
             raise TypeError("expected a list of strings")

@@ -1,10 +1,9 @@
 """A process that compiles callers' constraints, so that the worst of them can only end it.
 
 It reads pickles from standard input: a Vocabulary, then one Constraint after another. It answers
-each with its grammar, or with a Refusal.
+each with its grammar or a Refusal, as a pickle that follows its own length.
 """
 
-import json
 import pickle
 import re
 import resource
@@ -12,18 +11,29 @@ import signal
 import sys
 from contextlib import suppress
 
+import psutil
 from llguidance import regex_to_lark
 
 from pagewarden_engine.api import Grammars
 from pagewarden_service import limits
-from pagewarden_service.constraints.compiler import Constraint, Refusal
-from pagewarden_service.constraints.schemas import enforceable_schema
+from pagewarden_service.constraints.compiler import (
+    LENGTH,
+    MEMORY_BYTES,
+    TOO_COMPLEX,
+    Constraint,
+    Refusal,
+)
+from pagewarden_service.constraints.schemas.grammar import schema_grammar
+from pagewarden_service.constraints.schemas.terminals import LibraryError, lark_string
 
 # Where only one text can follow, llguidance would allow only the tokenizer's own ids for it. Those
 # spell another text if it holds an added token, or if the tokenizer normalizes it.
 _NO_FORCING = '%llguidance {"no_forcing": true}'
+_WRITING_SECONDS = 1.0  # apart from compiling, since the worker repeats only that
+_MOST_GRAMMAR_CHARACTERS = 2**21  # a waiting request holds its grammar
 _TEMPERATURE = re.compile(r"^[ \t]*[?!]?\w+[ \t]*\[[^\]\n]*\btemperature[ \t]*=", re.MULTILINE)
 _QUOTED_SOURCE = re.compile(r"^ +\d+ \| .*", re.MULTILINE | re.DOTALL)
+_PANIC = re.compile(r"\bpanic: |<backtrace>")
 _REWORDINGS = {
     "NoExtensionBias": "it matches no text",
     "<non-verbose/>": "",
@@ -37,7 +47,14 @@ def to_grammar(constraint: Constraint) -> str:
     source = constraint.sources[0]
     match constraint.kind:
         case "json_schema":
-            lark = f"start: %json {enforceable_schema(source)}"
+            try:
+                lark = schema_grammar(source)
+            except UnicodeError:
+                raise ValueError("has half of a surrogate pair, which is no character") from None
+            except RecursionError:
+                raise ValueError("has references, patterns or numbers that go too deep") from None
+            except LibraryError as error:
+                raise ValueError(_explain(str(error), constraint.kind)) from None
         case "regex":
             if (len(source) - len(source.rstrip("\\"))) % 2:
                 raise ValueError("ends with a backslash that escapes nothing")
@@ -47,36 +64,43 @@ def to_grammar(constraint: Constraint) -> str:
                 raise ValueError("cannot set a rule's temperature")
             lark = source
         case _:
-            lark = f"start: OPTION\nOPTION: {' | '.join(map(_literal, constraint.sources))}"
+            lark = f"start: OPTION\nOPTION: {' | '.join(map(lark_string, constraint.sources))}"
     return f"{lark}\n{_NO_FORCING}"
 
 
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
-
-
 def _explain(problem: str, kind: str) -> str:
-    """The library's complaint, without what only makes sense in the grammar that we wrote."""
+    """The library's complaint, without its insides or what is only in the grammar that we wrote."""
     problem = _QUOTED_SOURCE.sub("", problem)
+    if _PANIC.search(problem):
+        return "cannot be enforced: the grammar compiler failed on it. Simplify it"
     if kind != "grammar":
         problem = re.sub(r"^at \d+\(\d+\): ", "", problem)
+    if kind == "json_schema" and (cause := re.search(r"^error: (.*)", problem, re.MULTILINE)):
+        problem = f"a pattern fails: {cause[1]}"
     for theirs, ours in _REWORDINGS.items():
         problem = problem.replace(theirs, ours)
-    return problem
+    return f"cannot be enforced: {problem}"
 
 
 def check(constraint: Constraint, grammars: Grammars | None) -> str | Refusal:
     if grammars is None:
         return Refusal("cannot be enforced with this model's tokenizer")
+    # Nothing can interrupt the library, but SIGPROF's default action ends the process.
+    signal.setitimer(signal.ITIMER_PROF, _WRITING_SECONDS)
     try:
         grammar = to_grammar(constraint)
     except ValueError as error:
         return Refusal(str(error))
+    except MemoryError:
+        return TOO_COMPLEX
+    if len(grammar) > _MOST_GRAMMAR_CHARACTERS:
+        return TOO_COMPLEX
+    signal.setitimer(signal.ITIMER_PROF, limits.MAX_COMPILE_SECONDS)
     matcher = grammars.matcher(grammar)
     matcher.compute_bitmask()
     # A warning means that some part would be ignored.
     if problems := [matcher.get_error()] if matcher.is_error() else matcher.get_grammar_warnings():
-        return Refusal(f"cannot be enforced: {_explain(problems[0], constraint.kind)}")
+        return Refusal(_explain(problems[0], constraint.kind))
     return grammar
 
 
@@ -85,16 +109,16 @@ def main() -> None:
     requests, replies, grammars = sys.stdin.buffer, sys.stdout.buffer, None
     with suppress(ValueError):
         grammars = Grammars(pickle.load(requests))
+    with suppress(ValueError):  # the operator's own limit is lower
+        most = psutil.Process().memory_info().vms + MEMORY_BYTES
+        resource.setrlimit(resource.RLIMIT_AS, (most, most))
     while True:
-        constraint = pickle.load(requests)
-        # Nothing can interrupt the library, but SIGPROF's default action ends the process.
-        signal.setitimer(signal.ITIMER_PROF, limits.MAX_COMPILE_SECONDS)
-        reply = check(constraint, grammars)
+        reply = pickle.dumps(check(pickle.load(requests), grammars))
         signal.setitimer(signal.ITIMER_PROF, 0)
-        pickle.dump(reply, replies)
+        replies.write(LENGTH.pack(len(reply)) + reply)
         replies.flush()
 
 
 if __name__ == "__main__":
-    with suppress(EOFError, BrokenPipeError):  # the server is gone
+    with suppress(EOFError, ConnectionError):  # the server is gone
         main()

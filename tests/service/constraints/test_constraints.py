@@ -81,6 +81,13 @@ def test_an_object_may_have_400_optional_properties_and_no_more(client):
         client.quote("Hi", json_schema=schema)
 
 
+def test_the_number_that_a_model_wants_is_written_if_it_is_in_range(client):
+    [nine], [point], [zero] = (client.tokenize(text)[-1:] for text in "9.0")
+    schema = {"type": "number", "exclusiveMinimum": 0, "exclusiveMaximum": 1}
+    bias = {zero: 40, nine: 60, point: 80, 2: 100}
+    assert texts(client, n=1, temperature=0, json_schema=schema, logit_bias=bias) == ["0.9"]
+
+
 def test_a_grammar_can_recurse(client):
     found = texts(client, grammar='start: "(" start ")" | "x"', temperature=100)
     assert all(text == "(" * (len(text) // 2) + "x" + ")" * (len(text) // 2) for text in found)
@@ -120,15 +127,17 @@ def chain_of_references(length):
     ("constraint", "message"),
     [
         ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
-        ({"json_schema": {"not": {}, "x-guidance": {"lenient": True}}}, "not"),
+        ({"json_schema": {"name": "x", "strict": True, "schema": {}}}, "the inner schema"),
         ({"json_schema": {"type": "string", "format": "klingon"}}, "klingon"),
-        ({"json_schema": {"oneOf": [{"type": "number"}, {"type": "integer"}]}}, "oneOf"),
         ({"json_schema": {"$ref": "file:///etc/hostname"}}, "cannot be enforced"),
         ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),
-        ({"json_schema": {"items": {"enum": [1, [2**53 + 1]]}}}, "enum holds a number beyond"),
-        ({"json_schema": {"exclusiveMinimum": 1e30}}, "exclusiveMinimum is beyond"),
         ({"json_schema": {"required": ["a"], "minProperties": 3}}, "minProperties"),
-        ({"json_schema": {"$ref": "#"}}, r"enforced: it matches no text\.$"),
+        ({"json_schema": {"$ref": "#"}}, "leads back to itself"),
+        ({"json_schema": {"pattern": "[z-a]"}}, "pattern fails: invalid character class range"),
+        ({"json_schema": '{"const": "\\ud800"}'}, "surrogate"),
+        ({"grammar": "start: start"}, r"enforced: it matches no text\.$"),
+        # llguidance panics when it cuts this value short for its own message.
+        ({"grammar": 'start: %json {"minimum": "' + "é" * 99 + '"}'}, r"on it\. Simplify it\.$"),
         ({"json_schema": '{"const": 1' + "0" * 5000 + "}"}, "too long"),
         ({"regex": "abc\\"}, "backslash"),
         ({"regex": "("}, r"enforced: invalid regex.*unclosed group\.$"),
@@ -169,6 +178,34 @@ def test_a_grammar_that_grows_too_slow_to_follow_ends_its_own_request(client):
     # llguidance's own limits would let it run for all of these tokens.
     with pytest.raises(pagewarden.InvalidRequestError, match="partway"):
         client.complete("Hi", grammar=ambiguous, logit_bias={2: -100}, max_tokens=360)
+
+
+def checker_of(server):
+    children = psutil.Process(server.process.pid).children()
+    [checker] = [child for child in children if child.cmdline()[-1].endswith("checker")]
+    return checker
+
+
+def test_a_stopped_checker_is_replaced_and_does_not_hold_up_shutdown(launch):
+    server = launch().ready()
+    texts(server.client, choice=["a"])
+    (first := checker_of(server)).suspend()
+    # More than a socket holds, so that it is the write that would wait.
+    options = ["b", *(f"{index:060}" for index in range(4000))]
+    assert server.client.quote("Hi", choice=options, timeout=60)
+    assert has_ended(first.pid)
+
+    (second := checker_of(server)).suspend()
+    server.process.terminate()
+    assert server.process.wait(60) == 0
+    wait_until(lambda: has_ended(second.pid))
+
+
+def test_the_checker_has_a_memory_limit(server):
+    texts(server.client, choice=["a"])
+    checker = checker_of(server)
+    most, _ = checker.rlimit(psutil.RLIMIT_AS)
+    assert 0 < most - checker.memory_info().vms <= 600 * 2**20
 
 
 def test_the_checker_does_not_outlive_the_server(launch):
