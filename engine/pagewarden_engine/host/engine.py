@@ -25,10 +25,11 @@ from pagewarden_engine.scheduling.scheduler import Scheduler
 log = structlog.get_logger()
 
 # A message costs the event loop about 50 microseconds, so one for each token of hundreds of streams
-# would starve the model of plans and new requests. A few streams wake in each turn of the loop
-# instead, as fast as it turns, and those that wait find several tokens to send as one. A first
-# token and an ending never wait.
-WAKE_BATCH = 8
+# would starve the model of plans and new requests. Streams take turns instead, and find several
+# tokens to send as one. A batch of them wakes in each interval. It doubles for as long as no result
+# or request comes, so they get the time that is spare. A first token and an ending never wait.
+LEAST_WAKE_BATCH, MOST_WAKE_BATCH = 4, 32
+WAKE_INTERVAL = 0.001  # seconds
 _MAX_LOGGED_NAMES = 16
 _PROBE = RequestSpec(prompts=([0],), budget=1, name="(probe)")
 
@@ -96,6 +97,7 @@ class Engine:
         self._watchers: dict[int, Callable[[], None]] = {}
         self._queue_timers: dict[int, asyncio.TimerHandle] = {}
         self._is_pacing = False
+        self._batch_size = LEAST_WAKE_BATCH
         self._work = asyncio.Event()
         self._fault: asyncio.Future[None] = self._loop.create_future()
 
@@ -267,14 +269,16 @@ class Engine:
         urgent, self._scheduler.urgent = self._scheduler.urgent, []
         for key in urgent:
             self._wake(key)
+        self._batch_size = LEAST_WAKE_BATCH
         if not self._is_pacing:
             self._wake_batch()
 
     def _wake_batch(self) -> None:
-        batch = list(islice(self._scheduler.changed, WAKE_BATCH))
-        self._is_pacing = len(batch) == WAKE_BATCH
+        batch = list(islice(self._scheduler.changed, self._batch_size))
+        self._is_pacing = len(batch) == self._batch_size
         if self._is_pacing:
-            self._loop.call_soon(self._wake_batch)
+            self._batch_size = min(2 * self._batch_size, MOST_WAKE_BATCH)
+            self._loop.call_later(WAKE_INTERVAL, self._wake_batch)
         for key in batch:
             self._wake(key)
 

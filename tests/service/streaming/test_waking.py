@@ -1,4 +1,4 @@
-"""Streams take turns on the event loop, as fast as it turns."""
+"""Streams take turns on the event loop, and get the time that requests and results leave."""
 
 import asyncio
 from types import SimpleNamespace
@@ -20,18 +20,36 @@ class SchedulerWithNews:
         self.changed.update(self.requests)
 
 
-def test_hundreds_of_streams_wake_a_few_in_each_turn_and_wait_for_no_clock():
-    async def count_by_turn():
-        asyncio.get_running_loop().time = lambda: 0.0
-        engine, woken = Engine(SchedulerWithNews(), None, 1, lambda: None), []
-        for index in range(256):
-            engine.submit(RequestSpec(([1],), 1), 0, lambda index=index: woken.append(index))
-        engine.stop_choice(None, None)
-        at_once = len(woken)
-        for _ in range(64):
-            await asyncio.sleep(0)
-        return at_once, woken
+def batches(*, requests_keep_coming):
+    """How many of 256 streams wake in each interval."""
 
-    at_once, woken = asyncio.run(count_by_turn())
-    assert at_once <= 16
-    assert woken == list(range(256))
+    async def count():
+        timers, sizes = [], [0]
+        asyncio.get_running_loop().call_later = lambda seconds, wake: timers.append(wake)
+        engine, spec = Engine(SchedulerWithNews(), None, 1, lambda: None), RequestSpec(([1],), 1)
+
+        def on_change():
+            sizes[-1] += 1
+
+        for _ in range(256):
+            engine.submit(spec, 0, on_change)
+        engine.stop_choice(None, None)
+        while timers:
+            if requests_keep_coming:
+                engine.submit(spec, 0, on_change)
+            sizes.append(0)
+            timers.pop()()
+        return sizes
+
+    return asyncio.run(count())
+
+
+def test_hundreds_of_streams_wake_in_a_few_intervals_when_the_loop_is_free():
+    sizes = batches(requests_keep_coming=False)
+    assert sum(sizes) == 256
+    assert len(sizes) <= 12
+
+
+def test_streams_make_way_for_new_requests():
+    sizes = batches(requests_keep_coming=True)
+    assert (sum(sizes), max(sizes)) == (256, 4)
