@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from pagewarden_engine.model.parameters import parameter_shapes
+from pagewarden_engine.model.decoder import parameter_shapes
 from safetensors.torch import save_file
 
 from pagewarden_engine.backends.cuda.device import CaptureError, open_gpu
@@ -55,7 +55,7 @@ def wide_model(gpu, tmp_path_factory):
     (folder / "config.json").write_text(json.dumps(config))
     generator = torch.Generator(gpu).manual_seed(0)
     tensors = {}
-    for name, shape in parameter_shapes(read_model_config(folder)):
+    for name, shape in parameter_shapes(read_model_config(folder)).items():
         noise = torch.randn(shape, device=gpu, generator=generator)
         values = 1 + 0.1 * noise if len(shape) == 1 else noise / shape[1] ** 0.5
         tensors[name] = values.bfloat16().cpu()

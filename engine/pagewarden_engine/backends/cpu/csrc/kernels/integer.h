@@ -10,33 +10,45 @@ namespace {
 
 inline int width_of(const Coding& coding) { return 32 - __builtin_clz(coding.largest | 1); }
 
+// In stages, each over all of a piece's blocks, since one block's steps wait on each other.
+template <int Runs>
+inline void round_piece(const float* x, Index count, int offset, RowBlock* blocks) {
+  float peaks[kPieceBlocks] = {}, inverses[kPieceBlocks];
+  for (Index b = 0; b < count; ++b) peaks[b] = peak_of(x + b * kBlock, kBlock);
+  for (Index b = 0; b < kPieceBlocks; ++b) inverses[b] = 127 / peaks[b];
+  Vec levels[kPieceBlocks][Runs];
+  for (Index b = 0; b < count; ++b) {
+    UNROLLED for (Index i = 0; i < kBlock; i += kLanes) {
+      const Vec each = store_levels(blocks[b].levels + i, load(x + b * kBlock + i) * inverses[b]);
+      Vec& sum = levels[b][i * Runs / kBlock];
+      sum = i * Runs % kBlock ? sum + each : each;
+    }
+  }
+  for (Index b = 0; b < count; ++b) {
+    const float scale = blocks[b].scale = peaks[b] * (1.f / 127);
+    UNROLLED for (int run = 0; run < Runs; ++run) {
+      const float sum = sum_of_lanes(levels[b][run]);
+      blocks[b].starts[run] = sum == sum ? offset * std::int32_t(sum) : 0;
+      blocks[b].sums[run] = -scale * sum;
+    }
+  }
+}
+
 void round_row(const PackedMatrix& matrix, const float* x, RowBlock* blocks, Index piece_stride) {
   const Coding& coding = matrix.coding;
   const int offset = (dot_width(width_of(coding)) == 8 ? kWideBias : 0) - coding.zero;
-  for (Index b = 0; b < matrix.padded_inputs / kBlock; ++b) {
-    const Index start = b * kBlock, size = min(kBlock, matrix.inputs - start);
+  for (Index start = 0; start < matrix.inputs; start += kPieceInputs, blocks += piece_stride) {
+    const Index size = min(kPieceInputs, matrix.inputs - start), count = divide_up(size, kBlock);
     const float* values = x + start;
-    float gathered[kBlock];
-    if (matrix.order || size < kBlock) {
-      for (Index i = 0; i < kBlock; ++i) {
+    float gathered[kPieceInputs];
+    if (matrix.order || size % kBlock) {
+      for (Index i = 0; i < count * kBlock; ++i) {
         gathered[i] = i >= size ? 0 : matrix.order ? x[matrix.order[start + i]] : values[i];
       }
       values = gathered;
     }
-
-    RowBlock& block = blocks[b / kPieceBlocks * piece_stride + b % kPieceBlocks];
-    const float peak = peak_of(values, kBlock), inverse = 127 / peak;
-    block.scale = peak / 127;
-    Vec halves[2] = {};
-    UNROLLED for (Index i = 0; i < kBlock; i += kLanes) {
-      halves[2 * i / kBlock] += store_levels(block.levels + i, load(values + i) * inverse);
-    }
-    if (coding.block == kBlock) halves[0] += halves[1];
-    for (Index run = 0; run < (coding.block == kBlock ? 1 : 2); ++run) {
-      const float sum = peak == peak ? sum_of_lanes(halves[run]) : 0;
-      block.starts[run] = offset * std::int32_t(sum);
-      block.sums[run] = -block.scale * sum;
-    }
+    with_constant<2>(kBlock / coding.block,
+                     [&]<int Runs>() { round_piece<Runs>(values, count, offset, blocks); });
   }
 }
 

@@ -19,6 +19,13 @@ struct RowTiles {
 };
 
 inline void start_sums(const PackedMatrix& matrix, const Product& product) {
+  const Index width = matrix.gated ? kLanes : kPanelWidth;
+  for (Index row = 0; row < product.rows; ++row) {
+    // The rows' outputs lie far apart, where the processor would not look ahead.
+    const float* out = product.out + row * product.out_stride + product.panel * width;
+    prefetch(out, width * sizeof(float) - 1);
+    prefetch(out, 0);
+  }
   for (Index half = 0; half < kPanelWidth; half += kLanes) {
     const Vec bias = matrix.bias ? load(matrix.bias + product.panel * kPanelWidth + half) : Vec{};
     for (Index row = 0; row < product.rows; ++row) {

@@ -69,18 +69,15 @@ inline float round_to_bfloat16(float x) {
   return __builtin_bit_cast(float, (bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000);
 }
 
-inline Vec magnitude(Vec x) { return Vec(Bits(x) & 0x7fffffff); }
-
-// The largest magnitude, at least 2^-100 so that it can divide. NaN unless all are finite.
+// The largest magnitude, at least 2^-100 so that it can divide. Infinite unless all are finite.
 inline float peak_of(const float* values, Index count) {
-  Bits most = Bits(broadcast(0x1p-100f));
+  Ints most = Ints(broadcast(0x1p-100f));
   for (Index i = 0; i < count; i += kLanes) {
-    const Bits each = Bits(magnitude(load_first(values + i, count - i)));
-    most = Ints(each) > Ints(most) ? each : most;  // as integers, a NaN is the largest
+    const Ints each = Ints(load_first(values + i, count - i)) & 0x7fffffff;
+    most = each > most ? each : most;  // as integers, a NaN is the largest
   }
-  const float peak =
-      max_of_lanes(Ints(most) < 0x7f800000 ? Vec(most) : broadcast(__builtin_inff()));
-  return peak < __builtin_inff() ? peak : __builtin_nanf("");
+  const Ints infinity = Ints(broadcast(__builtin_inff()));
+  return max_of_lanes(Vec(most < infinity ? most : infinity));
 }
 
 // Rounds to the nearest integers, which must fit in int8. Stores them, and returns them as floats.
