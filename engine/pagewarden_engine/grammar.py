@@ -37,9 +37,6 @@ class Grammars:
         names_tokens = any(match[1] for match in _LEXEMES.finditer(grammar))
         return self._with_markers if names_tokens else self._with_text
 
-    def matcher(self, grammar: str) -> "LLMatcher":
-        return self.factory_for(grammar)(grammar)
-
     @cached_property
     def _with_markers(self) -> "Callable[[str], LLMatcher]":
         return self._index(self._vocabulary.tokenizer_json)

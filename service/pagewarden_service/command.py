@@ -1,5 +1,6 @@
 """`pagewarden serve`. It needs only click until the server starts, so --help always works."""
 
+import sys
 from importlib.util import find_spec
 from typing import Any
 
@@ -31,11 +32,8 @@ def serve(**flags: Any) -> None:
             'pip install ".[cpu]", or pip install ".[server]" for a GPU.'
         )
 
-    try:  # these read some of their variables as they are imported
-        import opentelemetry.propagate
-        import opentelemetry.sdk.trace  # noqa: F401
-    except ValueError as error:
-        raise click.ClickException(f"An OTEL_* variable has a bad value: {error}") from None
+    # structlog and httpx import rich if they can, for output that a server never makes.
+    sys.modules.setdefault("rich", None)  # type: ignore[arg-type]
 
     from pagewarden_engine.errors import StartupError
     from pagewarden_service.server import run

@@ -193,6 +193,7 @@ def _announce(model: ServedModel, ready: Ready, address: Address, worker_pid: in
         device=ready.device,
         attention=ready.attention,
         kernels=ready.kernels,
+        weights=ready.weight_format,
         threads=ready.threads,
         total_pages=ready.total_pages,
         page_size=ready.cache.page_size,

@@ -55,7 +55,18 @@ class Settings:
         "float32",
     )
     quantize: str = _choice(
-        "int8 rounds the weights as they load. CPU kernels only.", "none", "int8"
+        "Round the weights as they load. CPU kernels only.", "none", "int8", "int4"
+    )
+    cache_dtype: str = _choice(
+        "int8 gives nearly twice the pages. CPU kernels only. auto: 16 bits.", "auto", "int8"
+    )
+    activations: str = _choice(
+        "bfloat16 is faster on bfloat16 weights, and less exact. It needs AVX-512 BF16.",
+        "float32",
+        "bfloat16",
+    )
+    instruction_set: str = _flag(
+        "The CPU kernels' instructions, such as avx2. auto: the best.", default="auto"
     )
     attention: str = _choice("The back end.", "auto", "cpu", "reference", "triton", "flash-attn")
     threads: int | None = _count("Compute threads. auto: the cores that may be used.", 1024)

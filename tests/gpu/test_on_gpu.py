@@ -6,12 +6,12 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from pagewarden_engine.model.decoder import parameter_shapes
 from safetensors.torch import save_file
 
 from pagewarden_engine.backends.cuda.device import CaptureError, open_gpu
 from pagewarden_engine.backends.cuda.graphs import DecodeGraphs
 from pagewarden_engine.checkpoint.config import read_model_config
+from pagewarden_engine.model.decoder import parameter_shapes
 from pagewarden_engine.protocol.options import RequestSpec, SamplingOptions
 from tests.gpu.engine_harness import (
     assemble_on,

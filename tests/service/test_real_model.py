@@ -140,17 +140,16 @@ def test_same_bits_with_speculation(launch, real):
         copying | {"temperature": 0, "stop": "clock"},
         copying | {"temperature": 0, "regex": "The keeper [a-z ,]+", "ignore_eos": False},
     ]
-    program = ("-m", "tests.support.counting_server")
-    server = launch(REAL_MODEL, program=program, speculate=8, threads=2, cache_pages=64).ready()
+    server = launch(REAL_MODEL, speculate=8, threads=2, cache_pages=64).ready()
     accepted = 0
     for request in requests:
         assert bits(server.client.complete(**request)) == bits(real.client.complete(**request))
-        drafts = server.logged("drafts")[-1]
+        drafts = server.client.cache_stats()
         # A penalty or a grammar depends on the output, so such a request gets no drafts.
         may_draft = request.keys().isdisjoint({"frequency_penalty", "regex"})
-        assert (drafts["accepted"] > accepted) == may_draft, request
-        accepted = drafts["accepted"]
-    assert drafts["made"] > accepted  # some were wrong, and had to be undone
+        assert (drafts.accepted_drafts > accepted) == may_draft, request
+        accepted = drafts.accepted_drafts
+    assert drafts.drafted_tokens > accepted  # some were wrong, and had to be undone
 
 
 def test_every_sampled_answer_that_stops_is_valid_in_its_schema(real):

@@ -43,6 +43,7 @@ class World:
             cache=CacheSpec(rng.choice([1, 2, 4, 5, 8])),
             step_tokens=rng.choice([1, 3, 8, 64]),
             max_running=rng.choice([6, 8, 32]),
+            prefill_beside_streams=rng.choice([2, 64]),
             scoring_rows=rng.choice([0, 3]),
             max_queue=rng.choice([0, 3, 12]),
             overcommit=rng.choice([1, 1, 2.5, 8]),

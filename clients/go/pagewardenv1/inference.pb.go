@@ -1526,8 +1526,12 @@ type CacheStatsResponse struct {
 	PausedRequests int64 `protobuf:"varint,14,opt,name=paused_requests,json=pausedRequests,proto3" json:"paused_requests,omitempty"`
 	// Tokens generated since the server started.
 	CompletionTokens int64 `protobuf:"varint,15,opt,name=completion_tokens,json=completionTokens,proto3" json:"completion_tokens,omitempty"`
-	unknownFields    protoimpl.UnknownFields
-	sizeCache        protoimpl.SizeCache
+	// Tokens that --speculate has drafted since the server started.
+	DraftedTokens int64 `protobuf:"varint,16,opt,name=drafted_tokens,json=draftedTokens,proto3" json:"drafted_tokens,omitempty"`
+	// Those of drafted_tokens that were right, each of which saved a step.
+	AcceptedDrafts int64 `protobuf:"varint,17,opt,name=accepted_drafts,json=acceptedDrafts,proto3" json:"accepted_drafts,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *CacheStatsResponse) Reset() {
@@ -1661,6 +1665,20 @@ func (x *CacheStatsResponse) GetPausedRequests() int64 {
 func (x *CacheStatsResponse) GetCompletionTokens() int64 {
 	if x != nil {
 		return x.CompletionTokens
+	}
+	return 0
+}
+
+func (x *CacheStatsResponse) GetDraftedTokens() int64 {
+	if x != nil {
+		return x.DraftedTokens
+	}
+	return 0
+}
+
+func (x *CacheStatsResponse) GetAcceptedDrafts() int64 {
+	if x != nil {
+		return x.AcceptedDrafts
 	}
 	return 0
 }
@@ -2078,7 +2096,7 @@ func (*ModelInfoRequest) Descriptor() ([]byte, []int) {
 // The model, and how this replica runs it.
 type ModelInfoResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The model's hub name, or the last part of its folder's path.
+	// The model's hub name, or the last part of its path.
 	Model string `protobuf:"bytes,1,opt,name=model,proto3" json:"model,omitempty"`
 	// The most tokens in a prompt and its answer together.
 	ContextWindow int32 `protobuf:"varint,2,opt,name=context_window,json=contextWindow,proto3" json:"context_window,omitempty"`
@@ -2093,7 +2111,12 @@ type ModelInfoResponse struct {
 	// The server's version.
 	ServerVersion string `protobuf:"bytes,7,opt,name=server_version,json=serverVersion,proto3" json:"server_version,omitempty"`
 	// The limits on a request.
-	Limits        *Limits `protobuf:"bytes,8,opt,name=limits,proto3" json:"limits,omitempty"`
+	Limits *Limits `protobuf:"bytes,8,opt,name=limits,proto3" json:"limits,omitempty"`
+	// The formats of the weights in memory, joined by "+" and commonest first, such as "bfloat16" or
+	// "Q4_K+Q6_K".
+	WeightFormat string `protobuf:"bytes,9,opt,name=weight_format,json=weightFormat,proto3" json:"weight_format,omitempty"`
+	// The type of the cache's keys and values, such as "float16" or "int8".
+	CacheDtype    string `protobuf:"bytes,10,opt,name=cache_dtype,json=cacheDtype,proto3" json:"cache_dtype,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2182,6 +2205,20 @@ func (x *ModelInfoResponse) GetLimits() *Limits {
 		return x.Limits
 	}
 	return nil
+}
+
+func (x *ModelInfoResponse) GetWeightFormat() string {
+	if x != nil {
+		return x.WeightFormat
+	}
+	return ""
+}
+
+func (x *ModelInfoResponse) GetCacheDtype() string {
+	if x != nil {
+		return x.CacheDtype
+	}
+	return ""
 }
 
 // The limits on a request, and the defaults that the operator chose.
@@ -2572,7 +2609,7 @@ const file_pagewarden_v1_inference_proto_rawDesc = "" +
 	"\x0ereleased_pages\x18\x02 \x01(\x05R\rreleasedPages\x12\x1d\n" +
 	"\n" +
 	"replica_id\x18\x03 \x01(\tR\treplicaId\"\x13\n" +
-	"\x11CacheStatsRequest\"\xbb\x04\n" +
+	"\x11CacheStatsRequest\"\x8b\x05\n" +
 	"\x12CacheStatsResponse\x12\x1b\n" +
 	"\tpage_size\x18\x01 \x01(\x05R\bpageSize\x12\x1f\n" +
 	"\vtotal_pages\x18\x02 \x01(\x05R\n" +
@@ -2593,7 +2630,9 @@ const file_pagewarden_v1_inference_proto_rawDesc = "" +
 	"\revicted_pages\x18\f \x01(\x03R\fevictedPages\x12'\n" +
 	"\x0fworker_restarts\x18\r \x01(\x03R\x0eworkerRestarts\x12'\n" +
 	"\x0fpaused_requests\x18\x0e \x01(\x03R\x0epausedRequests\x12+\n" +
-	"\x11completion_tokens\x18\x0f \x01(\x03R\x10completionTokens\"H\n" +
+	"\x11completion_tokens\x18\x0f \x01(\x03R\x10completionTokens\x12%\n" +
+	"\x0edrafted_tokens\x18\x10 \x01(\x03R\rdraftedTokens\x12'\n" +
+	"\x0faccepted_drafts\x18\x11 \x01(\x03R\x0eacceptedDrafts\"H\n" +
 	"\fQuoteRequest\x128\n" +
 	"\arequest\x18\x01 \x01(\v2\x1e.pagewarden.v1.GenerateRequestR\arequest\"\x93\x02\n" +
 	"\rQuoteResponse\x12#\n" +
@@ -2616,7 +2655,7 @@ const file_pagewarden_v1_inference_proto_rawDesc = "" +
 	"\ttoken_ids\x18\x01 \x03(\x05R\btokenIds\"(\n" +
 	"\x12DetokenizeResponse\x12\x12\n" +
 	"\x04text\x18\x01 \x01(\tR\x04text\"\x12\n" +
-	"\x10ModelInfoRequest\"\x9f\x02\n" +
+	"\x10ModelInfoRequest\"\xe5\x02\n" +
 	"\x11ModelInfoResponse\x12\x14\n" +
 	"\x05model\x18\x01 \x01(\tR\x05model\x12%\n" +
 	"\x0econtext_window\x18\x02 \x01(\x05R\rcontextWindow\x12\x1d\n" +
@@ -2626,7 +2665,11 @@ const file_pagewarden_v1_inference_proto_rawDesc = "" +
 	"\tattention\x18\x05 \x01(\tR\tattention\x12\"\n" +
 	"\freproducible\x18\x06 \x01(\bR\freproducible\x12%\n" +
 	"\x0eserver_version\x18\a \x01(\tR\rserverVersion\x12-\n" +
-	"\x06limits\x18\b \x01(\v2\x15.pagewarden.v1.LimitsR\x06limits\"\xfe\b\n" +
+	"\x06limits\x18\b \x01(\v2\x15.pagewarden.v1.LimitsR\x06limits\x12#\n" +
+	"\rweight_format\x18\t \x01(\tR\fweightFormat\x12\x1f\n" +
+	"\vcache_dtype\x18\n" +
+	" \x01(\tR\n" +
+	"cacheDtype\"\xfe\b\n" +
 	"\x06Limits\x12*\n" +
 	"\x11max_request_bytes\x18\x01 \x01(\x05R\x0fmaxRequestBytes\x12,\n" +
 	"\x12max_response_bytes\x18\x02 \x01(\x05R\x10maxResponseBytes\x12/\n" +

@@ -62,6 +62,8 @@ class Stats:
     paused_requests: int
     evicted_pages: int
     worker_restarts: int
+    drafted_tokens: int
+    accepted_drafts: int
 
 
 def scheduler_for(config: WorkerConfig, ready: Ready, policy: Policy) -> Scheduler:
@@ -70,6 +72,7 @@ def scheduler_for(config: WorkerConfig, ready: Ready, policy: Policy) -> Schedul
             total_pages=ready.total_pages,
             cache=ready.cache,
             step_tokens=ready.step_tokens,
+            prefill_beside_streams=ready.prefill_beside_streams,
             max_running=ready.max_running,
             max_queue=policy.max_queue,
             scoring_rows=config.scoring_rows,
@@ -141,6 +144,8 @@ class Engine:
             paused_requests=totals.pauses,
             evicted_pages=ledger.evicted,
             worker_restarts=self._supervisor.restarts,
+            drafted_tokens=totals.drafted_tokens,
+            accepted_drafts=totals.accepted_drafts,
         )
 
     def submit(self, spec: RequestSpec, deadline: float, on_change: Callable[[], None]) -> Request:

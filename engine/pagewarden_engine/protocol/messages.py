@@ -2,6 +2,7 @@
 
 import pickle
 import struct
+import sys
 from dataclasses import dataclass
 
 from pagewarden_engine.checkpoint.config import ModelConfig
@@ -75,6 +76,7 @@ class Ready:
     steps_in_flight: int  # how many plans it is worth sending before the first result
     weight_format: str
     weights_digest: str
+    prefill_beside_streams: int = sys.maxsize  # as in SchedulerConfig
     warnings: tuple[str, ...] = ()
 
 

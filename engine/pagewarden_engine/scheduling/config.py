@@ -14,6 +14,7 @@ class SchedulerConfig:
     max_running: int  # sequences
     max_queue: int  # requests
     scoring_rows: int  # of logits for scoring prompts, beyond one for each sequence that may run
+    prefill_beside_streams: int = sys.maxsize  # tokens in a step that decodes, unless it has more
     context_window: int = sys.maxsize
     overcommit: float = 1.0  # each budget is divided by this at admission
     speculate: int = 0  # the longest draft

@@ -80,13 +80,15 @@ class Planner:
         # Decodes may use up the budget, but never stop the oldest prefill.
         decodes = len(self.step.plan.spans.tokens)
         room = max(config.step_tokens - decodes, 1)
+        most = max(config.prefill_beside_streams, decodes) if decodes else room
         self._spare_rows += config.scoring_rows  # after the drafts, which may not use them
         for request, lagging in behind:
-            if room <= 0:
+            if min(room, most) <= 0:
                 break
             length = max(map(len, request.spec.prompts))
             weight = min(1 + length // _LONG_PROMPT, _MAX_PROMPT_WEIGHT) if decodes else 1
-            room -= weight * self._prefill(request, lagging, max(room // weight, 1))
+            used = self._prefill(request, lagging, min(max(room // weight, 1), most))
+            room, most = room - weight * used, most - used
 
     def _guess(self, request: Request, choice: Choice, most: int) -> None:
         """Adds a decode for each drafted token, as if it had been drawn.

@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 PAGE_SIZE = 16
 MAX_RUNNING = 64
 STEP_TOKENS = 256
+# With this many rows a step is already bound by arithmetic, so more would only make streams wait.
+PREFILL_BESIDE_STREAMS = 32
 
 _KERNELS = "pagewarden_engine.backends.cpu._kernels"
 _FOR_THE_KERNELS = {
@@ -152,6 +154,7 @@ def _assemble_on_cpu(
         total_pages=total_pages,
         max_running=max_running,
         step_tokens=config.step_tokens or STEP_TOKENS,
+        prefill_beside_streams=config.step_tokens or PREFILL_BESIDE_STREAMS,
         steps_in_flight=1,
         weight_format=weights.format,
         weights_digest=weights.digest,

@@ -82,9 +82,7 @@ def _explain(problem: str, kind: str) -> str:
     return f"cannot be enforced: {problem}"
 
 
-def check(constraint: Constraint, grammars: Grammars | None) -> str | Refusal:
-    if grammars is None:
-        return Refusal("cannot be enforced with this model's tokenizer")
+def check(constraint: Constraint, grammars: Grammars) -> str | Refusal:
     # Nothing can interrupt the library, but SIGPROF's default action ends the process.
     signal.setitimer(signal.ITIMER_PROF, _WRITING_SECONDS)
     try:
@@ -95,8 +93,13 @@ def check(constraint: Constraint, grammars: Grammars | None) -> str | Refusal:
         return TOO_COMPLEX
     if len(grammar) > _MOST_GRAMMAR_CHARACTERS:
         return TOO_COMPLEX
+    signal.setitimer(signal.ITIMER_PROF, 0)  # indexing the vocabulary is no constraint's cost
+    try:
+        new_matcher = grammars.factory_for(grammar)
+    except ValueError:
+        return Refusal("cannot be enforced with this model's tokenizer")
     signal.setitimer(signal.ITIMER_PROF, limits.MAX_COMPILE_SECONDS)
-    matcher = grammars.matcher(grammar)
+    matcher = new_matcher(grammar)
     matcher.compute_bitmask()
     # A warning means that some part would be ignored.
     if problems := [matcher.get_error()] if matcher.is_error() else matcher.get_grammar_warnings():
@@ -106,9 +109,10 @@ def check(constraint: Constraint, grammars: Grammars | None) -> str | Refusal:
 
 def main() -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    requests, replies, grammars = sys.stdin.buffer, sys.stdout.buffer, None
+    requests, replies = sys.stdin.buffer, sys.stdout.buffer
+    grammars = Grammars(pickle.load(requests))
     with suppress(ValueError):
-        grammars = Grammars(pickle.load(requests))
+        grammars.factory_for("")  # so that the bound on memory is beyond the usual index
     with suppress(ValueError):  # the operator's own limit is lower
         most = psutil.Process().memory_info().vms + MEMORY_BYTES
         resource.setrlimit(resource.RLIMIT_AS, (most, most))

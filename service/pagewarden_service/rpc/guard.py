@@ -114,7 +114,7 @@ class Guard(grpc.aio.ServerInterceptor):
         metadata, began = dict(context.invocation_metadata() or ()), time.monotonic()
         # Probes and reflection would drown the traces that matter.
         tracer = self._tracer if rpc.is_ours else trace.NoOpTracer()
-        with spans.rpc_span(tracer, rpc.name, metadata) as span:
+        with spans.rpc_span(tracer, rpc.name, metadata, context.time_remaining()) as span:
             outcome = "closed"
             try:
                 self._authenticate(rpc, metadata)

@@ -65,4 +65,6 @@ def model_info(runtime: Runtime, settings: Settings) -> pb.ModelInfoResponse:
         reproducible=worker.reproducible,
         server_version=SERVER_VERSION,
         limits=stated,
+        weight_format=worker.weight_format,
+        cache_dtype=worker.cache.dtype,
     )

@@ -114,6 +114,7 @@ class Metrics:
         counter("requests.paused", "{request}", "Pauses to recompute", lambda s: s.paused_requests)
         counter("cache.evictions", "{page}", "Cached pages reclaimed", lambda s: s.evicted_pages)
         counter("tokens", "{token}", "Tokens read and written", _tokens)
+        counter("drafts", "{token}", "Tokens drafted by speculation", _drafts)
         counter("worker.restarts", "{restart}", "Workers replaced", lambda s: s.worker_restarts)
         self._meter.create_observable_gauge(
             "pagewarden.ready", [lambda _: [Observation(int(is_ready()))]], "", "1 while ready"
@@ -140,3 +141,8 @@ def _tokens(stats: CacheStatsResponse) -> dict[str, int]:
         "cached": stats.cached_tokens,
         "output": stats.completion_tokens,
     }
+
+
+def _drafts(stats: CacheStatsResponse) -> dict[str, int]:
+    rejected = max(stats.drafted_tokens - stats.accepted_drafts, 0)
+    return {"accepted": stats.accepted_drafts, "rejected": rejected}

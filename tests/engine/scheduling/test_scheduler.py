@@ -61,6 +61,15 @@ def test_a_scored_prompt_is_read_in_chunks_on_a_full_server():
     assert [rig.step() for _ in range(3)] == [[1, 33], [1, 33], [1, 14]]
 
 
+def test_prefill_is_capped_only_beside_running_streams():
+    rig = Rig(total_pages=256, step_tokens=64, prefill_beside_streams=8)
+    rig.submit([1], budget=3)
+    rig.step()
+    rig.submit(range(100, 105), budget=1)
+    rig.submit(range(200, 300))
+    assert [rig.step() for _ in range(3)] == [[1, 5, 3], [1, 8], [64]]
+
+
 def test_a_long_prompt_takes_smaller_chunks_only_beside_running_streams():
     rig = Rig(total_pages=2048, step_tokens=257)
     rig.submit([1], budget=3)

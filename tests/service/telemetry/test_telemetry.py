@@ -45,6 +45,8 @@ def traced(tiny_model, collector, switches):
         "OTEL_SERVICE_NAME": "renamed",
         "OTEL_METRICS_EXPORTER": "OTLP, console",
         "OTEL_TRACES_EXPORTER": "zipkin,otlp",
+        "OTEL_PROPAGATORS": "absent,TraceContext",
+        "OTEL_SPAN_ATTRIBUTE_COUNT_LIMIT": "many",
     }
     flags = {"cache_pages": 32, "metrics_listen": "127.0.0.1:0"}
     with ServerProcess(tiny_model, **flags, **options | {"env": env}) as process:
@@ -149,6 +151,29 @@ def test_a_trace_explains_a_refusal(traced, collector, switches):
     }
     assert expected.items() <= attributes(spans["Generate"]).items()
     assert spans["Generate"].status.code == Status.STATUS_CODE_UNSET  # no fault of the server's
+    traced.assert_idle()
+
+
+@pytest.mark.parametrize(
+    ("timeout", "code", "status"),
+    [
+        (1, "DEADLINE_EXCEEDED", Status.STATUS_CODE_ERROR),
+        (600, "CANCELLED", Status.STATUS_CODE_UNSET),
+    ],
+)
+def test_a_deadline_is_an_error_and_a_cancellation_is_not(
+    traced, collector, switches, timeout, code, status
+):
+    def ended():
+        return [s for s in collector.spans() if attributes(s).get("pagewarden.request_id") == code]
+
+    with switches.on("hold_step"):
+        stream = traced.client.generate("Hi", request_id=code, timeout=timeout)
+        wait_until(lambda: traced.client.cache_stats().running_requests)
+        if code == "CANCELLED":
+            stream.close()
+        [span] = wait_until(ended)
+    assert (attributes(span)["rpc.status_code"], span.status.code) == (code, status)
     traced.assert_idle()
 
 

@@ -145,4 +145,4 @@ def test_a_server_that_exports_nothing_imports_nothing_for_it(tmp_path):
     assert '"listening"' in log
     imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
     assert "grpc" in imported
-    assert not imported & {"opentelemetry.sdk.metrics", "prometheus_client"}
+    assert not imported & {"opentelemetry.sdk", "prometheus_client", "rich.console"}

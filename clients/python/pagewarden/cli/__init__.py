@@ -11,7 +11,7 @@ from pagewarden.cli._chat import chat
 from pagewarden.cli._generate import generate
 from pagewarden.cli._output import report_error
 from pagewarden.cli._top import top
-from pagewarden.cli._unary import cancel, health, quote, stats
+from pagewarden.cli._unary import cancel, health, info, quote, stats
 from pagewarden.errors import PagewardenError
 
 _PLUGINS = "pagewarden.commands"
@@ -31,7 +31,7 @@ class _Commands(click.Group):
         return next((plugin.load() for plugin in plugins), None)
 
 
-@click.group(cls=_Commands, commands=[generate, chat, quote, stats, top, cancel, health])
+@click.group(cls=_Commands, commands=[generate, chat, quote, info, stats, top, cancel, health])
 @click.help_option("-h", "--help")
 @click.version_option(package_name="pagewarden")
 def _pagewarden() -> None:

@@ -1,4 +1,4 @@
-"""The commands that make short calls: `stats`, `quote`, `cancel` and `health`."""
+"""The commands that make short calls: `stats`, `info`, `quote`, `cancel` and `health`."""
 
 import sys
 from collections.abc import Callable
@@ -24,6 +24,25 @@ _Rows = list[tuple[str, int, str]]  # label, count, note
 def stats(client: Client, as_json: bool, timeout: float) -> None:
     """Show each replica's page ledger."""
     _report_each(client, lambda replica: replica.cache_stats(timeout=timeout), _ledger, as_json)
+
+
+@click.command()
+@client_options(default_timeout=_TIMEOUT)
+def info(client: Client, as_json: bool, timeout: float) -> None:
+    """Show the model, and how it is run."""
+    model = client.model_info(timeout=timeout)
+    if as_json:
+        write_json(model)
+        return
+    rows = {
+        "Model": model.model,
+        "Context window": f"{model.context_window:,}",
+        "Weights": model.weight_format,
+        "Cache": model.cache_dtype,
+        "Device": model.device,
+        "Back end": model.attention,
+    }
+    write("".join(f"{label:<16}{one_line(value)}\n" for label, value in rows.items()))
 
 
 @click.command()
@@ -104,6 +123,8 @@ def _ledger(ledger: CacheStatsResponse) -> str:
         ("Evicted pages", ledger.evicted_pages, ""),
         ("Worker restarts", ledger.worker_restarts, ""),
     ]
+    if drafted := ledger.drafted_tokens:
+        rows.append(("Drafted tokens", drafted, f"{ledger.accepted_drafts / drafted:.0%} right"))
     return _table(rows)
 
 

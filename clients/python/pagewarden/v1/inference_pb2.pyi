@@ -735,6 +735,8 @@ class CacheStatsResponse(google.protobuf.message.Message):
     WORKER_RESTARTS_FIELD_NUMBER: builtins.int
     PAUSED_REQUESTS_FIELD_NUMBER: builtins.int
     COMPLETION_TOKENS_FIELD_NUMBER: builtins.int
+    DRAFTED_TOKENS_FIELD_NUMBER: builtins.int
+    ACCEPTED_DRAFTS_FIELD_NUMBER: builtins.int
     page_size: builtins.int
     """Tokens in a page."""
     total_pages: builtins.int
@@ -767,6 +769,10 @@ class CacheStatsResponse(google.protobuf.message.Message):
     """
     completion_tokens: builtins.int
     """Tokens generated since the server started."""
+    drafted_tokens: builtins.int
+    """Tokens that --speculate has drafted since the server started."""
+    accepted_drafts: builtins.int
+    """Those of drafted_tokens that were right, each of which saved a step."""
     def __init__(
         self,
         *,
@@ -785,8 +791,10 @@ class CacheStatsResponse(google.protobuf.message.Message):
         worker_restarts: builtins.int = ...,
         paused_requests: builtins.int = ...,
         completion_tokens: builtins.int = ...,
+        drafted_tokens: builtins.int = ...,
+        accepted_drafts: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cached_pages", b"cached_pages", "cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "evicted_pages", b"evicted_pages", "free_pages", b"free_pages", "page_size", b"page_size", "paused_requests", b"paused_requests", "prompt_tokens", b"prompt_tokens", "queued_requests", b"queued_requests", "replica_id", b"replica_id", "reserved_pages", b"reserved_pages", "running_requests", b"running_requests", "total_pages", b"total_pages", "used_pages", b"used_pages", "worker_restarts", b"worker_restarts"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["accepted_drafts", b"accepted_drafts", "cached_pages", b"cached_pages", "cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "drafted_tokens", b"drafted_tokens", "evicted_pages", b"evicted_pages", "free_pages", b"free_pages", "page_size", b"page_size", "paused_requests", b"paused_requests", "prompt_tokens", b"prompt_tokens", "queued_requests", b"queued_requests", "replica_id", b"replica_id", "reserved_pages", b"reserved_pages", "running_requests", b"running_requests", "total_pages", b"total_pages", "used_pages", b"used_pages", "worker_restarts", b"worker_restarts"]) -> None: ...
 
 global___CacheStatsResponse = CacheStatsResponse
 
@@ -970,8 +978,10 @@ class ModelInfoResponse(google.protobuf.message.Message):
     REPRODUCIBLE_FIELD_NUMBER: builtins.int
     SERVER_VERSION_FIELD_NUMBER: builtins.int
     LIMITS_FIELD_NUMBER: builtins.int
+    WEIGHT_FORMAT_FIELD_NUMBER: builtins.int
+    CACHE_DTYPE_FIELD_NUMBER: builtins.int
     model: builtins.str
-    """The model's hub name, or the last part of its folder's path."""
+    """The model's hub name, or the last part of its path."""
     context_window: builtins.int
     """The most tokens in a prompt and its answer together."""
     vocab_size: builtins.int
@@ -984,6 +994,12 @@ class ModelInfoResponse(google.protobuf.message.Message):
     """Whether a request and seed give the same bits whatever else is in the batch or the cache."""
     server_version: builtins.str
     """The server's version."""
+    weight_format: builtins.str
+    """The formats of the weights in memory, joined by "+" and commonest first, such as "bfloat16" or
+    "Q4_K+Q6_K".
+    """
+    cache_dtype: builtins.str
+    """The type of the cache's keys and values, such as "float16" or "int8"."""
     @property
     def limits(self) -> global___Limits:
         """The limits on a request."""
@@ -999,9 +1015,11 @@ class ModelInfoResponse(google.protobuf.message.Message):
         reproducible: builtins.bool = ...,
         server_version: builtins.str = ...,
         limits: global___Limits | None = ...,
+        weight_format: builtins.str = ...,
+        cache_dtype: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["limits", b"limits"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attention", b"attention", "context_window", b"context_window", "device", b"device", "limits", b"limits", "model", b"model", "reproducible", b"reproducible", "server_version", b"server_version", "vocab_size", b"vocab_size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attention", b"attention", "cache_dtype", b"cache_dtype", "context_window", b"context_window", "device", b"device", "limits", b"limits", "model", b"model", "reproducible", b"reproducible", "server_version", b"server_version", "vocab_size", b"vocab_size", "weight_format", b"weight_format"]) -> None: ...
 
 global___ModelInfoResponse = ModelInfoResponse
 
