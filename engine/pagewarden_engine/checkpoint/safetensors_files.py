@@ -1,48 +1,71 @@
-"""Lists the tensors in a folder's safetensors files."""
+"""The tensors of a safetensors file, as it stores them."""
 
 import json
 import math
-from collections.abc import Iterator
-from functools import partial
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from pagewarden_engine.checkpoint.fields import quote
-from pagewarden_engine.checkpoint.shards import local_shards
-from pagewarden_engine.checkpoint.stored import Reader, Shape, StoredTensor
-from pagewarden_engine.checkpoint.tensor_names import parameters_in
-from pagewarden_engine.checkpoint.weight import FLOAT_TYPES, Weight
+from pagewarden_engine.checkpoint.stored import Reader, Shape
+from pagewarden_engine.checkpoint.weight import FLOAT8, FLOAT_TYPES
 from pagewarden_engine.errors import StartupError
 
-_FORMATS = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+FLOAT_FORMATS = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+
+_TYPES: dict[str, np.dtype[Any]] = {
+    **{stored: FLOAT_TYPES[name] for stored, name in FLOAT_FORMATS.items()},
+    "F8_E4M3": FLOAT8,
+    "I8": np.dtype("i1"),
+    "I32": np.dtype("<i4"),
+    "I64": np.dtype("<i8"),
+}
 
 
-def list_tensors(folder: Path) -> dict[str, StoredTensor]:
-    """By the names that the decoder asks for."""
-    found: dict[str, StoredTensor] = {}
-    for path in local_shards(folder):
-        for name, tensor in _tensors_in(path):
-            if name in found:
-                raise StartupError(
-                    f"{folder} has the tensor {quote(name)} in both {found[name].path.name} and "
-                    f"{path.name}. Are the shards from different checkpoints?"
-                )
-            found[name] = tensor
-    return found
+@dataclass(frozen=True, slots=True)
+class FileTensor:
+    name: str
+    path: Path
+    type: str  # as the format names it
+    shape: Shape
+    offset: int
+    size: int  # bytes
+
+    @property
+    def part(self) -> str:
+        """Which of its module's tensors it is."""
+        return self.name.rpartition(".")[2]
+
+    def read(self, reader: Reader) -> NDArray[Any]:
+        data = reader.read(self.path, self.offset, self.size)
+        return data.view(_TYPES[self.type]).reshape(self.shape)
+
+    def read_rows(self, reader: Reader, first: int, end: int) -> NDArray[Any]:
+        row = math.prod(self.shape[1:])
+        return self.piece(first * row, (end - first, *self.shape[1:])).read(reader)
+
+    def piece(self, first: int, shape: Shape) -> "FileTensor":
+        """Some consecutive elements, as a tensor of their own."""
+        element = self.size // max(math.prod(self.shape), 1)
+        offset, size = self.offset + first * element, math.prod(shape) * element
+        return FileTensor(self.name, self.path, self.type, shape, offset, size)
+
+    def refusal(self, problem: str) -> StartupError:
+        return StartupError(f"{self.path}: the tensor {quote(self.name)} {problem}.")
 
 
-def _tensors_in(path: Path) -> Iterator[tuple[str, StoredTensor]]:
+def tensors_in(path: Path) -> list[FileTensor]:
     start, header = _read_header(path)
-    for stored_name, entry in header.items():
+    tensors = []
+    for name, entry in header.items():
         first, end = entry["data_offsets"]
-        element = (end - first) // max(math.prod(entry["shape"]), 1)
-        kind = _FORMATS.get(entry["dtype"])
-        for name, shape, skipped in parameters_in(stored_name, tuple(entry["shape"])):
-            offset, size = start + first + skipped * element, math.prod(shape) * element
-            read = partial(_read_rows, path, offset, shape, kind) if kind else None
-            yield name, StoredTensor(stored_name, path, shape, kind or entry["dtype"], size, read)
+        shape = tuple(entry["shape"])
+        tensors.append(FileTensor(name, path, entry["dtype"], shape, start + first, end - first))
+    return tensors
 
 
 def _read_header(path: Path) -> tuple[int, dict[str, Any]]:
@@ -60,11 +83,3 @@ def _read_header(path: Path) -> tuple[int, dict[str, Any]]:
         ) from None
     header.pop("__metadata__", None)
     return 8 + length, header
-
-
-def _read_rows(
-    path: Path, offset: int, shape: Shape, kind: str, reader: Reader, first: int, end: int
-) -> Weight:
-    row_bytes = math.prod(shape[1:]) * FLOAT_TYPES[kind].itemsize
-    data = reader.read(path, offset + first * row_bytes, (end - first) * row_bytes)
-    return Weight(data.view(FLOAT_TYPES[kind]).reshape(end - first, *shape[1:]))

@@ -1,15 +1,19 @@
 """Which files hold a checkpoint's weights."""
 
+import re
 from collections.abc import Collection
 from pathlib import Path
 
 from pagewarden_engine.checkpoint.fields import Fields, quote
 from pagewarden_engine.checkpoint.json_files import read_json
+from pagewarden_engine.checkpoint.quantized.settings import GPTQ_FILE, INSTEAD
 from pagewarden_engine.errors import StartupError
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 
+_GPTQ_NAME = re.compile(r"(?!.*-\d+-of-\d+\.)[\w.+-]+")  # neither a shard nor a path
+_EXL2_FILE = re.compile(r"output(-\d+-of-\d+)?\.safetensors")
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 
 
@@ -29,7 +33,15 @@ def shard_names(folder: Path, files: Collection[str], model: str) -> list[str]:
                     "Copy or download the whole checkpoint."
                 )
         return names
-    if not any(name.endswith(".safetensors") for name in files):
+    found = sorted(name for name in files if name.endswith(".safetensors"))
+    if GPTQ_FILE in files and len(found) == 1 and _GPTQ_NAME.fullmatch(found[0]):
+        return found  # AutoGPTQ named it after its settings
+    if found and all(_EXL2_FILE.fullmatch(name) for name in found):
+        raise StartupError(
+            f"{model} has only {quote(found[0])}, as EXL2 names its weights, and those are not "
+            f"supported. {INSTEAD}."
+        )
+    if not found:
         for name in sorted(files):
             if name.endswith(_PICKLE_SUFFIXES) and name != "training_args.bin":
                 raise StartupError(

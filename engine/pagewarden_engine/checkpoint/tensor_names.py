@@ -22,12 +22,19 @@ _RENAMES = (
 _STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
-def parameters_in(name: str, shape: tuple[int, ...]) -> Iterator[tuple[str, tuple[int, ...], int]]:
-    """The name, shape and first element of each parameter that a stored tensor holds."""
-    if _UNUSED.search(name):
-        return
+def is_used(name: str) -> bool:
+    return not _UNUSED.search(name)
+
+
+def renamed(name: str) -> str:
     for pattern, replacement in _RENAMES:
         name = re.sub(pattern, replacement, name)
+    return name
+
+
+def parameters_in(name: str, shape: tuple[int, ...]) -> Iterator[tuple[str, tuple[int, ...], int]]:
+    """The name, shape and first element of each parameter that a stored tensor holds."""
+    name = renamed(name)
     module, _, leaf = name.rpartition(".")
     matrices = _STACKS.get(leaf)
     if matrices and len(shape) == 3 and shape[0] <= MOST_EXPERTS and shape[1] % len(matrices) == 0:
