@@ -11,7 +11,7 @@ from benchmarks.gpu.workloads import MANY_STREAMS, SETTLING_STEPS, TIMED_STEPS, 
 from benchmarks.harness.errors import BenchmarkError
 from pagewarden_engine.checkpoint.folder import FolderCheckpoint
 from pagewarden_engine.host.engine import Policy, scheduler_for
-from pagewarden_engine.protocol.messages import WorkerConfig
+from pagewarden_engine.protocol.messages import Tokens, WorkerConfig
 from pagewarden_engine.protocol.options import RequestSpec, SamplingOptions
 from pagewarden_engine.protocol.step import Plan
 from pagewarden_engine.scheduling.request import Request
@@ -24,7 +24,9 @@ _NOW = 0.0  # the scheduler's time matters only to requests that queue
 class EngineContender:
     def __init__(self, config: WorkerConfig) -> None:
         self._device = config.device
-        self._runner, ready = assemble(config, lambda done, total: None)
+        self._runner, ready = assemble(
+            config, lambda: Tokens(config.model.vocab_size), lambda *_: None
+        )
         self._steps_in_flight = ready.steps_in_flight
         self._scheduler = scheduler_for(config, ready, Policy(max_queue=0))
         self._plans: deque[Plan] = deque()
@@ -87,8 +89,6 @@ def measure_engine(attention: str, folder: Path, device: str, context: int, runs
     model = checkpoint.config
     config = WorkerConfig(
         checkpoint=checkpoint,
-        vocab_size=model.vocab_size,
-        missing_ids=frozenset(),
         device=device,
         dtype="bfloat16",
         attention=attention,

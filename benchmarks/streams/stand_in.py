@@ -24,7 +24,7 @@ class Activity:
 
 
 def serve(step_seconds: float, log_path: Path, channel: Channel) -> None:
-    config = channel.receive()
+    config, _tokens = channel.receive(), channel.receive()
     cache = config.cache(PAGE_SIZE, "float16")
     channel.send(
         Ready(

@@ -5,7 +5,7 @@ from pagewarden_engine.checkpoint.interface import Checkpoint, TemplateSource, T
 from pagewarden_engine.checkpoint.source import open_checkpoint
 from pagewarden_engine.grammar import Grammars, Vocabulary
 from pagewarden_engine.host.engine import Engine, Policy
-from pagewarden_engine.protocol.messages import Ready, WorkerConfig
+from pagewarden_engine.protocol.messages import Ready, Tokens, WorkerConfig
 from pagewarden_engine.protocol.options import RequestSpec, SamplingOptions
 from pagewarden_engine.protocol.step import TokenLogprobs
 from pagewarden_engine.scheduling.request import Choice, Finish, Request
@@ -25,6 +25,7 @@ __all__ = [
     "TemplateSource",
     "TokenLogprobs",
     "TokenizerSource",
+    "Tokens",
     "Vocabulary",
     "WorkerConfig",
     "open_checkpoint",

@@ -9,22 +9,19 @@ import shutil
 import signal
 import socket
 import sys
-import threading
-from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import fields
-from typing import TypeVar
 
 import grpc
 import structlog
 
 from pagewarden.v1.inference_pb2 import CacheStatsResponse
-from pagewarden_engine.api import Engine, Policy, Ready
+from pagewarden_engine.api import Ready
 from pagewarden_engine.errors import RestartsExhaustedError
 from pagewarden_service import errors
 from pagewarden_service.flag_types import Address
 from pagewarden_service.intake.preparation import Preparer
-from pagewarden_service.intake.served_model import ServedModel, open_model
+from pagewarden_service.intake.served_model import ServedModel
+from pagewarden_service.loading import load
 from pagewarden_service.rpc import transport
 from pagewarden_service.rpc.access import ApiKeys
 from pagewarden_service.rpc.guard import Guard
@@ -41,7 +38,6 @@ from pagewarden_service.telemetry.providers import Providers
 
 log = structlog.get_logger()
 
-_T = TypeVar("_T")
 _THREAD_TURN = 0.0005  # seconds
 _LAST_WORDS = 1.0  # seconds for final statuses to reach their clients
 
@@ -129,11 +125,7 @@ class Server:
 
     async def _load_and_serve(self, address: Address) -> None:
         settings = self._settings
-        downloading, loading = map(logs.progress_logger, ("downloading", "loading"))
-        model = await _in_daemon_thread(lambda: open_model(settings, downloading))
-        engine = await Engine.start(
-            model.worker_config(settings), settings.fill(Policy), loading, self._update_health
-        )
+        model, engine = await load(settings, self._update_health)
         self._servicer.runtime = Runtime(model, Preparer(model, settings, engine.ready), engine)
         gc.freeze()  # spares later collections the walk over all that start-up made
         self._update_health()
@@ -206,18 +198,3 @@ def _suggest_command(address: Address) -> None:
     question = "'What is the capital of France?'"
     with contextlib.suppress(OSError):  # nobody may be reading
         print(f"Try it:  {program} generate --server {address} {question}", flush=True)
-
-
-async def _in_daemon_thread(work: Callable[[], _T]) -> _T:
-    """Unlike asyncio.to_thread, lets the process exit in the middle of a download."""
-    future: Future[_T] = Future()
-
-    def run_work() -> None:
-        if future.set_running_or_notify_cancel():
-            try:
-                future.set_result(work())
-            except Exception as error:
-                future.set_exception(error)
-
-    threading.Thread(target=run_work, daemon=True).start()
-    return await asyncio.wrap_future(future)

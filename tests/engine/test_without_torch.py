@@ -7,17 +7,15 @@ import pytest
 
 from pagewarden_engine.checkpoint.folder import FolderCheckpoint
 from pagewarden_engine.errors import StartupError
-from pagewarden_engine.protocol.messages import WorkerConfig
+from pagewarden_engine.protocol.messages import Tokens, WorkerConfig
 from pagewarden_engine.worker import assembly
 
 
 @pytest.fixture
 def start(tiny_model):
     def start(**flags):
-        config = WorkerConfig(
-            FolderCheckpoint(tiny_model), 320, frozenset(), 64, threads=1, **flags
-        )
-        return assembly.assemble(config, lambda *_: None)[1]
+        config = WorkerConfig(FolderCheckpoint(tiny_model), 64, threads=1, **flags)
+        return assembly.assemble(config, lambda: Tokens(320), lambda *_: None)[1]
 
     return start
 

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from pagewarden_engine.checkpoint.folder import FolderCheckpoint
-from pagewarden_engine.protocol.messages import WorkerConfig
+from pagewarden_engine.protocol.messages import Tokens, WorkerConfig
 from pagewarden_engine.scheduling.config import SchedulerConfig
 from pagewarden_engine.scheduling.scheduler import Scheduler
 from pagewarden_engine.worker import assembly
@@ -30,8 +30,6 @@ def worker_config(folder, **flags):
     checkpoint = FolderCheckpoint(folder)
     config = WorkerConfig(
         checkpoint=checkpoint,
-        vocab_size=checkpoint.config.vocab_size,
-        missing_ids=frozenset(),
         device="auto",
         dtype="float16",  # the interpreter's bfloat16 is wrong
         attention="triton",
@@ -49,7 +47,7 @@ def worker_config(folder, **flags):
 def assemble_on(gpu, config, on_progress=lambda done, total: None):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(assembly, "find_gpu", lambda flag: gpu)
-        return assembly.assemble(config, on_progress)
+        return assembly.assemble(config, lambda: Tokens(config.model.vocab_size), on_progress)
 
 
 def scheduler_for(ready):

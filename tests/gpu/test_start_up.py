@@ -39,7 +39,7 @@ def must_not_load(done, total):
 )
 def test_an_impossible_device_is_one_line(tiny_model, flags, line):
     with pytest.raises(StartupError, match=f"^{line}.*$"):
-        assemble(worker_config(tiny_model, **flags), must_not_load)
+        assemble(worker_config(tiny_model, **flags), None, must_not_load)
 
 
 @pytest.mark.parametrize(

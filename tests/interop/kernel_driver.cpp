@@ -76,11 +76,13 @@ int main(int, char** arguments) {
     Activation activation = Activation::none;
     if (operation != "linear") {
       const Weights up = read_weights(outputs, next);
-      matrix = pack(device, layout, weights, &up, {});
+      matrix = create_matrix(device, layout, weights, outputs, true, {});
+      fill(device, matrix, up, 0, true);
       activation = operation == "gelu" ? Activation::gelu : Activation::silu;
     } else {
-      matrix = pack(device, layout, weights, nullptr, read<float>(1, outputs));
+      matrix = create_matrix(device, layout, weights, outputs, false, read<float>(1, outputs));
     }
+    fill(device, matrix, weights, 0, false);
     in_chunks(read<float>(rows, inputs), outputs,
               [&](Index, auto x, auto out) { multiply(device, matrix, x, out, 0, activation); });
   } else if (operation == "norm") {

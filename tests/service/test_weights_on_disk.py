@@ -9,7 +9,7 @@ import pytest
 import pagewarden
 from pagewarden_engine.checkpoint.folder import FolderCheckpoint
 from pagewarden_engine.errors import StartupError
-from pagewarden_engine.protocol.messages import WorkerConfig
+from pagewarden_engine.protocol.messages import Tokens, WorkerConfig
 from pagewarden_engine.worker import assembly
 from tests.support.checkpoints import write_tiny_checkpoint
 from tests.support.streams import bits, finish
@@ -43,9 +43,9 @@ def test_a_new_worker_serves_the_same_weights_or_none(launch, tiny_model, tmp_pa
 def test_it_is_the_loaded_size_that_must_fit(tmp_path, monkeypatch, flags, fits):
     folder = write_tiny_checkpoint(tmp_path, dtype="float32", vocab_size=8192)
     monkeypatch.setattr(assembly, "free_memory", lambda: 3 << 20)
-    config = WorkerConfig(FolderCheckpoint(folder), 320, frozenset(), 64, device="cpu", **flags)
+    config = WorkerConfig(FolderCheckpoint(folder), 64, device="cpu", **flags)
     if fits:
-        assert assembly.assemble(config, lambda *_: None)[1].total_pages > 1
+        assert assembly.assemble(config, lambda: Tokens(320), lambda *_: None)[1].total_pages > 1
     else:
         with pytest.raises(StartupError, match=r"weights take 4 MiB, and 3 MiB .* --quantize\.$"):
-            assembly.assemble(config, lambda *_: None)
+            assembly.assemble(config, lambda: Tokens(320), lambda *_: None)

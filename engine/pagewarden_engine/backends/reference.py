@@ -11,8 +11,7 @@ from torch.nn import functional
 from pagewarden_engine.backends.mixture import mix
 from pagewarden_engine.backends.tensors import to_tensor
 from pagewarden_engine.checkpoint.design import Activation, Experts
-from pagewarden_engine.checkpoint.weight import Weight
-from pagewarden_engine.model.backend import AttentionSpec, Floats, StepLayout
+from pagewarden_engine.model.backend import AttentionSpec, Floats, Matrix, StepLayout
 from pagewarden_engine.protocol.cache import CacheSpec
 
 _QUERY_TILE = 128  # queries attended at once, which bounds the scores' memory
@@ -48,7 +47,7 @@ class ReferenceBackend:
         return False  # torch picks a matmul's order of summation by its shape
 
     def vocabulary(
-        self, embedding: Weight, head: Weight | None, scale: float = 1.0
+        self, embedding: Matrix, head: Matrix | None, scale: float = 1.0
     ) -> tuple[Callable[[ReferenceBatch], Tensor], Callable[[Tensor, ReferenceBatch], Tensor]]:
         table = self._own(embedding)
         output = table if head is None else self._own(head)
@@ -81,15 +80,15 @@ class ReferenceBackend:
 
         return apply
 
-    def linear(self, parts: Sequence[Weight], bias: Floats | None) -> Callable[[Tensor], Tensor]:
-        matrix = self._own(*parts)
+    def linear(self, matrices: Sequence[Matrix], bias: Floats | None) -> Callable[[Tensor], Tensor]:
+        matrix = self._own(*matrices)
         if bias is None:
             return lambda rows: _project(rows, matrix)
         offset = self._floats(bias)
         return lambda rows: _project(rows, matrix) + offset
 
     def gated_linear(
-        self, gate: Weight, up: Weight, activation: Activation = "silu"
+        self, gate: Matrix, up: Matrix, activation: Activation = "silu"
     ) -> Callable[[Tensor], Tensor]:
         to_gate, to_up = self.linear([gate], None), self.linear([up], None)
         if activation == "gelu_tanh":
@@ -157,8 +156,8 @@ class ReferenceBackend:
             logit_rows=torch.tensor(layout.logit_rows, dtype=torch.int64, device=self._device),
         )
 
-    def _own(self, *parts: Weight) -> Tensor:
-        return to_tensor(parts, self._device)
+    def _own(self, *matrices: Matrix) -> Tensor:
+        return to_tensor(matrices, self._device)
 
     def _floats(self, values: Floats) -> Tensor:
         return torch.tensor(values, device=self._device)

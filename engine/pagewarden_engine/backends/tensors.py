@@ -1,6 +1,7 @@
 """Brings weights and arrays into torch, for the back ends that compute in it."""
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -9,13 +10,21 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from pagewarden_engine.checkpoint.weight import Weight
+from pagewarden_engine.model.backend import Matrix
 
 
 def to_tensor(
-    parts: Sequence[Weight], device: torch.device, dtype: torch.dtype | None = None
+    matrices: Sequence[Matrix], device: torch.device, dtype: torch.dtype | None = None
 ) -> Tensor:
-    """A copy of the parts, top to bottom. With no dtype, it has one that holds them all exactly."""
-    return torch.cat([_view(part).to(device, dtype) for part in parts])
+    """A copy of them, top to bottom. With no dtype, it has one that holds them all exactly."""
+    types = (_view(each.sample.rows(slice(1))).dtype for each in matrices)
+    shape = sum(each.shape[0] for each in matrices), *matrices[0].shape[1:]
+    whole = torch.empty(shape, dtype=dtype or reduce(torch.promote_types, types), device=device)
+    done = 0
+    for part in (part for each in matrices for part in each.parts()):
+        whole[done : done + part.shape[0]] = _view(part)
+        done += part.shape[0]
+    return whole
 
 
 def _view(weight: Weight) -> Tensor:

@@ -5,7 +5,7 @@ of an output's inputs shares, and a step is a small integer that a block of them
 factor is absent is 1, but an absent min_scale is the scale, and with neither there is no minimum.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -64,9 +64,17 @@ class Weight:
 
     @property
     def layout(self) -> object:
-        """Weights can be stacked if theirs are equal."""
+        """Weights can share a matrix if theirs are equal."""
         types = [None if each is None else each.dtype for each in self.buffers]
         return self.coding, types, None if self.order is None else self.order.tobytes()
+
+    @property
+    def sample(self) -> "Weight":
+        return self
+
+    def parts(self) -> Iterator["Weight"]:
+        """With `sample`, this lets a whole Weight stand for one that is still being read."""
+        yield self
 
     def floats(self) -> NDArray[np.float32]:
         """A copy of the numbers that it stands for."""
@@ -104,21 +112,3 @@ class Weight:
         if steps is not None:
             each *= steps
         return each.repeat(self.coding.block, 1)[:, : self.shape[1]]
-
-
-def stack(parts: Iterable[Weight], outputs: int) -> Weight:
-    """Joins weights of one layout top to bottom, holding only one of them at a time."""
-    whole, done = None, 0
-    for part in parts:
-        if part.shape[0] == outputs:
-            return part
-        whole = whole or part._with(
-            None if each is None else np.empty((outputs, *each.shape[1:]), each.dtype)
-            for each in part.buffers
-        )
-        for target, source in zip(whole.buffers, part.buffers, strict=True):
-            if target is not None:
-                target[done : done + part.shape[0]] = source
-        done += part.shape[0]
-    assert whole
-    return whole

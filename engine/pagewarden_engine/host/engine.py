@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
@@ -14,7 +14,7 @@ import structlog
 from pagewarden_engine.errors import CacheBusyError, EngineUnavailableError, RequestError
 from pagewarden_engine.host.handle import WorkerLostError
 from pagewarden_engine.host.supervisor import Supervisor
-from pagewarden_engine.protocol.messages import Ready, WorkerConfig
+from pagewarden_engine.protocol.messages import Ready, Tokens, WorkerConfig
 from pagewarden_engine.protocol.options import RequestSpec
 from pagewarden_engine.protocol.step import StepFailure
 from pagewarden_engine.scheduling.admission import Quote
@@ -107,15 +107,19 @@ class Engine:
     @classmethod
     async def start(
         cls,
-        config: WorkerConfig,
+        config: Awaitable[WorkerConfig],
+        tokens: asyncio.Future[Tokens],
         policy: Policy,
         on_progress: Callable[[int, int], None],
         on_availability: Callable[[], None],
     ) -> Self:
-        """Returns once the first worker has loaded the model. Raises StartupError."""
-        supervisor = Supervisor(config, policy.step_timeout)
-        await supervisor.start(on_progress)
-        scheduler = scheduler_for(config, supervisor.worker.ready, policy)
+        """Returns once the first worker has loaded the model. Raises StartupError.
+
+        The worker starts while its config is worked out, and loads while its tokens are.
+        """
+        supervisor = Supervisor(tokens, policy.step_timeout)
+        await supervisor.start(config, on_progress)
+        scheduler = scheduler_for(supervisor.config, supervisor.worker.ready, policy)
         return cls(scheduler, supervisor, policy.step_timeout, on_availability)
 
     @property

@@ -7,7 +7,7 @@ import pickle
 import signal
 import socket
 import sys
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Self
 
 from pagewarden_engine.errors import StartupError
@@ -16,6 +16,7 @@ from pagewarden_engine.protocol.messages import (
     Loading,
     Ready,
     StartupFailed,
+    Tokens,
     WorkerConfig,
     frame,
 )
@@ -46,18 +47,18 @@ class WorkerHandle:
         self._writer = writer
 
     @classmethod
-    async def start(cls, config: WorkerConfig, on_progress: Callable[[int, int], None]) -> Self:
-        """Returns once the model is loaded. Raises StartupError if it cannot be."""
+    @contextlib.asynccontextmanager
+    async def starting(cls) -> AsyncIterator[Self]:
+        """A new process, which is stopped if the block fails. Raises StartupError."""
         try:
             worker = await cls._spawn()
         except OSError as error:  # out of descriptors, processes or memory, which may pass
             raise StartupError(f"the worker cannot be started: {error.strerror}") from None
         try:
-            worker.ready = await worker._load(config, on_progress)
+            yield worker
         except BaseException:
             await worker.stop()
             raise
-        return worker
 
     @classmethod
     async def _spawn(cls) -> Self:
@@ -96,8 +97,15 @@ class WorkerHandle:
             self._process.kill()
         await asyncio.shield(self.exited)
 
-    async def _load(self, config: WorkerConfig, on_progress: Callable[[int, int], None]) -> Ready:
+    async def load(
+        self,
+        config: WorkerConfig,
+        tokens: Awaitable[Tokens],
+        on_progress: Callable[[int, int], None],
+    ) -> None:
+        """Returns once the model is loaded. Raises StartupError if it cannot be."""
         self._writer.write(frame(config))
+        self._writer.write(frame(await tokens))
         try:
             while isinstance(message := await self._read(), Loading):
                 on_progress(message.done_bytes, message.total_bytes)
@@ -106,7 +114,7 @@ class WorkerHandle:
         if isinstance(message, StartupFailed):
             raise StartupError(message.message)
         assert isinstance(message, Ready)
-        return message
+        self.ready = message
 
     async def _read(self) -> object:
         try:

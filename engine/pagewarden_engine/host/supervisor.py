@@ -3,47 +3,47 @@
 import asyncio
 import dataclasses
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 import structlog
 
 from pagewarden_engine.errors import RestartsExhaustedError, StartupError
 from pagewarden_engine.host.handle import WorkerHandle
-from pagewarden_engine.protocol.messages import WorkerConfig
+from pagewarden_engine.protocol.messages import Tokens, WorkerConfig
 
 log = structlog.get_logger()
 
 MAX_FRUITLESS_RESTARTS = 5
 FIRST_BACKOFF = 0.25  # seconds; it doubles, and the first restart does not wait
+_SPAWN_SECONDS = 2.0  # for the imports that the first worker does before it has a config
 STABLE_AFTER = 60.0  # seconds of life that show an idle worker was sound
 
 
 class Supervisor:
     worker: WorkerHandle
+    config: WorkerConfig
 
-    def __init__(self, config: WorkerConfig, step_timeout: float) -> None:
+    def __init__(self, tokens: asyncio.Future[Tokens], step_timeout: float) -> None:
         self.restarts = 0
-        self._config = config
+        self._tokens = tokens
         self._fruitless_restarts = 0
         self._started_at = 0.0
         self._step_timeout = step_timeout
-        self._load_timeout: float | None = None
+        self._load_timeout = 0.0
 
-    async def start(self, on_progress: Callable[[int, int], None]) -> None:
-        began = time.monotonic()
-        try:
-            async with asyncio.timeout(self._load_timeout):
-                self.worker = await WorkerHandle.start(self._config, on_progress)
-        except TimeoutError:
-            raise StartupError("the worker took too long to load the model") from None
+    async def start(
+        self, coming: Awaitable[WorkerConfig], on_progress: Callable[[int, int], None]
+    ) -> None:
+        async with WorkerHandle.starting() as self.worker:
+            config, began = await coming, time.monotonic()
+            await self.worker.load(config, self._tokens, on_progress)
         self._started_at = time.monotonic()
-        if self._load_timeout is None:
-            # Streams wait on every later load, and the first shows how long one should take.
-            self._load_timeout = 3 * (self._started_at - began) + self._step_timeout
+        # Streams wait on every later load, and the first shows how long one should take.
+        self._load_timeout = 3 * (self._started_at - began + _SPAWN_SECONDS) + self._step_timeout
         # The ledger and the streams outlive this worker, so the next must not choose differently.
         ready = self.worker.ready
-        self._config = dataclasses.replace(
-            self._config,
+        self.config = dataclasses.replace(
+            config,
             device=ready.device,
             attention=ready.attention,
             threads=ready.threads,
@@ -66,7 +66,7 @@ class Supervisor:
             self._fruitless_restarts += 1
             self.restarts += 1
             try:
-                await self.start(lambda done, total: None)
+                await self._replace_worker()
             except StartupError as error:
                 log.error("worker_start_failed", cause=str(error))
             else:
@@ -75,3 +75,11 @@ class Supervisor:
         raise RestartsExhaustedError(
             f"the worker was restarted {MAX_FRUITLESS_RESTARTS} times in a row to no effect"
         )
+
+    async def _replace_worker(self) -> None:
+        try:
+            async with asyncio.timeout(self._load_timeout), WorkerHandle.starting() as worker:
+                await worker.load(self.config, self._tokens, lambda done, total: None)
+        except TimeoutError:
+            raise StartupError("the worker took too long to load the model") from None
+        self.worker, self._started_at = worker, time.monotonic()

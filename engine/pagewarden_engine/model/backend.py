@@ -1,6 +1,6 @@
 """What a device must provide for the model to run on it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
@@ -48,11 +48,24 @@ class AttentionSpec:
     window: int | None = None  # a query sees itself and the window - 1 keys before it
 
 
+class Matrix(Protocol):
+    """Weights that come a few outputs at a time, so that none is held twice. A Weight is one."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def sample(self) -> Weight:
+        """A part. They all have one layout."""
+
+    def parts(self) -> Iterator[Weight]:
+        """Top to bottom, and only once."""
+
+
 class Backend(Protocol[Rows, Batch]):
     """Turns weights into operations, and owns the KV pool.
 
-    It keeps its own copy of what it needs and no reference to the original, so that loading never
-    holds the model twice.
+    It keeps its own copy of what it needs, and no reference to the original.
     """
 
     @property
@@ -60,7 +73,7 @@ class Backend(Protocol[Rows, Batch]):
         """Whether a row's bits are independent of its batch, its chunk and the thread count."""
 
     def vocabulary(
-        self, embedding: Weight, head: Weight | None, scale: float = 1.0
+        self, embedding: Matrix, head: Matrix | None, scale: float = 1.0
     ) -> tuple[Callable[[Batch], Rows], Callable[[Rows, Batch], Rows]]:
         """Returns embed(batch) and logits(rows, batch). With no head, it is the embedding.
 
@@ -77,11 +90,11 @@ class Backend(Protocol[Rows, Batch]):
         The gains are [query and key heads, head_dim].
         """
 
-    def linear(self, parts: Sequence[Weight], bias: Floats | None) -> Callable[[Rows], Rows]:
-        """Returns f(x): its products with the parts, side by side. Their formats may differ."""
+    def linear(self, matrices: Sequence[Matrix], bias: Floats | None) -> Callable[[Rows], Rows]:
+        """Returns f(x): its products with the matrices, side by side. Their formats may differ."""
 
     def gated_linear(
-        self, gate: Weight, up: Weight, activation: Activation = "silu"
+        self, gate: Matrix, up: Matrix, activation: Activation = "silu"
     ) -> Callable[[Rows], Rows]:
         """Returns f(x) = activation(x @ gate.T) * (x @ up.T)."""
 

@@ -11,15 +11,14 @@ from numpy.typing import NDArray
 from pagewarden_engine.checkpoint.config import ModelConfig
 from pagewarden_engine.checkpoint.rope import Rope
 from pagewarden_engine.checkpoint.stored import EMBEDDING, HEAD, Shape
-from pagewarden_engine.checkpoint.weight import Weight
-from pagewarden_engine.model.backend import AttentionSpec, Backend, Batch, Rotary, Rows
+from pagewarden_engine.model.backend import AttentionSpec, Backend, Batch, Matrix, Rotary, Rows
 from pagewarden_engine.model.rope import rotary_table
 
 
 class Parameters(Protocol):
     """Gives tensors by name. The caller says what shape each must have."""
 
-    def matrix(self, name: str, outputs: int, inputs: int) -> Weight: ...
+    def matrix(self, name: str, outputs: int, inputs: int) -> Matrix: ...
 
     def floats(self, name: str, *shape: int) -> NDArray[np.float32]:
         """For what is small, and so never quantized."""
@@ -66,7 +65,6 @@ def load_decoder(
 ) -> Decoder[Rows, Batch]:
     """Hands the weights to the back end, a few at a time. The caller then allocates the pool."""
     design, vocabulary = config.design, (config.vocab_size, config.hidden_size)
-    # The largest tensors go first, while there is most room to hold them twice.
     embed, logits = backend.vocabulary(
         parameters.matrix(EMBEDDING, *vocabulary),
         None if config.tied_head else parameters.matrix(HEAD, *vocabulary),
@@ -95,7 +93,7 @@ def _load_layer(
     design, layer, hidden = config.design, f"model.layers.{spec.layer}", config.hidden_size
     queries, keys = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
 
-    def matrix(module: str, outputs: int, inputs: int) -> Weight:
+    def matrix(module: str, outputs: int, inputs: int) -> Matrix:
         return parameters.matrix(f"{layer}.{module}.weight", outputs, inputs)
 
     def gain(module: str, width: int) -> NDArray[np.float32]:
@@ -110,9 +108,9 @@ def _load_layer(
 
     def projection(inputs: int, biased: bool, **outputs: int) -> Callable[[Rows], Rows]:
         sizes = {f"self_attn.{name}": size for name, size in outputs.items()}
-        parts = [matrix(module, size, inputs) for module, size in sizes.items()]
+        matrices = [matrix(module, size, inputs) for module, size in sizes.items()]
         biases = (parameters.floats(f"{layer}.{each}.bias", size) for each, size in sizes.items())
-        return backend.linear(parts, np.concatenate(list(biases)) if biased else None)
+        return backend.linear(matrices, np.concatenate(list(biases)) if biased else None)
 
     def gated_mlp(module: str, width: int) -> Callable[[Rows], Rows]:
         gate, up = (matrix(f"{module}.{name}", width, hidden) for name in ("gate_proj", "up_proj"))

@@ -3,6 +3,8 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,12 +12,24 @@ from numpy.typing import NDArray
 from pagewarden_engine.checkpoint.fields import quote
 from pagewarden_engine.checkpoint.interface import Checkpoint
 from pagewarden_engine.checkpoint.stored import EMBEDDING, HEAD, Reader, Shape, StoredTensor
-from pagewarden_engine.checkpoint.weight import FLOAT_TYPES, Weight, stack
+from pagewarden_engine.checkpoint.weight import FLOAT_TYPES, Weight
 from pagewarden_engine.errors import StartupError
+from pagewarden_engine.model.backend import Matrix
 from pagewarden_engine.model.decoder import parameter_shapes
 
 _WEIGHTS_AT_ONCE = 1 << 19  # their copies stay in the processor's cache
+_ROW_MULTIPLE = 32  # so that no two threads pack into one cache line
 _QUANTIZED_BYTES = {"int8": 8.5 / 8, "int4": 4.5 / 8}  # for a weight, with its share of a scale
+
+
+@dataclass(frozen=True, slots=True)
+class _Arriving:
+    shape: Shape
+    sample: Weight
+    later_parts: Iterator[Weight]
+
+    def parts(self) -> Iterator[Weight]:
+        return chain([self.sample], self.later_parts)
 
 
 class Weights:
@@ -58,16 +72,16 @@ class Weights:
         """The formats of the matrices, once they are read: the commonest first."""
         return "+".join(name for name, _ in self._formats.most_common())
 
-    def matrix(self, name: str, outputs: int, inputs: int) -> Weight:
+    def matrix(self, name: str, outputs: int, inputs: int) -> Matrix:
         parts = self._read(name)
         if (target := self._quantized_as(name)) and (quantizer := self._quantizer):
             parts = (quantizer(part, target) for part in parts)
-        matrix = stack(parts, outputs)
-        self._formats[matrix.format] += outputs * inputs
+        matrix = _Arriving((outputs, inputs), next(parts), parts)
+        self._formats[matrix.sample.format] += outputs * inputs
         return matrix
 
     def floats(self, name: str, *shape: int) -> NDArray[np.float32]:
-        return stack(self._read(name), shape[0]).floats()
+        return np.concatenate([part.floats() for part in self._read(name)])
 
     def _quantized_as(self, name: str) -> str | None:
         if self._quantize == "none" or self._tensors[name].format not in FLOAT_TYPES:
@@ -103,6 +117,7 @@ class Weights:
 def _parts(tensor: StoredTensor, reader: Reader) -> Iterator[Weight]:
     assert tensor.read
     rows, step = tensor.shape[0], max(_WEIGHTS_AT_ONCE // math.prod(tensor.shape[1:]), 1)
+    step = step // _ROW_MULTIPLE * _ROW_MULTIPLE or step
     for first in range(0, rows, step):
         yield tensor.read(reader, first, min(first + step, rows))
 

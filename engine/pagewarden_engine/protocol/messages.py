@@ -24,10 +24,7 @@ class WorkerConfig:
     """The first message to a worker. Fields mean what the flags of the same names do."""
 
     checkpoint: Checkpoint
-    vocab_size: int  # ids from here up are never drawn
-    missing_ids: frozenset[int]  # nor are these
     max_context: int
-    vocabulary: Vocabulary | None = None  # without it, there are no grammars
     device: str = "auto"
     dtype: str = "auto"
     quantize: str = "none"
@@ -52,6 +49,15 @@ class WorkerConfig:
         return CacheSpec(
             page_size, self.model.layers, self.model.kv_heads, self.model.head_dim, dtype
         )
+
+
+@dataclass(frozen=True, slots=True)
+class Tokens:
+    """The second message to a worker, which loads the weights while the server works it out."""
+
+    vocab_size: int  # ids from here up are never drawn
+    missing_ids: frozenset[int] = frozenset()  # nor are these
+    vocabulary: Vocabulary | None = None  # without it, there are no grammars
 
 
 @dataclass(frozen=True, slots=True)

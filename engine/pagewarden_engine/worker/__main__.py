@@ -8,6 +8,7 @@ import signal
 import socket
 import sys
 import traceback
+from functools import cache
 from typing import Any
 
 from pagewarden_engine.errors import StartupError
@@ -41,9 +42,11 @@ def serve(channel: Channel) -> None:
     from pagewarden_engine.worker.assembly import assemble
 
     config = channel.receive()
+    tokens = cache(channel.receive)
     try:
-        runner, ready = assemble(config, lambda done, total: channel.send(Loading(done, total)))
+        runner, ready = assemble(config, tokens, lambda *done: channel.send(Loading(*done)))
     except StartupError as error:
+        tokens()  # closing a socket with a message unread would lose ours
         channel.send(StartupFailed(str(error)))
         return
     gc.freeze()  # a full collection over all that start-up made would stall a step

@@ -15,7 +15,7 @@ from pagewarden_engine.errors import StartupError
 from pagewarden_engine.model.backend import StepLayout
 from pagewarden_engine.model.decoder import load_decoder
 from pagewarden_engine.model.weights import Weights
-from pagewarden_engine.protocol.messages import Ready, WorkerConfig
+from pagewarden_engine.protocol.messages import Ready, Tokens, WorkerConfig
 from pagewarden_engine.resources import free_memory, usable_cpus
 from pagewarden_engine.worker.pool_size import cpu_pool_pages
 from pagewarden_engine.worker.runner import Runner, make_sampler
@@ -41,7 +41,9 @@ _NO_TORCH = 'torch is not installed. In the repository, run: pip install ".[serv
 Progress = Callable[[int, int], None]
 
 
-def assemble(config: WorkerConfig, on_progress: Progress) -> tuple[Runner[Any], Ready]:
+def assemble(
+    config: WorkerConfig, tokens: Callable[[], Tokens], on_progress: Progress
+) -> tuple[Runner[Any], Ready]:
     config = replace(config, threads=config.threads or usable_cpus())
     gpu, warnings = _choose_gpu(config.device, config.attention)
     if gpu:
@@ -49,9 +51,9 @@ def assemble(config: WorkerConfig, on_progress: Progress) -> tuple[Runner[Any], 
 
         if flag := _flag_for_the_kernels(config):
             raise StartupError(f"{flag} needs --device cpu.")
-        runner, ready = assemble_on_gpu(config, gpu, on_progress)
+        runner, ready = assemble_on_gpu(config, tokens, gpu, on_progress)
     else:
-        runner, ready = _assemble_on_cpu(config, on_progress, warnings)
+        runner, ready = _assemble_on_cpu(config, tokens, on_progress, warnings)
     if config.weights_digest not in (None, ready.weights_digest):
         raise StartupError(
             f"The weights of {config.checkpoint.name} have changed since the server started. "
@@ -95,7 +97,7 @@ def find_gpu(device: str) -> "Gpu | str | None":
 
 
 def _assemble_on_cpu(
-    config: WorkerConfig, on_progress: Progress, warnings: list[str]
+    config: WorkerConfig, tokens: Callable[[], Tokens], on_progress: Progress, warnings: list[str]
 ) -> tuple[Runner[Any], Ready]:
     assert config.threads
     backend: Any
@@ -144,7 +146,8 @@ def _assemble_on_cpu(
     zero = np.zeros(1, np.int32)
     forward(StepLayout(zero, zero, zero + 1, zero[None], zero))
 
-    return Runner(forward, make_sampler(config, chooser_for), cache), Ready(
+    sampler = make_sampler(config.model.vocab_size, tokens(), chooser_for)
+    return Runner(forward, sampler, cache), Ready(
         device="cpu",
         attention=attention,
         kernels=kernels,

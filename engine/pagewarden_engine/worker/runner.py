@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from pagewarden_engine.grammar import Grammars
 from pagewarden_engine.model.backend import StepLayout
 from pagewarden_engine.protocol.cache import CacheSpec
-from pagewarden_engine.protocol.messages import WorkerConfig
+from pagewarden_engine.protocol.messages import Tokens
 from pagewarden_engine.protocol.step import NO_SPAN, Plan, Scoring, Spans, StepResult, int32s
 from pagewarden_engine.sampling.chooser import Chooser
 from pagewarden_engine.sampling.following import Followers
@@ -18,11 +18,11 @@ from pagewarden_engine.sampling.sampler import Logits, Sampler
 
 
 def make_sampler(
-    config: WorkerConfig, chooser_for: Callable[[NDArray[np.bool_]], Chooser[Logits]]
+    width: int, tokens: Tokens, chooser_for: Callable[[NDArray[np.bool_]], Chooser[Logits]]
 ) -> Sampler[Logits]:
-    valid = np.arange(config.model.vocab_size) < config.vocab_size
-    valid[list(config.missing_ids)] = False
-    followers = Followers(Grammars(config.vocabulary)) if config.vocabulary else None
+    valid = np.arange(width) < tokens.vocab_size
+    valid[list(tokens.missing_ids)] = False
+    followers = Followers(Grammars(tokens.vocabulary)) if tokens.vocabulary else None
     return Sampler(chooser_for(valid), valid, followers)
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pagewarden_engine.api import (
     Checkpoint,
     GenerationDefaults,
+    Tokens,
     Vocabulary,
     WorkerConfig,
     open_checkpoint,
@@ -18,7 +19,6 @@ from pagewarden_service.text.codec import TextCodec
 @dataclass(frozen=True, slots=True)
 class ServedModel:
     name: str  # safe to show a client: never a whole path
-    checkpoint: Checkpoint
     defaults: GenerationDefaults
     codec: TextCodec
     context_window: int
@@ -30,26 +30,24 @@ class ServedModel:
     def has_token(self, token_id: int) -> bool:
         return 0 <= token_id < self.vocab_size and token_id not in self.missing_ids
 
-    def worker_config(self, settings: Settings) -> WorkerConfig:
-        return settings.fill(
-            WorkerConfig,
-            checkpoint=self.checkpoint,
-            vocab_size=self.vocab_size,
-            missing_ids=self.missing_ids,
-            max_context=self.context_window,
-            vocabulary=self.vocabulary,
-        )
+    @property
+    def tokens(self) -> Tokens:
+        return Tokens(self.vocab_size, self.missing_ids, self.vocabulary)
 
 
-def open_model(settings: Settings, on_download: Callable[[int, int], None]) -> ServedModel:
-    """Downloads the checkpoint if need be, and reads its small files. Raises StartupError."""
+def configure_worker(settings: Settings, on_download: Callable[[int, int], None]) -> WorkerConfig:
+    """Downloads the checkpoint if need be, and reads its settings. Raises StartupError."""
     checkpoint = open_checkpoint(settings.model, settings.revision, on_download)
+    most = checkpoint.config.context_window
+    window = settings.max_context or most
+    if not 2 <= window <= most:
+        raise StartupError(f"--max-context must be from 2 to the model's {most}, not {window}.")
+    return settings.fill(WorkerConfig, checkpoint=checkpoint, max_context=window)
+
+
+def open_model(checkpoint: Checkpoint, window: int) -> ServedModel:
+    """Reads the tokenizer. Raises StartupError."""
     config, defaults = checkpoint.config, checkpoint.defaults
-    window = settings.max_context or config.context_window
-    if not 2 <= window <= config.context_window:
-        raise StartupError(
-            f"--max-context must be from 2 to the model's {config.context_window}, not {window}."
-        )
     codec = TextCodec(checkpoint.tokenizer())
     vocab_size = min(codec.vocab_size, config.vocab_size)
     # Checkpoints disagree with themselves about EOS, and missing one means never stopping.
@@ -57,7 +55,6 @@ def open_model(settings: Settings, on_download: Callable[[int, int], None]) -> S
     eos_ids = frozenset(each for each in declared if each < vocab_size)
     return ServedModel(
         name=checkpoint.name,
-        checkpoint=checkpoint,
         defaults=defaults,
         codec=codec,
         context_window=window,

@@ -205,7 +205,7 @@ def test_a_bad_update_or_residual_is_refused(backend):
 
 def test_the_extension_checks_handles_and_outputs():
     device = _kernels.create_device(1, "portable")
-    matrix = pack(device, Weight(ones(3, 4)))
+    matrix = pack(device, [Weight(ones(3, 4))])
     with pytest.raises(TypeError, match="matrix"):
         _kernels.multiply(device, ones(2, 4), ones(2, 3))
     with pytest.raises(ValueError, match="output"):

@@ -10,7 +10,7 @@ import pytest
 
 from pagewarden_engine.backends.cpu.backend import CpuBackend, instruction_sets
 from pagewarden_engine.backends.cpu.quantization import quantize
-from pagewarden_engine.checkpoint.weight import BLOCK, FLOAT_TYPES, Coding, Weight, stack
+from pagewarden_engine.checkpoint.weight import BLOCK, FLOAT_TYPES, Coding, Weight
 from tests.engine.backends.test_cpu_matmul import ROW_COUNTS, one_span
 from tests.support.codings import KINDS, assert_close, product, random_weight
 
@@ -90,9 +90,7 @@ def test_parts_and_gates_may_differ_in_coding():
 @each_kind
 def test_a_weight_slices_by_rows_and_columns(kind):
     weight = random_weight(kind, 9, 1000)
-    halves = [weight.rows(slice(4)), weight.rows(slice(4, 9))]
-    assert np.array_equal(halves[1].floats(), weight.floats()[4:])
-    assert np.array_equal(stack(halves, 9).floats(), weight.floats())
+    assert np.array_equal(weight.rows(slice(4, 9)).floats(), weight.floats()[4:])
     if weight.order is None:
         assert np.array_equal(weight.columns(768, 990).floats(), weight.floats()[:, 768:990])
     with pytest.raises(ValueError, match="cannot be split"):

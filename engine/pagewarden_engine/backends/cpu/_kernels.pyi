@@ -21,21 +21,23 @@ def instruction_sets() -> tuple[str, ...]:
     """Those that this machine runs, best first."""
 
 def create_device(threads: int, instruction_set: str, bfloat16_rows: bool = False, /) -> Device: ...
-def pack(
+def create_matrix(
     device: Device,
     layout: tuple[str, str, int, int, bytes, int, int],
     order: _Integers | None,
-    weight: _Buffers,
-    up: _Buffers | None,
+    sample: _Buffers,
+    outputs: int,
+    gated: bool,
     bias: _Floats | None,
     /,
 ) -> Matrix:
-    """Copies a matrix. With `up`, its product is activation(rows @ weight.T) * (rows @ up.T).
+    """Zeros like the sample. Gated, its product is activation(rows @ gate.T) * (rows @ up.T).
 
     The layout is the values' type, the scales' type, bits, zero, table, block and group. A level is
     its code, or the table's entry for it, less the zero.
     """
 
+def fill(matrix: Matrix, weights: _Buffers, first_output: int, is_up: bool, /) -> None: ...
 def round_weights(
     device: Device,
     weights: _Floats,
@@ -49,7 +51,7 @@ def round_weights(
 def multiply(
     matrix: Matrix, rows: _Floats, out: _Floats, column: int = 0, activation: str = "", /
 ) -> None:
-    """Writes from that column on. With an activation and no `up`, it gates what is there."""
+    """Writes from that column on. With an activation and no up, it gates what is there."""
 
 def embed(matrix: Matrix, scale: float, tokens: _Integers, out: _Floats, /) -> None:
     """Sets out to weight[tokens] * scale."""

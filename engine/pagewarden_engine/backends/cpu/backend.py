@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from pagewarden_engine.backends.cpu import _kernels
 from pagewarden_engine.backends.cpu.packing import pack
 from pagewarden_engine.checkpoint.design import Activation, Experts
-from pagewarden_engine.checkpoint.weight import Weight, stack
-from pagewarden_engine.model.backend import AttentionSpec, Floats, StepLayout
+from pagewarden_engine.checkpoint.weight import Weight
+from pagewarden_engine.model.backend import AttentionSpec, Floats, Matrix, StepLayout
 from pagewarden_engine.protocol.cache import CacheSpec
 
 Rows = NDArray[np.float32]
@@ -59,9 +59,9 @@ class CpuBackend:
         return True
 
     def vocabulary(
-        self, embedding: Weight, head: Weight | None, scale: float = 1.0
+        self, embedding: Matrix, head: Matrix | None, scale: float = 1.0
     ) -> tuple[Callable[[CpuBatch], Rows], Callable[[Rows, CpuBatch], Rows]]:
-        table = pack(self.device, embedding)
+        table = pack(self.device, [embedding])
         width = embedding.shape[1]
         project = (
             _product([(table, 0, "")], embedding.shape[0])
@@ -100,26 +100,24 @@ class CpuBackend:
 
         return head_norm
 
-    def linear(self, parts: Sequence[Weight], bias: Floats | None) -> Callable[[Rows], Rows]:
+    def linear(self, matrices: Sequence[Matrix], bias: Floats | None) -> Callable[[Rows], Rows]:
         products, column = [], 0
-        for _, alike in groupby(parts, attrgetter("layout")):
+        for _, alike in groupby(matrices, attrgetter("sample.layout")):
             members = list(alike)
-            end = column + sum(part.shape[0] for part in members)
+            end = column + sum(each.shape[0] for each in members)
             biases = None if bias is None else bias[column:end]
-            products.append(
-                (pack(self.device, stack(members, end - column), bias=biases), column, "")
-            )
+            products.append((pack(self.device, members, bias=biases), column, ""))
             column = end
         if bias is not None and len(bias) != column:
             raise ValueError("the bias must have one value an output")
         return _product(products, column)
 
     def gated_linear(
-        self, gate: Weight, up: Weight, activation: Activation = "silu"
+        self, gate: Matrix, up: Matrix, activation: Activation = "silu"
     ) -> Callable[[Rows], Rows]:
-        if gate.layout == up.layout:
-            return _product([(pack(self.device, gate, up), 0, activation)], gate.shape[0])
-        in_turn = [(pack(self.device, up), 0, ""), (pack(self.device, gate), 0, activation)]
+        if gate.sample.layout == up.sample.layout:
+            return _product([(pack(self.device, [gate], up), 0, activation)], gate.shape[0])
+        in_turn = [(pack(self.device, [up]), 0, ""), (pack(self.device, [gate]), 0, activation)]
         return _product(in_turn, gate.shape[0])
 
     def mixture(

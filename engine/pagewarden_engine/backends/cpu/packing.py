@@ -1,5 +1,6 @@
 """Hands a Weight to the kernels, which copy it into the layout that they read."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -7,18 +8,28 @@ from numpy.typing import NDArray
 
 from pagewarden_engine.backends.cpu import _kernels
 from pagewarden_engine.checkpoint.weight import Coding, Weight
+from pagewarden_engine.model.backend import Floats, Matrix
 
 
 def pack(
     device: "_kernels.Device",
-    weight: Weight,
-    up: Weight | None = None,
-    bias: NDArray[np.float32] | None = None,
+    matrices: Sequence[Matrix],
+    up: Matrix | None = None,
+    bias: Floats | None = None,
 ) -> "_kernels.Matrix":
-    order = None if weight.order is None else np.ascontiguousarray(weight.order, np.int32)
-    return _kernels.pack(
-        device, layout_of(weight), order, _bytes(weight), _bytes(up) if up else None, bias
-    )
+    """Joins matrices of one layout top to bottom, a part at a time."""
+    sample, outputs = matrices[0].sample, sum(each.shape[0] for each in matrices)
+    if up and up.shape != (outputs, sample.shape[1]):
+        raise ValueError("gate and up must have the same shape")
+    order = None if sample.order is None else np.ascontiguousarray(sample.order, np.int32)
+    layout = layout_of(sample)
+    packed = _kernels.create_matrix(device, layout, order, _bytes(sample), outputs, bool(up), bias)
+    for is_up, sources in enumerate((matrices, [up] if up else [])):
+        done = 0
+        for part in (part for source in sources for part in source.parts()):
+            _kernels.fill(packed, _bytes(part), done, bool(is_up))
+            done += part.shape[0]
+    return packed
 
 
 def layout_of(weight: Weight) -> tuple[str, str, int, int, bytes, int, int]:

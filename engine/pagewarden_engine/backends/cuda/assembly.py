@@ -16,7 +16,7 @@ from pagewarden_engine.errors import StartupError
 from pagewarden_engine.model.backend import StepLayout
 from pagewarden_engine.model.decoder import Decoder, load_decoder, parameter_shapes
 from pagewarden_engine.model.weights import Weights
-from pagewarden_engine.protocol.messages import Ready, WorkerConfig
+from pagewarden_engine.protocol.messages import Ready, Tokens, WorkerConfig
 from pagewarden_engine.worker.pool_size import GpuMemory, gpu_pool_pages
 from pagewarden_engine.worker.runner import Runner, make_sampler
 
@@ -25,7 +25,10 @@ STEP_TOKENS = 2048
 
 
 def assemble_on_gpu(
-    config: WorkerConfig, gpu: Gpu, on_progress: Callable[[int, int], None]
+    config: WorkerConfig,
+    tokens: Callable[[], Tokens],
+    gpu: Gpu,
+    on_progress: Callable[[int, int], None],
 ) -> tuple[Runner[torch.Tensor], Ready]:
     assert config.threads
     torch.set_num_threads(config.threads)
@@ -34,7 +37,7 @@ def assemble_on_gpu(
     memory = GpuMemory(gpu.free_memory(), weights=parameters * getattr(torch, dtype).itemsize)
     memory.check_fits()
     try:
-        return _assemble(config, gpu, dtype, memory, config.threads, on_progress)
+        return _assemble(config, tokens, gpu, dtype, memory, config.threads, on_progress)
     except torch.OutOfMemoryError:
         raise StartupError(
             f"--model: of the GPU's {memory.free / 2**20:,.0f} MiB free, the weights take "
@@ -45,6 +48,7 @@ def assemble_on_gpu(
 
 def _assemble(
     config: WorkerConfig,
+    tokens: Callable[[], Tokens],
     gpu: Gpu,
     dtype_name: str,
     memory: GpuMemory,
@@ -71,7 +75,7 @@ def _assemble(
     # The allocator strands some memory between small tensors, such as experts.
     memory = GpuMemory(memory.free, max(memory.weights, memory.free - gpu.free_memory()))
 
-    trial, _ = _build_runner(config, gpu, chosen, decoder, limits, total_pages=0)
+    trial, _ = _build_runner(config, tokens(), gpu, chosen, decoder, limits, total_pages=0)
     least_free = gpu.least_free_memory(partial(rehearse, trial, limits, spare_page=0))
     step = max(memory.free - memory.weights - least_free, 0)
     total_pages = pages_within(GpuMemory(memory.free, memory.weights, step))
@@ -79,7 +83,7 @@ def _assemble(
     # Graphs hold the pool's address, so the trial's go, and the real pool gets its own.
     del trial
     gpu.free_memory()
-    runner, no_graphs = _build_runner(config, gpu, chosen, decoder, limits, total_pages)
+    runner, no_graphs = _build_runner(config, tokens(), gpu, chosen, decoder, limits, total_pages)
     rehearse(runner, limits, spare_page=total_pages)
 
     has_graphs = chosen.attention != "reference" and not no_graphs
@@ -102,6 +106,7 @@ def _assemble(
 
 def _build_runner(
     config: WorkerConfig,
+    tokens: Tokens,
     gpu: Gpu,
     chosen: Chosen,
     decoder: Decoder[torch.Tensor, Any],
@@ -129,5 +134,5 @@ def _build_runner(
             return graphs.run(layout)
         return decoder.forward(backend.prepare(layout))
 
-    sampler = make_sampler(config, partial(TorchChooser, device=gpu.device))
+    sampler = make_sampler(model.vocab_size, tokens, partial(TorchChooser, device=gpu.device))
     return Runner(forward, sampler, cache, gpu.wait), warnings

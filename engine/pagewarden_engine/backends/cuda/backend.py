@@ -20,7 +20,7 @@ from pagewarden_engine.backends.mixture import mix
 from pagewarden_engine.backends.tensors import to_tensor
 from pagewarden_engine.checkpoint.design import Activation, Experts
 from pagewarden_engine.checkpoint.weight import Weight
-from pagewarden_engine.model.backend import AttentionSpec, Floats, Rotary, StepLayout
+from pagewarden_engine.model.backend import AttentionSpec, Floats, Matrix, Rotary, StepLayout
 from pagewarden_engine.protocol.cache import CacheSpec
 
 Attention = Literal["triton", "flash-attn"]
@@ -94,7 +94,7 @@ class CudaBackend:
         return False  # cuBLAS and the split of a decode's keys both depend on the batch
 
     def vocabulary(
-        self, embedding: Weight, head: Weight | None, scale: float = 1.0
+        self, embedding: Matrix, head: Matrix | None, scale: float = 1.0
     ) -> tuple[Callable[[CudaBatch], Tensor], Callable[[Tensor, CudaBatch], Tensor]]:
         table = self._own(embedding)
         output = (table if head is None else self._own(head)).T
@@ -126,13 +126,13 @@ class CudaBackend:
 
         return apply
 
-    def linear(self, parts: Sequence[Weight], bias: Floats | None) -> Callable[[Tensor], Tensor]:
-        matrix = self._own(*parts)
+    def linear(self, matrices: Sequence[Matrix], bias: Floats | None) -> Callable[[Tensor], Tensor]:
+        matrix = self._own(*matrices)
         offset = None if bias is None else self._own(Weight(bias))
         return lambda rows: functional.linear(rows, matrix, offset)
 
     def gated_linear(
-        self, gate: Weight, up: Weight, activation: Activation = "silu"
+        self, gate: Matrix, up: Matrix, activation: Activation = "silu"
     ) -> Callable[[Tensor], Tensor]:
         matrix = self._own(gate, up)
         combine = _gelu_gate if activation == "gelu_tanh" else silu_gate
@@ -169,8 +169,8 @@ class CudaBackend:
     def prepare(self, layout: StepLayout) -> CudaBatch:
         return make_batch(layout, self._page_size, self._device)
 
-    def _own(self, *parts: Weight) -> Tensor:
-        return to_tensor(parts, self._device, self._dtype)
+    def _own(self, *matrices: Matrix) -> Tensor:
+        return to_tensor(matrices, self._device, self._dtype)
 
     def _floats(self, values: Floats) -> Tensor:
         return torch.tensor(values, device=self._device)

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <functional>
-#include <optional>
 #include <utility>
 
 #include "attention.h"
@@ -112,13 +111,13 @@ struct WeightArrays {
   const Weights views{values, scales, steps, min_scales, min_steps};
 };
 
-PyObject* py_pack(PyObject* arguments) {
-  PyObject *handle, *order, *weight, *up, *bias;
+PyObject* py_create_matrix(PyObject* arguments) {
+  PyObject *handle, *order, *sample, *bias;
   const char *type, *scale_type, *table;
-  Py_ssize_t table_size, block, group;
-  int bits, zero;
-  parse(arguments, "O(ssiiy#nn)OOOO", &handle, &type, &scale_type, &bits, &zero, &table,
-        &table_size, &block, &group, &order, &weight, &up, &bias);
+  Py_ssize_t table_size, block, group, outputs;
+  int bits, zero, gated;
+  parse(arguments, "O(ssiiy#nn)OOnpO", &handle, &type, &scale_type, &bits, &zero, &table,
+        &table_size, &block, &group, &order, &sample, &outputs, &gated, &bias);
   require(table_size == 0 || table_size == 16, "a table has 16 entries");
   const std::shared_ptr<Device>& device = unwrap<DeviceHandle>(handle).device;
   const auto inputs = Integers::optional(order, "order");
@@ -127,13 +126,22 @@ PyObject* py_pack(PyObject* arguments) {
                 {number_type(scale_type), bits, zero, 0, table_size > 0, {}, block, group},
                 inputs};
   std::copy_n(table, table_size, layout.coding.table);
-  const WeightArrays first(weight);
-  std::optional<WeightArrays> second;
-  if (up != Py_None) second.emplace(up);
+  const WeightArrays arrays(sample);
   const PackedMatrix matrix = compute(*device, [&] {
-    return pack(*device, layout, first.views, second ? &second->views : nullptr, biases);
+    return create_matrix(*device, layout, arrays.views, outputs, gated, biases);
   });
   return wrap(new MatrixHandle{device, matrix});
+}
+
+PyObject* py_fill(PyObject* arguments) {
+  PyObject *handle, *weights;
+  Py_ssize_t first;
+  int is_up;
+  parse(arguments, "OOnp", &handle, &weights, &first, &is_up);
+  const MatrixHandle& packed = unwrap<MatrixHandle>(handle);
+  const WeightArrays arrays(weights);
+  compute(*packed.device, [&] { fill(*packed.device, packed.matrix, arrays.views, first, is_up); });
+  Py_RETURN_NONE;
 }
 
 PyObject* py_round_weights(PyObject* arguments) {
@@ -303,7 +311,8 @@ PyObject* py_replay(PyObject* arguments) {
 PyMethodDef methods[] = {
     {"instruction_sets", guarded<py_instruction_sets>, METH_NOARGS, nullptr},
     {"create_device", guarded<py_create_device>, METH_VARARGS, nullptr},
-    {"pack", guarded<py_pack>, METH_VARARGS, nullptr},
+    {"create_matrix", guarded<py_create_matrix>, METH_VARARGS, nullptr},
+    {"fill", guarded<py_fill>, METH_VARARGS, nullptr},
     {"round_weights", guarded<py_round_weights>, METH_VARARGS, nullptr},
     {"multiply", guarded<py_multiply>, METH_VARARGS, nullptr},
     {"embed", guarded<py_embed>, METH_VARARGS, nullptr},

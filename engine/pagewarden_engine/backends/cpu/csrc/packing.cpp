@@ -1,6 +1,7 @@
 #include "packing.h"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 
 namespace pagewarden {
@@ -13,136 +14,116 @@ Index size_of(NumberType type) {
   return type == NumberType::bfloat16 || type == NumberType::float16 ? 2 : 1;
 }
 
-class Packer {
- public:
-  Packer(Device& device, const Weights& weights, const Weights* up, PackedMatrix& matrix)
-      : device_(device), weights_(weights), up_(up), matrix_(matrix) {}
+constexpr Index kOutputsPerTask = 16;
 
-  template <class T>
-  void floats() {
-    const Index panel_stride = matrix_.padded_inputs / kStreams * width_ * sizeof(T);
-    std::uint8_t* packed = allocate_streams(kStreams, matrix_.panels * panel_stride);
-    const bool in_pairs = matrix_.type == NumberType::bfloat16;
-    const Index inputs = matrix_.inputs, stride = matrix_.stream_stride, width = width_;
-    for_each_output([=](const Weights& source, Index output, Index panel, Index column) {
-      const std::uint8_t* from = source.values.row(output);
-      for (Index i = 0; i < inputs; i += kStreamInputs) {
-        std::uint8_t* to = packed + i / kStreamInputs % kStreams * stride + panel * panel_stride +
-                           i / kInputStep * kStreamInputs * width * sizeof(T);
-        for (Index j = 0; j < kStreamInputs && i + j < inputs; ++j) {
-          const Index place = in_pairs ? 2 * column + j : j * width + column;
-          std::memcpy(to + place * sizeof(T), from + (i + j) * sizeof(T), sizeof(T));
-        }
-      }
-    });
-  }
-
-  // Into the layout that kernels/codes.h describes.
-  template <int Bits>
-  void codes() {
-    constexpr int kLow = Bits == 8 ? 8 : Bits >= 4 ? 4 : 2, kHigh = Bits - kLow;
-    const Index blocks = matrix_.padded_inputs / kBlock, pair_bytes = width_ * 4;
-    std::uint8_t* packed = allocate_streams(
-        kCodeStreams, divide_up(matrix_.panels * blocks, kCodeStreams) * Bits * pair_bytes);
-    const Index inputs = matrix_.inputs, stride = matrix_.stream_stride;
-    for_each_output([=](const Weights& source, Index output, Index panel, Index column) {
-      for (Index block = 0; block < blocks; ++block) {
-        std::uint32_t words[kBlock / 4] = {}, planes[Bits] = {};
-        const std::uint8_t* from = source.values.row(output) + block * kBlock;
-        if (const Index left = inputs - block * kBlock; left < kBlock) {
-          std::memcpy(words, from, left);
-        } else {
-          std::memcpy(words, from, kBlock);
-        }
-        for (int j = 0; j < kBlock / 4; ++j) {
-          planes[j % kLow] |= (words[j] & 0x01010101u * ((1 << kLow) - 1)) << j / kLow * kLow;
-          if constexpr (kHigh > 0) {
-            planes[kLow + j % kHigh] |= (words[j] >> kLow & 0x01010101u * ((1 << kHigh) - 1))
-                                        << j / kHigh * kHigh;
-          }
-        }
-        const std::uint64_t index = panel * blocks + block;
-        std::uint8_t* to = packed + index % kCodeStreams * stride +
-                           index / kCodeStreams * Bits * pair_bytes + column * 4;
-        for (int i = 0; i < Bits; ++i) std::memcpy(to + i * pair_bytes, planes + i, 4);
-      }
-    });
-  }
-
-  // As [panels, one for each `reach` inputs, 2 * lanes], or null if the weights have none.
-  template <class T>
-  const std::uint8_t* factors(Buffer Weights::* member, Index reach) {
-    const Index given = divide_up(matrix_.inputs, reach), width = width_;
-    const Index count =
-        matrix_.type == NumberType::codes ? divide_up(matrix_.padded_inputs, reach) : given;
-    require(!up_ || !(up_->*member).data == !(weights_.*member).data,
-            "gate and up must have the same factors");
-    if (!(weights_.*member).data) return nullptr;
-    for (const Weights* source : {&weights_, up_ ? up_ : &weights_}) {
-      require((source->*member).has_shape(matrix_.outputs, given * sizeof(T)),
-              "an output needs a scale for each group of inputs, and any steps for each block");
-    }
-    auto* packed = static_cast<std::uint8_t*>(
-        device_.weights.allocate(matrix_.panels * count * width * sizeof(T)));
-    for_each_output([=](const Weights& source, Index output, Index panel, Index column) {
-      for (Index i = 0; i < given; ++i) {
-        std::memcpy(packed + ((panel * count + i) * width + column) * sizeof(T),
-                    (source.*member).row(output) + i * sizeof(T), sizeof(T));
-      }
-    });
-    return packed;
-  }
-
- private:
-  // Streams start evenly spread over 4 KiB, or they would compete for the same sets of L1.
-  std::uint8_t* allocate_streams(Index streams, Index bytes) {
-    matrix_.stream_stride = round_up(bytes, 4096) + 4096 / streams;
-    void* packed = device_.weights.allocate(streams * matrix_.stream_stride);
-    matrix_.weights = static_cast<std::uint8_t*>(packed);
-    return static_cast<std::uint8_t*>(packed);
-  }
-
-  // Calls f(source, output, panel, column) to say where each output of the weights and up goes.
-  template <class F>
-  void for_each_output(const F& f) {
-    const Index lanes = width_ / 2;
-    device_.threads.run(matrix_.panels, [&](Index panel, int) {
-      for (Index half = 0; half < 2; ++half) {
-        const Index first = (up_ ? panel : 2 * panel + half) * lanes;
-        for (Index lane = 0; lane < std::min(lanes, matrix_.outputs - first); ++lane) {
-          f(up_ && half == 1 ? *up_ : weights_, first + lane, panel, half * lanes + lane);
-        }
-      }
-    });
-  }
-
-  Device& device_;
-  const Weights& weights_;
-  const Weights* up_;
-  PackedMatrix& matrix_;
-  const Index width_ = 2 * device_.kernels.lanes;
+// Where one output goes.
+struct Place {
+  Index panel, column, width;  // of a panel
 };
 
-void pack_values(Packer& packer, const PackedMatrix& matrix) {
-  if (matrix.type != NumberType::codes) {
-    if (size_of(matrix.type) == 4) return packer.floats<std::uint32_t>();
-    return size_of(matrix.type) == 2 ? packer.floats<std::uint16_t>() : packer.floats<char>();
-  }
-  // clang-format off
-  switch (matrix.coding.bits) {
-    case 2: return packer.codes<2>();
-    case 3: return packer.codes<3>();
-    case 4: return packer.codes<4>();
-    case 5: return packer.codes<5>();
-    case 6: return packer.codes<6>();
-    default: return packer.codes<8>();
-  }
-  // clang-format on
+// The arena's memory is writable, and only its readers see it as const.
+template <class T>
+std::uint8_t* writable(const T* packed) {
+  return reinterpret_cast<std::uint8_t*>(const_cast<T*>(packed));
 }
 
-void pack_factors(Packer& packer, PackedMatrix& matrix) {
+// Copies InputsInLane inputs at a time, which are of type T.
+template <class T, int InputsInLane>
+void copy_floats(const PackedMatrix matrix, const std::uint8_t* from, Place place) {
+  constexpr Index kLaneBytes = InputsInLane * sizeof(T);
+  const Index input_bytes = place.width * sizeof(T);
+  std::uint8_t* to = writable(matrix.weights) + place.column * kLaneBytes +
+                     place.panel * (matrix.padded_inputs / kStreams) * input_bytes;
+  const auto copy_step = [&](const std::uint8_t* step) {
+    for (Index i = 0; i < kInputStep; i += InputsInLane) {
+      std::memcpy(to + i / kStreamInputs * matrix.stream_stride + i % kStreamInputs * input_bytes,
+                  step + i * sizeof(T), kLaneBytes);
+    }
+    to += kStreamInputs * input_bytes;
+  };
+  Index done = 0;
+  for (; done + kInputStep <= matrix.inputs; done += kInputStep) copy_step(from + done * sizeof(T));
+  if (done < matrix.inputs) {
+    std::uint8_t last[kInputStep * sizeof(T)] = {};
+    std::memcpy(last, from + done * sizeof(T), (matrix.inputs - done) * sizeof(T));
+    copy_step(last);
+  }
+}
+
+// Into the layout that kernels/codes.h describes.
+template <int Bits>
+void copy_codes(const PackedMatrix matrix, const std::uint8_t* from, Place place) {
+  constexpr int kLow = Bits == 8 ? 8 : Bits >= 4 ? 4 : 2, kHigh = Bits - kLow;
+  const Index blocks = matrix.padded_inputs / kBlock, pair_bytes = place.width * 4;
+  for (Index block = 0; block < blocks; ++block, from += kBlock) {
+    std::uint32_t words[kBlock / 4] = {}, planes[Bits] = {};
+    if (const Index left = matrix.inputs - block * kBlock; left < kBlock) {
+      std::memcpy(words, from, left);
+    } else {
+      std::memcpy(words, from, kBlock);
+    }
+    for (int j = 0; j < kBlock / 4; ++j) {
+      planes[j % kLow] |= (words[j] & 0x01010101u * ((1 << kLow) - 1)) << j / kLow * kLow;
+      if constexpr (kHigh > 0) {
+        planes[kLow + j % kHigh] |= (words[j] >> kLow & 0x01010101u * ((1 << kHigh) - 1))
+                                    << j / kHigh * kHigh;
+      }
+    }
+    const std::uint64_t index = place.panel * blocks + block;
+    std::uint8_t* to = writable(matrix.weights) + index % kCodeStreams * matrix.stream_stride +
+                       index / kCodeStreams * Bits * pair_bytes + place.column * 4;
+    for (int i = 0; i < Bits; ++i) std::memcpy(to + i * pair_bytes, planes + i, 4);
+  }
+}
+
+auto copier_of_values(const PackedMatrix& matrix) {
+  if (matrix.type == NumberType::bfloat16) return copy_floats<Half, 2>;
+  if (matrix.type == NumberType::float16) return copy_floats<Half, 1>;
+  if (matrix.type == NumberType::float32) return copy_floats<float, 1>;
+  if (matrix.type == NumberType::float8) return copy_floats<char, 1>;
+  constexpr decltype(&copy_codes<2>) kByBits[] = {copy_codes<2>, copy_codes<3>, copy_codes<4>,
+                                                  copy_codes<5>, copy_codes<6>, nullptr,
+                                                  copy_codes<8>};
+  return kByBits[matrix.coding.bits - 2];
+}
+
+// One kind of scale or step.
+struct Factors {
+  Buffer given;
+  const void* packed;
+  Index reach, size;  // the inputs that share one, and its bytes
+
+  Index count(const PackedMatrix& matrix) const { return divide_up(matrix.padded_inputs, reach); }
+
+  template <Index Size>
+  void copy_as(const PackedMatrix& matrix, Index row, Place place) const {
+    const std::uint8_t* from = given.row(row);
+    std::uint8_t* to =
+        writable(packed) + (place.panel * count(matrix) * place.width + place.column) * Size;
+    for (Index at = 0, end = given.columns; at < end; at += Size) {
+      std::memcpy(to + at * place.width, from + at, Size);
+    }
+  }
+
+  void copy(const PackedMatrix& matrix, Index row, Place place) const {
+    if (!given.data) return;
+    if (size == 1) return copy_as<1>(matrix, row, place);
+    size == 2 ? copy_as<2>(matrix, row, place) : copy_as<4>(matrix, row, place);
+  }
+};
+
+std::array<Factors, 4> factors_of(const PackedMatrix& matrix, const Weights& weights) {
+  const Coding& coding = matrix.coding;
+  const Index size = size_of(coding.scale_type);
+  const void* min_scales = matrix.min_scales == matrix.scales ? nullptr : matrix.min_scales;
+  return {{{weights.scales, matrix.scales, coding.group, size},
+           {weights.min_scales, min_scales, coding.group, size},
+           {weights.steps, matrix.steps, coding.block, 1},
+           {weights.min_steps, matrix.min_steps, coding.block, 1}}};
+}
+
+void allocate_factors(Device& device, const Weights& sample, PackedMatrix& matrix) {
   Coding& coding = matrix.coding;
-  const bool has_codes = matrix.type == NumberType::codes;
   require(coding.bits >= 2 && coding.bits <= 8 && coding.bits != 7 &&
               (!coding.has_table || coding.bits == 4) && coding.zero >= 0 && coding.zero < 256,
           "codes have 2 to 6 or 8 bits, or 4 with a table, and a zero below 256");
@@ -153,20 +134,32 @@ void pack_factors(Packer& packer, PackedMatrix& matrix) {
   coding.largest = coding.has_table ? *std::max_element(coding.table, coding.table + 16)
                                     : (1 << coding.bits) - 1;
 
-  const auto scales = [&](Buffer Weights::* member) {
-    return size_of(coding.scale_type) == 4 ? packer.factors<float>(member, coding.group)
-                                           : packer.factors<Half>(member, coding.group);
+  const auto allocate = [&](const Factors& factors) -> void* {
+    const Index count = matrix.panels * factors.count(matrix) * 2 * device.kernels.lanes;
+    return factors.given.data ? device.weights.allocate(count * factors.size) : nullptr;
   };
-  const auto steps = [&](Buffer Weights::* member) {
-    return reinterpret_cast<const std::int8_t*>(packer.factors<char>(member, coding.block));
-  };
-  matrix.scales = scales(&Weights::scales);
-  matrix.steps = steps(&Weights::steps);
-  matrix.min_scales = scales(&Weights::min_scales);
-  matrix.min_steps = steps(&Weights::min_steps);
+  const auto [scales, min_scales, steps, min_steps] = factors_of(matrix, sample);
+  matrix.scales = static_cast<std::uint8_t*>(allocate(scales));
+  matrix.min_scales = static_cast<std::uint8_t*>(allocate(min_scales));
+  matrix.steps = static_cast<std::int8_t*>(allocate(steps));
+  matrix.min_steps = static_cast<std::int8_t*>(allocate(min_steps));
   if (matrix.min_steps && !matrix.min_scales) matrix.min_scales = matrix.scales;
   require(matrix.scales, "quantized weights need scales");
-  require(has_codes || !(matrix.steps || matrix.min_scales), "float8 weights take only scales");
+  require(matrix.type == NumberType::codes || !(matrix.steps || matrix.min_scales),
+          "float8 weights take only scales");
+}
+
+void allocate_values(Device& device, PackedMatrix& matrix) {
+  const Index width = 2 * device.kernels.lanes, inputs = matrix.panels * matrix.padded_inputs;
+  const bool has_codes = matrix.type == NumberType::codes;
+  const Index streams = has_codes ? kCodeStreams : kStreams;
+  const Index bytes = has_codes
+                          ? divide_up(inputs / kBlock, streams) * matrix.coding.bits * width * 4
+                          : inputs / streams * width * size_of(matrix.type);
+  // Streams start evenly spread over 4 KiB, or they would compete for the same sets of L1.
+  matrix.stream_stride = round_up(bytes, 4096) + 4096 / streams;
+  matrix.weights =
+      static_cast<std::uint8_t*>(device.weights.allocate(streams * matrix.stream_stride));
 }
 
 template <class T>
@@ -179,36 +172,58 @@ const T* copy_padded(Device& device, View<const T> from, Index count) {
 
 }  // namespace
 
-PackedMatrix pack(Device& device, const Layout& layout, const Weights& weights, const Weights* up,
-                  View<const float> bias) {
-  const Buffer values = weights.values;
-  const Index lanes = device.kernels.lanes, inputs = values.columns / size_of(layout.type);
+PackedMatrix create_matrix(Device& device, const Layout& layout, const Weights& sample,
+                           Index outputs, bool gated, View<const float> bias) {
+  const Index lanes = device.kernels.lanes, inputs = sample.values.columns / size_of(layout.type);
   const bool has_codes = layout.type == NumberType::codes;
-  require(values.rows > 0 && inputs > 0, "a matrix must not be empty");
-  require(!up || up->values.has_shape(values.rows, values.columns),
-          "gate and up must have the same shape");
-  require(!bias.data || !up, "a gated matrix takes no bias");
-  require(!bias.data || bias.columns == values.rows, "the bias must have one value an output");
+  require(outputs > 0 && outputs <= INT32_MAX && inputs > 0, "a matrix must not be empty");
+  require(!bias.data || !gated, "a gated matrix takes no bias");
+  require(!bias.data || bias.columns == outputs, "the bias must have one value an output");
   require(!layout.order.data || (has_codes && layout.order.columns == inputs),
           "only codes have an order, which names each input");
 
   PackedMatrix matrix{};
   matrix.type = layout.type;
-  matrix.gated = up != nullptr;
+  matrix.gated = gated;
   matrix.inputs = inputs;
   matrix.padded_inputs = round_up(inputs, has_codes ? kBlock : kInputStep);
-  matrix.outputs = values.rows;
-  matrix.panels = divide_up(values.rows, up ? lanes : 2 * lanes);
+  matrix.outputs = outputs;
+  matrix.panels = divide_up(outputs, gated ? lanes : 2 * lanes);
   matrix.coding = layout.coding;
   matrix.bias = copy_padded(device, bias, matrix.panels * 2 * lanes);
   matrix.order = copy_padded(device, layout.order, inputs);
   for (Index i = 0; matrix.order && i < inputs; ++i) {
     require(matrix.order[i] >= 0 && matrix.order[i] < inputs, "the order names an absent input");
   }
-  Packer packer(device, weights, up, matrix);
-  if (size_of(layout.type) == 1) pack_factors(packer, matrix);
-  pack_values(packer, matrix);
+  if (size_of(layout.type) == 1) allocate_factors(device, sample, matrix);
+  allocate_values(device, matrix);
   return matrix;
+}
+
+void fill(Device& device, const PackedMatrix& matrix, const Weights& weights, Index first,
+          bool is_up) {
+  const Index rows = weights.values.rows, lanes = device.kernels.lanes;
+  require(first >= 0 && first <= matrix.outputs - rows && (matrix.gated || !is_up) &&
+              weights.values.columns == matrix.inputs * size_of(matrix.type),
+          "the weights must lie within the matrix, and be as wide");
+  const std::array<Factors, 4> factors = factors_of(matrix, weights);
+  for (const Factors& each : factors) {
+    require(each.packed
+                ? each.given.has_shape(rows, divide_up(matrix.inputs, each.reach) * each.size)
+                : !each.given.data,
+            "an output needs a scale for each group of inputs, and any steps for each block");
+  }
+  const auto copy_values = copier_of_values(matrix);
+  const Index in_panel = matrix.gated ? lanes : 2 * lanes;
+  device.threads.run(divide_up(rows, kOutputsPerTask), [&](Index task, int) {
+    for (Index row = task * kOutputsPerTask; row < std::min(rows, (task + 1) * kOutputsPerTask);
+         ++row) {
+      const Index output = first + row;
+      const Place place{output / in_panel, output % in_panel + is_up * lanes, 2 * lanes};
+      copy_values(matrix, weights.values.row(row), place);
+      for (const Factors& each : factors) each.copy(matrix, row, place);
+    }
+  });
 }
 
 void round_weights(Device& device, View<const float> weights, View<const float> levels,

@@ -4,21 +4,25 @@
 
 namespace pagewarden {
 
-// A checkpoint's matrix as bytes, with a row for each output. Only the values are always there.
+// Some of a checkpoint's matrix as bytes, a row for each output. Only the values are always there.
 struct Weights {
   View<const std::uint8_t> values, scales, steps, min_scales, min_steps;
 };
 
-// What a gate and its up share.
 struct Layout {
   NumberType type;
   Coding coding;  // `largest` is worked out
   View<const std::int32_t> order;
 };
 
-// Copies weights into the device's arena. With `up`, the weights are its gate.
-PackedMatrix pack(Device& device, const Layout& layout, const Weights& weights, const Weights* up,
-                  View<const float> bias);
+// Makes room in the device's arena for outputs that are like those of `sample`. They start as
+// zeros.
+PackedMatrix create_matrix(Device& device, const Layout& layout, const Weights& sample,
+                           Index outputs, bool gated, View<const float> bias);
+
+// Copies weights in, as the outputs from `first` on. In a gated matrix they are the gate or the up.
+void fill(Device& device, const PackedMatrix& matrix, const Weights& weights, Index first,
+          bool is_up);
 
 // Rounds each block of inputs to a scale times one of 16 increasing levels, or with none to int8.
 void round_weights(Device& device, View<const float> weights, View<const float> levels,
