@@ -13,7 +13,6 @@ from pagewarden_engine.backends.cpu.backend import CpuBackend
 from pagewarden_engine.backends.reference import ReferenceBackend
 from pagewarden_engine.checkpoint.folder import FolderCheckpoint
 from pagewarden_engine.checkpoint.stored import Reader
-from pagewarden_engine.checkpoint.weight import stack
 from pagewarden_engine.model.backend import StepLayout
 from pagewarden_engine.model.weights import Weights
 from tests.engine.model.harness import edit_config, edit_tensors
@@ -75,7 +74,9 @@ def test_ranges_of_outputs_join_up_and_read_no_byte_twice(name):
         parts = [tensor.read(reader, at, min(at + 13, outputs)) for at in range(0, outputs, 13)]
         whole = tensor.read(Reader(), 0, outputs)
         assert all(part.layout == whole.layout for part in parts)
-        np.testing.assert_array_equal(stack(parts, outputs).floats(), whole.floats())
+        np.testing.assert_array_equal(
+            np.concatenate([part.floats() for part in parts]), whole.floats()
+        )
         assert len(set(reads)) == len(reads)
         assert sum(size for _, size in reads) >= tensor.size
 
