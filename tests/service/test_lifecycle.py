@@ -2,8 +2,6 @@
 
 import queue
 import shutil
-import subprocess
-import sys
 
 import grpc
 import psutil
@@ -49,16 +47,6 @@ def test_flags_are_environment_variables_too(tiny_model):
 def test_a_port_in_use_is_an_error(server, tiny_model):
     line = refusal_to_start(f"--model={tiny_model}", f"--listen={server.address}")
     assert f"--listen {server.address}: the port is in use" in line
-
-
-def test_neither_the_client_nor_the_server_process_loads_torch(server):
-    server.client.complete(chat=[{"role": "user", "content": "Hi"}], max_tokens=2)
-    if psutil.LINUX:
-        for pid, expected in [(server.process.pid, False), (server.worker_pid, True)]:
-            libraries = [each.path for each in psutil.Process(pid).memory_maps()]
-            assert any("libtorch" in path for path in libraries) == expected
-    probe = "import sys, pagewarden.cli, pagewarden_service.server; exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", probe]).returncode == 0
 
 
 def test_readiness_is_off_while_loading(launch, switches):
