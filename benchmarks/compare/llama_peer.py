@@ -17,6 +17,7 @@ from benchmarks.harness.peer import REQUEST_TIMEOUT, Answer, Arrival
 from benchmarks.harness.processes import LOOPBACK, Program, free_port, running
 from benchmarks.harness.workloads import WARM_UP, Workload
 
+NAME = "llama-server"
 # Each slot has a cache of its own, or all share one, which wins some workloads and loses others.
 CONFIGURATIONS = ("split", "unified")
 
@@ -33,10 +34,14 @@ class LlamaPeer:
     async def is_ready(self) -> bool:
         return await asyncio.get_running_loop().run_in_executor(self.readers, self._is_ready)
 
-    async def generate(self, prompt: Sequence[int], max_tokens: int) -> Answer:
+    async def generate(
+        self, prompt: Sequence[int], max_tokens: int, top_p: float | None = None
+    ) -> Answer:
         loop = asyncio.get_running_loop()
         try:
-            return await loop.run_in_executor(self.readers, self._generate, prompt, max_tokens)
+            return await loop.run_in_executor(
+                self.readers, self._generate, prompt, max_tokens, top_p
+            )
         except (OSError, HTTPException) as error:
             raise BenchmarkError(f"{self.program.name} did not answer: {error}") from None
 
@@ -48,7 +53,7 @@ class LlamaPeer:
         except (OSError, HTTPException):
             return False
 
-    def _generate(self, prompt: Sequence[int], max_tokens: int) -> Answer:
+    def _generate(self, prompt: Sequence[int], max_tokens: int, top_p: float | None) -> Answer:
         request = {
             "prompt": prompt,
             "n_predict": max_tokens,
@@ -56,6 +61,8 @@ class LlamaPeer:
             "ignore_eos": True,
             "stream": True,
         }
+        if top_p is not None:  # its defaults would cut the vocabulary to 40 tokens first
+            request |= {"temperature": 1, "top_p": top_p, "top_k": 0, "min_p": 0}
         token_ids: list[int] = []
         arrivals = []
         written = 0
@@ -94,8 +101,10 @@ async def start_llama(
         * _CONTEXT_STEP
         for workload in (WARM_UP, *workloads)
     )
-    name = "llama-server -kvu" if unified else "llama-server"
-    flags = ["-fa", "on", "-np", _SLOTS, "-c", context, "-kvu" if unified else "-no-kvu"]
+    name = f"{NAME} -kvu" if unified else NAME
+    # Saving idle slots costs a copy. It pays only in a unified cache, which they then leave.
+    cache = ["-kvu"] if unified else ["-no-kvu", "--cache-ram", "0"]
+    flags = ["-fa", "on", "-np", _SLOTS, "-c", context, *cache]
     async with _start(name, executable, gguf, "--threads", threads, *flags) as peer:
         yield peer
 
@@ -103,7 +112,7 @@ async def start_llama(
 async def cpu_features(executable: Path, gguf: Path) -> list[str]:
     """The vector instructions, and other options, that this build of llama.cpp uses."""
     # It names them only at a log level that is too wordy for a timed server.
-    async with _start("llama-server", executable, gguf, "-c", _CONTEXT_STEP, "-lv", 4) as peer:
+    async with _start(NAME, executable, gguf, "-c", _CONTEXT_STEP, "-lv", 4) as peer:
         lines = [line for line in peer.program.log().splitlines() if "system_info" in line]
     if not lines:
         raise BenchmarkError("llama-server did not log which vector instructions it uses.")

@@ -3,32 +3,42 @@
 import dataclasses
 import platform
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import median
 from typing import Any
 
-from benchmarks.compare.limits import Ceiling, Limits
+from benchmarks.compare import llama_peer
+from benchmarks.compare.limits import Limits
 from benchmarks.compare.throughput import Runs
-from benchmarks.features.memory import WorkerMemory
-from benchmarks.harness import pagewarden_peer
-from benchmarks.harness.latency import Latency
+from benchmarks.features.memory import Footprint
+from benchmarks.harness.latency import Latency, decode_rate
+from benchmarks.harness.pagewarden_peer import NAME
 from benchmarks.harness.table import spread, table
+
+FASTEST = "the fastest peer"
 
 
 @dataclass(frozen=True, slots=True)
 class Report:
     model: str
-    quantize: str | None
+    flags: str
     cpu: str
     threads: int
-    attention: str
-    llama_features: list[str] | None
+    notes: list[str]
+    peers: dict[str, list[str]]  # the servers of each peer. The rest are pagewarden's.
     runs: Runs
+    bytes_read: dict[str, dict[str, float]]  # for a token, by one-stream workload and server
+    shortfalls: dict[str, float]  # nats, by server
     resident: dict[str, int]  # bytes, by server
     limits: Limits | None
-    ceilings: dict[str, Ceiling]  # by workload
-    memory: WorkerMemory | None = None
+    memory: Footprint | None = None
+
+    @property
+    def contenders(self) -> list[str]:
+        theirs = {name for names in self.peers.values() for name in names}
+        return [name for name in self.resident if name not in theirs]
 
     def rates(self, workload: str) -> dict[str, list[float]]:
         return {name: [run.rate for run in runs] for name, runs in self.runs[workload].items()}
@@ -39,63 +49,96 @@ class Report:
             for name, runs in self.runs[workload].items()
         }
 
-    def ratio(self, workload: str) -> float | None:
-        """Our median over llama-server's better median. None if we ran alone."""
+    def ratios(self, workload: str, contender: str) -> dict[str, float]:
+        """Its median over the fastest peer's, each peer's best, and each other contender's."""
         medians = {name: median(rates) for name, rates in self.rates(workload).items()}
-        ours = medians.pop(pagewarden_peer.NAME)
-        return ours / max(medians.values()) if medians else None
+        best = {peer: max(medians[name] for name in names) for peer, names in self.peers.items()}
+        others = {FASTEST: max(best.values()), **best} if best else {}
+        others |= {name: medians[name] for name in self.contenders if name != contender}
+        return {name: medians[contender] / rate for name, rate in others.items()}
 
-    def share(self, workload: str) -> float:
-        """Our median over the most that the machine's limits allow."""
-        return median(self.rates(workload)[pagewarden_peer.NAME]) / self.ceilings[workload].rate
+    def gap_ratio(self, workload: str, contender: str) -> float | None:
+        """Its p99 gap between tokens, over the lowest of llama-server's."""
+        gaps = {name: each.between_p99 for name, each in self.latencies(workload).items()}
+        theirs = [gap for name in self.peers.get(llama_peer.NAME, []) if (gap := gaps[name])]
+        return ours / min(theirs) if theirs and (ours := gaps[contender]) else None
+
+    def traffic(self, workload: str) -> dict[str, float]:
+        """The bytes a second that each server reads for one stream."""
+        return {
+            name: size * median(decode_rate(run.streams[0]) for run in self.runs[workload][name])
+            for name, size in self.bytes_read[workload].items()
+        }
 
     def to_json(self) -> dict[str, Any]:
         figures = dataclasses.asdict(self)
         del figures["runs"]  # thousands of arrivals
         figures["rates"] = {workload: self.rates(workload) for workload in self.runs}
-        figures["ratios"] = {workload: self.ratio(workload) for workload in self.runs}
-        figures["shares"] = {workload: self.share(workload) for workload in self.ceilings}
+        for key, ratio in (("ratios", self.ratios), ("gap_ratios", self.gap_ratio)):
+            figures[key] = {
+                workload: {name: ratio(workload, name) for name in self.contenders}
+                for workload in self.runs
+            }
         figures["latencies"] = {
             workload: {
                 name: dataclasses.asdict(each) for name, each in self.latencies(workload).items()
             }
             for workload in self.runs
         }
-        if self.memory:
-            figures["memory"]["resident_multiple"] = self.memory.resident_multiple
-            figures["memory"]["peak_multiple"] = self.memory.peak_multiple
+        if limits := self.limits:
+            figures["bandwidth_shares"] = {
+                each: {name: rate / limits.bandwidth for name, rate in self.traffic(each).items()}
+                for each in self.bytes_read
+            }
         return figures
 
     def to_markdown(self) -> str:
-        count = len(next(iter(self.runs.values()))[pagewarden_peer.NAME])
-        setup = [
-            f"- Model: {self.model}; weights: {self.quantize or '16-bit'}",
-            f"- CPU: {self.cpu}; threads: {self.threads}; runs: {count}",
-            f"- pagewarden's back end: {self.attention}",
-        ]
-        if self.llama_features is not None:
-            setup.append(f"- llama-server uses: {' '.join(self.llama_features)}")
-        parts = ["\n".join(setup), "Tokens a second: median (lowest-highest).", self._rate_table()]
-        parts += ["Milliseconds to the first token, and between tokens.", self._latency_table()]
+        return "\n\n".join(self._sections())
+
+    def _sections(self) -> Iterator[str]:
+        count = len(next(iter(self.runs.values()))[NAME])
+        setup = [f"Model: {self.model}", f"CPU: {self.cpu}; threads: {self.threads}; runs: {count}"]
+        yield "\n".join(f"- {line}" for line in [*setup, *self.notes])
+        yield "Tokens a second: median (lowest-highest)."
+        yield self._rate_table()
+        if len(self.resident) > 1:
+            yield "Ratios of medians, to a peer's best configuration."
+            yield self._ratio_table()
+        yield "Milliseconds to the first token, and between tokens."
+        yield self._latency_table()
         if self.limits:
-            parts += [
+            yield (
                 f"The machine reads {self.limits.bandwidth / 1e9:.1f} GB/s and computes "
-                f"{self.limits.arithmetic / 1e9:.0f} GFLOP/s in float32.",
-                self._limit_table(),
-            ]
-        sizes = [[name, f"{size / 2**20:.0f}"] for name, size in self.resident.items()]
-        parts += ["Memory after the last run.", table([["Server", "Resident MiB"], *sizes])]
+                f"{self.limits.arithmetic / 1e9:.0f} GFLOP/s in float32."
+            )
+            if self.bytes_read:
+                yield self._bandwidth_table(self.limits.bandwidth)
+        yield "Memory after the last run, and how much less likely pagewarden finds greedy tokens."
+        yield self._server_table()
         if self.memory:
-            parts += ["The worker's memory.", _memory_table(self.memory)]
-        return "\n\n".join(parts)
+            yield self.memory.to_markdown()
 
     def _rate_table(self) -> str:
-        names = list(next(iter(self.runs.values())))
-        rows = [["Workload", *names, *(["Ratio to the better"] if len(names) > 1 else [])]]
+        rows = [["Workload", *self.resident]]
         for workload in self.runs:
-            cells = [spread(rates, ".1f") for rates in self.rates(workload).values()]
-            ratio = self.ratio(workload)
-            rows.append([workload, *cells, *([] if ratio is None else [f"{ratio:.2f}"])])
+            rates = self.rates(workload)
+            rows.append([workload, *(spread(rates[name], ".1f") for name in self.resident)])
+        if {"batch", "sampled"} <= self.runs.keys():
+            greedy, sampled = self.rates("batch"), self.rates("sampled")
+            shares = (median(sampled[name]) / median(greedy[name]) for name in self.resident)
+            rows.append(["sampled over batch", *map(_ratio, shares)])
+        return table(rows)
+
+    def _ratio_table(self) -> str:
+        others = [FASTEST, *self.peers] if self.peers else []
+        others += self.contenders if len(self.contenders) > 1 else []
+        gaps = [f"p99 gap over {llama_peer.NAME}'s"] if llama_peer.NAME in self.peers else []
+        rows = [["Server", "Workload", *(f"To {name}" for name in others), *gaps]]
+        for name in self.contenders:
+            for workload in self.runs:
+                ratios = [*map(self.ratios(workload, name).get, others)]
+                ratios += [self.gap_ratio(workload, name)] if gaps else []
+                rows.append([name, workload, *map(_ratio, ratios)])
         return table(rows)
 
     def _latency_table(self) -> str:
@@ -107,12 +150,18 @@ class Report:
                 rows.append([workload, name, *cells])
         return table(rows)
 
-    def _limit_table(self) -> str:
-        rows = [["Workload", "Limit, tokens a second", "Set by", "pagewarden's share"]]
-        for workload, limit in self.ceilings.items():
-            rows.append(
-                [workload, f"{limit.rate:.0f}", limit.set_by, f"{self.share(workload):.0%}"]
-            )
+    def _bandwidth_table(self, bandwidth: float) -> str:
+        rows = [["Workload", "Server", "MB a token", "GB/s", "Share of the bandwidth"]]
+        for workload, sizes in self.bytes_read.items():
+            for name, rate in self.traffic(workload).items():
+                cells = [f"{sizes[name] / 1e6:.0f}", f"{rate / 1e9:.1f}", f"{rate / bandwidth:.0%}"]
+                rows.append([workload, name, *cells])
+        return table(rows)
+
+    def _server_table(self) -> str:
+        rows = [["Server", "Resident MiB", "Shortfall, nats"]]
+        for name, size in self.resident.items():
+            rows.append([name, f"{size / 2**20:.0f}", _ratio(self.shortfalls.get(name))])
         return table(rows)
 
 
@@ -123,17 +172,5 @@ def cpu_name() -> str:
     return name[1] if name else platform.machine()
 
 
-def _memory_table(memory: WorkerMemory) -> str:
-    def row(label: str, size: int, multiple: float | None = None) -> list[str]:
-        return [label, f"{size / 2**20:.0f}", "" if multiple is None else f"{multiple:.2f}"]
-
-    return table(
-        [
-            ["", "MiB", "Beyond the pool and torch, in checkpoints"],
-            row("Resident", memory.resident, memory.resident_multiple),
-            row("Peak", memory.peak, memory.peak_multiple),
-            row("Pool, as written", memory.pool),
-            row("Bare `import torch`", memory.bare_torch),
-            row("Checkpoint", memory.checkpoint),
-        ]
-    )
+def _ratio(value: float | None) -> str:
+    return "" if value is None else f"{value:.2f}"

@@ -15,14 +15,6 @@ from benchmarks.harness.workloads import WARM_UP, Workload
 
 _T = TypeVar("_T")
 
-# A trained model is sure of what follows, so rounding cannot change the greedy tokens, and it has
-# to look back by position, so a wrong RoPE order does.
-SENTENCE = (
-    "The quick brown fox jumps over the lazy dog by the old mill on the river. "
-    "The quick brown fox jumps over the lazy dog by the old mill on the river. The quick brown"
-)
-_SENTENCE_OUTPUT = 12
-
 
 @dataclass(frozen=True, slots=True)
 class Run:
@@ -31,18 +23,6 @@ class Run:
 
 
 Runs = dict[str, dict[str, list[Run]]]  # by workload, then by server
-
-
-async def check_agreement(ours: Peer, others: Sequence[Peer], sentence: Sequence[int]) -> None:
-    """A rate means nothing unless every server runs the same model."""
-    expected = (await ours.generate(sentence, _SENTENCE_OUTPUT)).token_ids
-    for peer in others:
-        found = (await peer.generate(sentence, _SENTENCE_OUTPUT)).token_ids
-        if found != expected:
-            raise BenchmarkError(
-                f"{peer.program.name} continues a sentence with {found}, "
-                f"and {ours.program.name} with {expected}."
-            )
 
 
 async def measure(
@@ -89,7 +69,9 @@ async def run_once(peer: Peer, workload: Workload, prompts: Sequence[Sequence[in
 
 async def _run(peer: Peer, workload: Workload, prompts: Sequence[Sequence[int]]) -> Run:
     start = time.perf_counter()
-    answers = await asyncio.gather(*(peer.generate(each, workload.output) for each in prompts))
+    answers = await asyncio.gather(
+        *(peer.generate(each, workload.output, workload.top_p) for each in prompts)
+    )
     seconds = time.perf_counter() - start
     for prompt, answer in zip(prompts, answers, strict=True):
         if (answer.prompt_tokens, answer.output_tokens) != (len(prompt), workload.output):
@@ -97,7 +79,7 @@ async def _run(peer: Peer, workload: Workload, prompts: Sequence[Sequence[int]])
                 f"In {workload.name}, {peer.program.name} read {answer.prompt_tokens} tokens and "
                 f"wrote {answer.output_tokens}, not {len(prompt)} and {workload.output}."
             )
-        if workload.decode_only and not answer.cached_tokens:
+        if workload.decode_only and answer.cached_tokens == 0:
             raise BenchmarkError(f"In {workload.name}, {peer.program.name} read the prompt again.")
     streams = [answer.arrivals for answer in answers]
     if workload.decode_only:

@@ -1,81 +1,109 @@
-"""Measures what the worker holds beyond the KV pool and torch itself.
+"""Measures how long `pagewarden serve` takes to start, and what it holds beyond the KV pool.
 
-Only the written part of a pool is resident, and that is hard to know from outside. So this starts
-a server of its own, with a pool that one long prompt fills.
+The time is from launch to SERVING: run it twice for a warm disk cache. Memory is that of the server
+and its worker together. Only the written part of a pool is resident, and that is hard to know from
+outside, so the pool is one that a long prompt fills. Linux only.
 """
 
+import dataclasses
 import random
 import re
-import sys
+import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import click
 import psutil
 
 from benchmarks.compare.throughput import run_once
-from benchmarks.harness.checkpoint import Checkpoint
+from benchmarks.harness.command import flags_option, model_option, run, threads_option
 from benchmarks.harness.pagewarden_peer import start_pagewarden
-from benchmarks.harness.processes import running
+from benchmarks.harness.saving import json_option, save
+from benchmarks.harness.sizes import Sizes
+from benchmarks.harness.table import table
 from benchmarks.harness.workloads import WARM_UP, WORKLOADS
 
 _PAGE_SIZE = 16
-_BARE_TORCH = "import time, torch; print('torch imported', flush=True); time.sleep(600)"
+_MIB = 2**20
 
 
 @dataclass(frozen=True, slots=True)
-class WorkerMemory:
-    """In bytes."""
+class Held:
+    """Bytes, less the pool."""
 
     resident: int  # after a long prefill and a batch of decodes
-    peak_loading: int  # before any request, so with no pool yet
+    peak_loading: int
     peak: int
-    pool: int  # the part that was written
-    bare_torch: int
-    checkpoint: int
 
-    @property
-    def resident_multiple(self) -> float:
-        return (self.resident - self.pool - self.bare_torch) / self.checkpoint
-
-    @property
-    def peak_multiple(self) -> float:
-        return (max(self.peak_loading, self.peak - self.pool) - self.bare_torch) / self.checkpoint
+    @classmethod
+    def of(cls, resident: int, peak_loading: int, peak: int, pool: int = 0) -> "Held":
+        """No page is written before the first request, so loading gets no credit for the pool."""
+        return cls(resident - pool, peak_loading, max(peak_loading, peak - pool))
 
 
-async def measure_memory(model: str, threads: int, *flags: object) -> WorkerMemory:
+@dataclass(frozen=True, slots=True)
+class Footprint:
+    seconds_to_serving: float
+    server: Held
+    worker: Held
+    pool: int  # bytes that were written
+    files: int
+
+    def to_markdown(self) -> str:
+        rows = [["MiB, less the pool", "Server", "Worker", "Both", "Over the files", "Beyond them"]]
+        parts = dataclasses.astuple(self.server), dataclasses.astuple(self.worker)
+        for label, server, worker in zip(
+            ("Resident", "Peak in loading", "Peak"), *parts, strict=True
+        ):
+            both = server + worker
+            sizes = [f"{each / _MIB:.0f}" for each in (server, worker, both)]
+            beyond = f"{(both - self.files) / _MIB:.0f}"
+            rows.append([label, *sizes, f"{both / self.files:.2f}", beyond])
+        return (
+            f"SERVING {self.seconds_to_serving:.1f} s after launch. The weights' files take "
+            f"{self.files / _MIB:.0f} MiB, and the pool {self.pool / _MIB:.0f}.\n\n{table(rows)}"
+        )
+
+
+@click.command(help=__doc__, context_settings={"show_default": True})
+@model_option
+@flags_option
+@threads_option
+@json_option
+def main(model: str, flags: Sequence[str], threads: int, json_path: Path | None) -> None:
+    footprint = run(measure_footprint(model, threads, flags))
+    click.echo(footprint.to_markdown())
+    save(json_path, dataclasses.asdict(footprint))
+
+
+async def measure_footprint(model: str, threads: int, flags: Sequence[str]) -> Footprint:
+    sizes = Sizes.of(model, flags)  # any download comes before the clock starts
     prefill = WORKLOADS["prefill"]
     pages = -(-prefill.stream_length // _PAGE_SIZE)
-    pool = ["--page-size", _PAGE_SIZE, "--cache-pages", pages]
-    async with start_pagewarden(model, threads, *pool, *flags) as server:
-        worker = max(server.program.descendants(), key=lambda child: child.memory_info().rss)
-        peak_loading = _peak_resident(worker)
-        vocab_size = (await server.client.model_info()).vocab_size
+    pool_flags = ["--page-size", _PAGE_SIZE, "--cache-pages", pages]
+    launched = time.perf_counter()
+    async with start_pagewarden(model, threads, *flags, *pool_flags) as peer:
+        seconds = time.perf_counter() - launched
+        server, worker = [psutil.Process(peer.program.process.pid)], peer.program.descendants()
+        loading = [_status(each, "VmHWM") for each in (server, worker)]
+        vocab_size = (await peer.client.model_info()).vocab_size
         for workload in (prefill, WARM_UP):
-            await run_once(server, workload, workload.draw_prompts(random.Random(0), vocab_size))
-        resident, peak = worker.memory_info().rss, _peak_resident(worker)
-
-    checkpoint = Checkpoint.find(model)
-    return WorkerMemory(
-        resident=resident,
-        peak_loading=peak_loading,
-        peak=peak,
-        pool=prefill.prompt * checkpoint.cache_bytes_per_token,
-        bare_torch=await _bare_torch_resident(),
-        checkpoint=checkpoint.size,
-    )
+            await run_once(peer, workload, workload.draw_prompts(random.Random(0), vocab_size))
+        pool = sizes.cache(prefill.prompt)
+        return Footprint(
+            seconds,
+            Held.of(_status(server, "VmRSS"), loading[0], _status(server, "VmHWM")),
+            Held.of(_status(worker, "VmRSS"), loading[1], _status(worker, "VmHWM"), pool),
+            pool,
+            sizes.files,
+        )
 
 
-def _peak_resident(process: psutil.Process) -> int:
-    status = Path(f"/proc/{process.pid}/status").read_text()
-    (kibibytes,) = re.findall(r"^VmHWM:\s*(\d+) kB", status, re.MULTILINE)
-    return int(kibibytes) * 1024
+def _status(processes: Sequence[psutil.Process], field: str) -> int:
+    text = "".join(Path(f"/proc/{each.pid}/status").read_text() for each in processes)
+    return 1024 * sum(map(int, re.findall(rf"^{field}:\s*(\d+) kB", text, re.MULTILINE)))
 
 
-async def _bare_torch_resident() -> int:
-    with running("import torch", [sys.executable, "-c", _BARE_TORCH]) as program:
-
-        async def imported() -> bool:
-            return "torch imported" in program.log().splitlines()
-
-        await program.wait_until(imported)
-        return psutil.Process(program.process.pid).memory_info().rss
+if __name__ == "__main__":
+    main(prog_name="python -m benchmarks.features.memory")

@@ -1,4 +1,4 @@
-"""The files of the model that is being served."""
+"""The files of a safetensors model."""
 
 import json
 from dataclasses import dataclass
@@ -9,8 +9,6 @@ from huggingface_hub import try_to_load_from_cache
 from tokenizers import Tokenizer
 
 from benchmarks.harness.errors import BenchmarkError
-
-_CACHE_ELEMENT_BYTES = 2  # float16. A wider cache would count against the server, never for it.
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,11 +36,6 @@ class Checkpoint:
         return [self.folder / name for name in sorted(set(names))]
 
     @property
-    def size(self) -> int:
-        """Bytes of weights."""
-        return sum(shard.stat().st_size for shard in self.shards)
-
-    @property
     def layers(self) -> int:
         return int(self.config["num_hidden_layers"])
 
@@ -57,10 +50,6 @@ class Checkpoint:
     @property
     def head_size(self) -> int:
         return int(self.config.get("head_dim") or self.config["hidden_size"] // self.heads)
-
-    @property
-    def cache_bytes_per_token(self) -> int:
-        return self.layers * 2 * self.kv_heads * self.head_size * _CACHE_ELEMENT_BYTES
 
     def encode(self, text: str) -> list[int]:
         return list(Tokenizer.from_file(str(self.folder / "tokenizer.json")).encode(text).ids)

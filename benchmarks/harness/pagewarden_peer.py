@@ -5,10 +5,11 @@ import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Unpack
 
 from benchmarks.harness.peer import REQUEST_TIMEOUT, Answer, Arrival
-from benchmarks.harness.processes import LOOPBACK, Program, free_port, running
+from benchmarks.harness.processes import LOOPBACK, Program, free_port, is_listening, running
 from pagewarden import AsyncClient, GenerateOptions, TransportError
 
 NAME = "pagewarden"
@@ -25,12 +26,18 @@ class PagewardenPeer:
         except TransportError:
             return False
 
-    async def generate(self, prompt: Sequence[int], max_tokens: int) -> Answer:
+    async def generate(
+        self, prompt: Sequence[int], max_tokens: int, top_p: float | None = None
+    ) -> Answer:
         return await self.answer(
             prompt_ids=prompt,
             max_tokens=max_tokens,
-            temperature=0,
-            repetition_penalty=1,  # a model's generation_config.json may set another
+            temperature=0 if top_p is None else 1,
+            top_p=top_p or 1,
+            # A model's generation_config.json may set others.
+            top_k=0,
+            min_p=0,
+            repetition_penalty=1,
             ignore_eos=True,
             max_queue_time=REQUEST_TIMEOUT,
         )
@@ -51,11 +58,19 @@ class PagewardenPeer:
 
 @asynccontextmanager
 async def start_pagewarden(
-    model: str, threads: int, *flags: object, env: Mapping[str, str] | None = None
+    model: str,
+    threads: int,
+    *flags: object,
+    env: Mapping[str, str] | None = None,
+    name: str = NAME,
+    python: str = sys.executable,
 ) -> AsyncIterator[PagewardenPeer]:
-    address = f"{LOOPBACK}:{free_port()}"
-    command = [sys.executable, "-m", "pagewarden", "serve", "--model", model, "--listen", address]
-    with running(NAME, [*command, "--device", "cpu", "--threads", threads, *flags], env) as program:
+    port = free_port()
+    address = f"{LOOPBACK}:{port}"
+    command = [python, "-m", "pagewarden", "serve", "--model", model, "--listen", address]
+    with running(name, [*command, "--device", "cpu", "--threads", threads, *flags], env) as program:
+        # A channel that was refused backs off for a second or more, and starts are timed.
+        await program.wait_until(partial(is_listening, port))
         async with AsyncClient(address) as client:
             peer = PagewardenPeer(program, client)
             await program.wait_until(peer.is_ready)

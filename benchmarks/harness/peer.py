@@ -20,7 +20,7 @@ class Arrival(NamedTuple):
 class Answer:
     token_ids: list[int]  # llama-server leaves out a token that ends in mid-character
     prompt_tokens: int  # by the server's own count, like the next two
-    cached_tokens: int
+    cached_tokens: int | None  # OpenVINO does not say
     output_tokens: int
     arrivals: list[Arrival]
 
@@ -29,5 +29,10 @@ class Peer(Protocol):
     @property
     def program(self) -> Program: ...
 
-    async def generate(self, prompt: Sequence[int], max_tokens: int) -> Answer:
-        """Streams a greedy answer to its end, ignoring end-of-sequence tokens."""
+    async def generate(
+        self, prompt: Sequence[int], max_tokens: int, top_p: float | None = None
+    ) -> Answer:
+        """Streams an answer to its end, ignoring end-of-sequence tokens.
+
+        It is greedy, or else sampled at a temperature of 1 with no filter but top_p.
+        """

@@ -61,7 +61,7 @@ class Program:
                 )
             if time.monotonic() > deadline:
                 raise BenchmarkError(f"{self.name} was not ready after {_START_TIMEOUT} seconds.")
-            await asyncio.sleep(0.2)
+            await asyncio.sleep(0.1)
 
 
 @contextlib.contextmanager
@@ -98,6 +98,11 @@ def free_port() -> int:
     with socket.socket() as probe:
         probe.bind((LOOPBACK, 0))
         return int(probe.getsockname()[1])
+
+
+async def is_listening(port: int) -> bool:
+    with socket.socket() as probe:
+        return probe.connect_ex((LOOPBACK, port)) == 0
 
 
 async def wait_until_idle(programs: Sequence[Program], patience: float = _IDLE_TIMEOUT) -> None:

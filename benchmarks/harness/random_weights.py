@@ -13,7 +13,7 @@ from pagewarden_engine.checkpoint.config import read_model_config
 from pagewarden_engine.checkpoint.shards import INDEX_FILE
 from pagewarden_engine.model.decoder import parameter_shapes
 
-SHAPES = {
+SHAPES: dict[str, dict[str, int]] = {
     "llama-3-8b": {
         "vocab_size": 128_256,
         "hidden_size": 4096,
@@ -21,6 +21,23 @@ SHAPES = {
         "num_hidden_layers": 32,
         "num_attention_heads": 32,
         "num_key_value_heads": 8,
+    },
+    "mistral-7b": {
+        "vocab_size": 32_000,
+        "hidden_size": 4096,
+        "intermediate_size": 14_336,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+    },
+    "llama-3.2-1b": {
+        "vocab_size": 128_256,
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "num_hidden_layers": 16,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "tie_word_embeddings": True,
     },
     "tiny": {
         "vocab_size": 1024,
@@ -42,10 +59,20 @@ _COMMON = {
 }
 
 
+def write_config(folder: Path, shape: str) -> dict[str, tuple[int, ...]]:
+    """Returns the sizes of the tensors that it calls for."""
+    (folder / "config.json").write_text(json.dumps(_COMMON | SHAPES[shape]))
+    return parameter_shapes(read_model_config(folder))
+
+
+def gain(name: str) -> float:
+    """A norm's. The last one spreads the logits, so that few tokens are likely, as when trained."""
+    return 4 if name == "model.norm.weight" else 1
+
+
 def write_random_checkpoint(folder: Path, shape: str, device: str) -> None:
     """Draws the weights on the device. Each has a file, so the host holds only one at a time."""
-    (folder / "config.json").write_text(json.dumps(_COMMON | SHAPES[shape]))
-    sizes = parameter_shapes(read_model_config(folder))
+    sizes = write_config(folder, shape)
     total = sum(map(math.prod, sizes.values())) * torch.bfloat16.itemsize
     if total > (free := shutil.disk_usage(folder).free):
         raise BenchmarkError(
@@ -56,7 +83,7 @@ def write_random_checkpoint(folder: Path, shape: str, device: str) -> None:
     torch.manual_seed(0)
     files = {name: f"{name}.safetensors" for name in sizes}
     for name, size in sizes.items():
-        weight = torch.ones(size, dtype=torch.bfloat16, device=device)
+        weight = torch.full(size, gain(name), dtype=torch.bfloat16, device=device)
         if weight.ndim == 2:
             weight.normal_(std=size[1] ** -0.5)  # keeps activations near unit size
         save_file({name: weight.cpu()}, folder / files[name], metadata={"format": "pt"})

@@ -17,6 +17,7 @@ class Workload:
     # Each server reads the prompt once, untimed, and every run finds it in the prefix cache. The
     # rate is taken from the first token to the last.
     decode_only: bool = False
+    top_p: float | None = None  # else it is greedy
 
     @property
     def counted_tokens(self) -> int:
@@ -37,6 +38,7 @@ WORKLOADS = {
     for workload in (
         Workload("single", streams=1, prompt=16, output=128),
         Workload("batch", streams=16, prompt=64, output=64),
+        Workload("sampled", streams=16, prompt=64, output=64, top_p=0.9),
         Workload("prefill", streams=1, prompt=2048, output=1, counts_prompt=True),
         Workload("shared", streams=16, prefix=512, prompt=16, output=32),
         Workload("long", streams=1, prompt=4096, output=64, decode_only=True),

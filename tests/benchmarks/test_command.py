@@ -4,7 +4,9 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
+from benchmarks.quality import accuracy
 from tests.support.checkpoints import write_tiny_checkpoint
 
 
@@ -25,26 +27,31 @@ def benchmark(tmp_path):
     return run
 
 
-def test_a_run_on_a_real_server(benchmark, model):
-    table, figures = benchmark(
-        "benchmarks.compare", *model, "--workloads=shared,long", "--quantize=int8"
-    )
-    runs = {workload: len(rates["pagewarden"]) for workload, rates in figures["rates"].items()}
-    assert runs == {"shared": 3, "long": 3}
-    assert figures["shares"].keys() == figures["latencies"].keys() == runs.keys()
+def test_a_run_on_real_servers(benchmark, model):
+    flags = ["--workloads=sampled,long", "--runs=1", "--no-limits", "--also=int8=--quantize int8"]
+    table, figures = benchmark("benchmarks.compare", *model, *flags)
+    assert figures["ratios"]["sampled"]["pagewarden"]["int8"] > 0
+    assert figures["rates"].keys() == figures["latencies"].keys() == {"sampled", "long"}
+    assert figures["bytes_read"]["long"]["int8"] < figures["bytes_read"]["long"]["pagewarden"]
+    assert 0 <= figures["shortfalls"]["int8"] < 0.1
     assert figures["cpu"] in table
     if sys.platform == "linux":
         memory = figures["memory"]
         assert memory["pool"] == 2048 * 2 * 2 * 2 * 16 * 2  # layers, K and V, heads, size, bytes
-        assert memory["peak"] >= memory["resident"] > memory["bare_torch"]
-        assert figures["resident"]["pagewarden"] > memory["resident"]  # it has both processes
+        assert memory["worker"]["peak"] >= memory["worker"]["resident"] > memory["files"]
 
 
-def test_accuracy_tells_int8_from_16_bits(benchmark, model):
-    _, figures = benchmark("benchmarks.quality.accuracy", *model, "--tokens=100")
-    plain, quantized = (figures["divergence"][name]["mean"] for name in ("16-bit", "int8"))
-    assert figures["tokens"] == 100
-    assert 0 < 10 * plain < quantized < 0.05
+def test_accuracy_tells_the_weights_error_from_the_arithmetics(model, tmp_path):
+    output = tmp_path / "figures.json"
+    threads = torch.get_num_threads()
+    flags = [*map(str, model), "--tokens=100", f"--json={output}"]
+    accuracy.main(flags, standalone_mode=False)  # in this process, which has transformers already
+    torch.set_num_threads(threads)
+    rows = json.loads(output.read_text())["divergence"]
+    plain, int8, int4 = (rows[name]["ours"]["mean"] for name in ("16-bit", "int8", "int4"))
+    assert 0 < 10 * plain < int8 < int4 / 10
+    assert rows["int4"]["from_same_weights"]["mean"] < int4 / 10
+    assert rows["16-bit"]["int8_cache"]["mean"] > 10 * plain
 
 
 def test_interference_watches_the_stream_for_the_whole_prompt(benchmark, model):

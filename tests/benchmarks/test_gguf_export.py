@@ -4,6 +4,7 @@ import pytest
 from safetensors.torch import load_file
 
 from benchmarks.compare.gguf_export import cached_gguf
+from benchmarks.compare.synthetic import random_blocks
 from benchmarks.harness.checkpoint import Checkpoint
 from benchmarks.harness.errors import BenchmarkError
 from tests.support.checkpoints import write_tiny_checkpoint
@@ -38,20 +39,22 @@ def test_every_weight_is_written_and_rotary_pairs_are_adjacent(tmp_path):
         np.testing.assert_array_equal(written[f"blk.1.attn_{letter}.weight"], expected, strict=True)
 
 
-def test_q8_0_holds_the_same_matrices(tmp_path):
+@pytest.mark.parametrize(("kind", "levels"), [("Q8_0", 200), ("Q4_0", 7)])
+def test_a_quantized_file_holds_the_same_matrices(tmp_path, kind, levels):
     checkpoint = tiny(tmp_path)
     plain, quantized = (
-        gguf.GGUFReader(cached_gguf(checkpoint, quantized=each)).tensors for each in (False, True)
+        gguf.GGUFReader(cached_gguf(checkpoint, each)).tensors for each in ("F16", kind)
     )
     for expected, found in zip(plain, quantized, strict=True):
-        assert found.tensor_type.name == ("Q8_0" if expected.data.ndim == 2 else "F32")
+        matrix = kind if found.name.startswith("blk.") else "Q8_0"
+        assert found.tensor_type.name == (matrix if expected.data.ndim == 2 else "F32")
         restored = gguf.dequantize(found.data, found.tensor_type)
-        np.testing.assert_allclose(restored, expected.data, atol=abs(restored).max() / 200)
+        np.testing.assert_allclose(restored, expected.data, atol=abs(restored).max() / levels)
 
 
 def test_rows_that_q8_0_cannot_group_are_refused(tmp_path):
     with pytest.raises(BenchmarkError, match="has 48"):
-        cached_gguf(tiny(tmp_path, intermediate_size=48), quantized=True)
+        cached_gguf(tiny(tmp_path, intermediate_size=48), "Q8_0")
 
 
 def test_the_file_is_reused_until_the_weights_change(tmp_path, cache):
@@ -69,3 +72,11 @@ def test_scaled_rope_is_refused_and_leaves_nothing(tmp_path, cache):
     with pytest.raises(BenchmarkError, match="linear"):
         cached_gguf(checkpoint)
     assert list(cache.iterdir()) == []
+
+
+@pytest.mark.parametrize("kind", ["Q4_K", "Q6_K"])
+def test_random_blocks_keep_activations_near_unit_size(kind):
+    element = gguf.GGMLQuantizationType[kind]
+    weights = gguf.dequantize(random_blocks(np.random.default_rng(0), element, 64, 4096), element)
+    assert weights.shape == (64, 4096)
+    assert (weights.mean() * 64, weights.std() * 64) == pytest.approx((0, 1), abs=0.03)

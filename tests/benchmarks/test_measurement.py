@@ -2,14 +2,17 @@ import asyncio
 import random
 import sys
 from types import SimpleNamespace
+from unittest.mock import AsyncMock
 
 import psutil
 import pytest
 
-from benchmarks.compare.limits import Ceiling, Limits
+from benchmarks.compare.agreement import check_agreement
+from benchmarks.compare.field import Contender
+from benchmarks.compare.limits import Limits
 from benchmarks.compare.report import Report
-from benchmarks.compare.throughput import Run, check_agreement, measure, run_once
-from benchmarks.features.memory import WorkerMemory
+from benchmarks.compare.throughput import Run, measure, run_once
+from benchmarks.features.memory import Held
 from benchmarks.harness.errors import BenchmarkError
 from benchmarks.harness.latency import Latency, decode_rate
 from benchmarks.harness.peer import Answer, Arrival
@@ -26,7 +29,8 @@ class RecordingPeer:
         self._calls, self._token, self._shortfall = calls, token, shortfall
         self._caches = caches
 
-    async def generate(self, prompt, max_tokens):
+    async def generate(self, prompt, max_tokens, top_p=None):
+        self.top_p = top_p
         call = self.program.name, tuple(prompt)
         cached = len(prompt) - 1 if self._caches and call in self._calls else 0
         self._calls.append(call)
@@ -41,7 +45,13 @@ def test_what_each_workload_counts():
         for name, workload in WORKLOADS.items()
         if not workload.decode_only
     }
-    assert counted == {"single": 128, "batch": 1024, "prefill": 2048, "shared": 512}
+    assert counted == {
+        "single": 128,
+        "batch": 1024,
+        "sampled": 1024,
+        "prefill": 2048,
+        "shared": 512,
+    }
 
 
 def test_streams_share_a_prefix_that_is_new_each_run():
@@ -94,29 +104,67 @@ def test_a_short_answer_gives_no_figure():
         asyncio.run(run_once(RecordingPeer("a", [], shortfall=1), SMALL, [[1] * 5]))
 
 
-def test_another_model_gives_no_figure():
-    with pytest.raises(BenchmarkError, match="b continues"):
-        asyncio.run(check_agreement(RecordingPeer("a", []), [RecordingPeer("b", [], token=1)], [1]))
+def test_only_the_sampled_workload_samples():
+    peer = RecordingPeer("a", [])
+    for name, top_p in (("sampled", 0.9), ("batch", None)):
+        asyncio.run(run_once(peer, WORKLOADS[name], [[1]]))
+        assert peer.top_p == top_p
 
 
-def test_the_ratio_is_to_the_better_median():
-    rates = {"single": {"pagewarden": [1, 30, 40], "llama": [10, 10, 99], "llama -kvu": [20] * 3}}
-    runs = {
-        name: [Run(rate, [[Arrival(1, 1)]]) for rate in each]
-        for name, each in rates["single"].items()
+def test_a_near_tie_is_the_same_model_and_an_unlikely_token_is_not():
+    async def complete(prompt_ids, **_):
+        logprob = [-1, -1.25, -9][prompt_ids[-1]]
+        return SimpleNamespace(prompt_logprobs=[SimpleNamespace(logprob=logprob)])
+
+    ours, close, far = (RecordingPeer(name, [], token=token) for token, name in enumerate("abc"))
+    ours.client = SimpleNamespace(tokenize=AsyncMock(return_value=[0] * 20), complete=complete)
+    assert asyncio.run(check_agreement(ours, [close])) == {"b": 0.25}
+    with pytest.raises(BenchmarkError, match=r"c does not run the same model.* 8\.0 nats"):
+        asyncio.run(check_agreement(ours, [close, far]))
+
+
+def test_ratios_are_to_each_peers_best_and_never_count_pagewarden_as_a_peer():
+    servers = {  # rates, and the gap between tokens
+        "pagewarden": ([1, 30, 40], 0.5),
+        "released": ([60], 1),
+        "split": ([10, 10, 99], 0.25),
+        "unified": ([20] * 3, 1),
+        "ov": ([15], 0.125),
     }
-    limits = Limits(1e9, 1e9), {"single": Ceiling(120, "bandwidth")}
-    report = Report("model", None, "cpu", 2, "native", ["AVX2"], {"single": runs}, {}, *limits)
-    assert report.to_json()["shares"] == {"single": 0.25}
-    assert report.to_json()["ratios"] == {"single": 1.5}
-    assert "| 1.50 " in report.to_markdown()
+    runs = {
+        name: [Run(rate, [[Arrival(1, 1), Arrival(1 + gap, 1)]]) for rate in rates]
+        for name, (rates, gap) in servers.items()
+    }
+    report = Report(
+        "model",
+        "",
+        "cpu",
+        2,
+        notes=[],
+        peers={"llama-server": ["split", "unified"], "OpenVINO": ["ov"]},
+        runs={"single": runs},
+        bytes_read={"single": {"pagewarden": 1e8}},
+        shortfalls={},
+        resident=dict.fromkeys(servers, 0),
+        limits=Limits(1e9, 1e9),
+    )
+    figures = report.to_json()
+    expected = {"the fastest peer": 1.5, "llama-server": 1.5, "OpenVINO": 2, "released": 0.5}
+    assert figures["ratios"]["single"]["pagewarden"] == expected
+    assert figures["gap_ratios"]["single"] == {"pagewarden": 2, "released": 4}
+    assert figures["bandwidth_shares"] == {"single": {"pagewarden": 0.2}}
+    assert "|pagewarden|single|1.50|1.50|2.00||0.50|2.00|" in report.to_markdown().replace(" ", "")
+
+
+def test_a_contender_may_name_a_python():
+    assert Contender.parse("old=/bin/python --a=1") == Contender("old", ["--a=1"], "/bin/python")
+    assert Contender.parse("new=--a 'b c'") == Contender("new", ["--a", "b c"], sys.executable)
+    with pytest.raises(ValueError, match="NAME="):
+        Contender.parse("--quantize=int8")
 
 
 def test_a_peak_during_loading_gets_no_credit_for_the_pool():
-    memory = WorkerMemory(
-        resident=360, peak_loading=400, peak=400, pool=50, bare_torch=200, checkpoint=100
-    )
-    assert (memory.resident_multiple, memory.peak_multiple) == (1.1, 2)
+    assert Held.of(resident=360, peak_loading=400, peak=420, pool=50) == Held(310, 400, 400)
 
 
 def test_a_server_that_spins_is_caught():

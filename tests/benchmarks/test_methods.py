@@ -1,45 +1,62 @@
 import asyncio
+import json
 import math
 from types import SimpleNamespace
 from unittest.mock import AsyncMock
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
-from benchmarks.compare.limits import Limits, ceiling, measure_limits
+from benchmarks.compare.limits import measure_limits
 from benchmarks.features.scheduling import Size, SteadyLoad
 from benchmarks.features.speculation import TASKS, compare, repeated_share
-from benchmarks.harness.checkpoint import Checkpoint
 from benchmarks.harness.errors import BenchmarkError
 from benchmarks.harness.peer import Answer, Arrival
+from benchmarks.harness.sizes import Sizes
 from benchmarks.harness.workloads import Workload
 from benchmarks.quality.accuracy import divergence
+from pagewarden_engine.checkpoint.config import read_model_config
+from pagewarden_engine.model.decoder import parameter_shapes
 
-# Its layer has 4 * 8 * 8 + 3 * 8 * 16 = 640 weights, and its head 80. A cached token is 32 bytes.
-MODEL = Checkpoint(
-    None,
-    {
+
+def write_model(folder, **settings):
+    """Its layer has 4 * 8 * 8 + 3 * 8 * 16 = 640 weights, its head 80, and its norms 24."""
+    config = {
+        "model_type": "llama",
         "hidden_size": 8,
         "intermediate_size": 16,
         "num_hidden_layers": 1,
         "num_attention_heads": 2,
+        "num_key_value_heads": 2,
         "vocab_size": 10,
-    },
+    }
+    (folder / "config.json").write_text(json.dumps(config | settings))
+    shapes = parameter_shapes(read_model_config(folder))
+    tensors = {name: torch.zeros(shape, dtype=torch.float16) for name, shape in shapes.items()}
+    save_file(tensors, folder / "model.safetensors")
+    return str(folder)
+
+
+@pytest.mark.parametrize(
+    ("settings", "flags", "weights", "cache"),
+    [
+        ({"tie_word_embeddings": True}, [], 2 * 744, 32 * 101.5),
+        ({}, [], 2 * (744 + 8), 32 * 101.5),  # one row of the embedding
+        ({}, ["--quantize=int4", "--cache-dtype", "int8"], 360 + 85 + 8.5 + 48, 24 * 101.5),
+        ({"model_type": "mistral", "sliding_window": 10}, [], 2 * 752, 32 * 10),
+        (
+            {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 1},
+            [],
+            2 * (752 + 32),  # with the router
+            32 * 101.5,
+        ),
+    ],
 )
-
-
-def test_the_arithmetic_limit_counts_a_common_prefix_once():
-    workload = Workload("", streams=2, prefix=2, prompt=1, output=2)
-    keys_seen = [1, 2, 3, 4, 3, 4]
-    operations = 2 * (len(keys_seen) * 640 + 4 * 80 + sum(keys_seen) * 2 * 8)
-    limit = ceiling(Limits(math.inf, operations), MODEL, workload, weight_bytes=2)
-    assert (limit.rate, limit.set_by) == (4, "arithmetic")
-
-
-def test_the_bandwidth_limit_of_decoding_counts_the_cache():
-    workload = Workload("", streams=1, prompt=100, output=3, decode_only=True)
-    limit = ceiling(Limits(2 * 720 + (101 + 102) * 32, math.inf), MODEL, workload, weight_bytes=1)
-    assert (limit.rate, limit.set_by) == (2, "bandwidth")
+def test_only_what_a_token_reads_is_counted(tmp_path, settings, flags, weights, cache):
+    sizes = Sizes.of(write_model(tmp_path, **settings), flags)
+    workload = Workload("", streams=1, prompt=100, output=3)
+    assert sizes.read_in_decoding(workload) == pytest.approx(weights + cache)
 
 
 def test_a_missing_compiler_is_named(monkeypatch, tmp_path):
