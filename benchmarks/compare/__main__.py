@@ -46,6 +46,7 @@ from benchmarks.harness.command import (
 )
 from benchmarks.harness.pagewarden_peer import NAME
 from benchmarks.harness.saving import json_option, save
+from benchmarks.harness.sizes import Sizes
 from benchmarks.harness.workloads import WORKLOADS
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -103,6 +104,8 @@ def _read_contenders(
 @json_option
 def main(flags: Sequence[str], memory: bool, json_path: Path | None, **options: Any) -> None:
     if options["quantize"]:
+        if Path(options["model"]).is_file():
+            raise click.UsageError("The peers would not match --quantize here. Put it in --flags.")
         flags = ["--quantize", options["quantize"], *flags]
     report = run(_compare(flags=flags, **options))
     if memory:
@@ -147,6 +150,8 @@ async def _compare(
         )
         resident = {each.program.name: each.program.resident_bytes() for each in field.servers}
 
+    sizes = dict.fromkeys(resident, Sizes.of(model, ["--quantize", quantize or "none"]))
+    sizes |= {each.name: Sizes.of(model, each.flags) for each in [Contender(NAME, flags), *also]}
     return Report(
         model=info.model,
         flags=shlex.join(flags),
@@ -156,7 +161,7 @@ async def _compare(
         peers=field.peers,
         runs=results,
         bytes_read={
-            each.name: {name: sizes.read_in_decoding(each) for name, sizes in field.sizes.items()}
+            each.name: {name: size.read_in_decoding(each) for name, size in sizes.items()}
             for each in chosen
             if each.streams == 1 and each.output > 1
         },

@@ -12,7 +12,6 @@ from benchmarks.compare import llama_peer, openvino_peer
 from benchmarks.harness.command import progress
 from benchmarks.harness.pagewarden_peer import PagewardenPeer, start_pagewarden
 from benchmarks.harness.peer import Peer
-from benchmarks.harness.sizes import Sizes
 from benchmarks.harness.workloads import Workload
 
 
@@ -42,7 +41,6 @@ class Field:
     threads: int
     workloads: Sequence[Workload]
     servers: list[Peer] = field(default_factory=list)
-    sizes: dict[str, Sizes] = field(default_factory=dict)  # by server
     peers: dict[str, list[str]] = field(default_factory=dict)  # each one's configurations
     notes: list[str] = field(default_factory=list)
 
@@ -51,7 +49,7 @@ class Field:
         progress(f"Starting {name}")
         starting = start_pagewarden(model, self.threads, *flags, name=name, python=python)
         server = await self.stack.enter_async_context(starting)
-        self._add(server, Sizes.of(model, flags))
+        self.servers.append(server)
         command = [*([] if python == sys.executable else [python]), *flags]
         attention = (await server.client.model_info()).attention
         self.notes.append(f"{name}: {shlex.join(command) or 'no flags'}; back end: {attention}")
@@ -61,27 +59,23 @@ class Field:
         progress(f"Starting {llama_peer.NAME}")
         features = await llama_peer.cpu_features(executable, gguf)
         self.notes.append(f"{llama_peer.NAME} runs {gguf.name}, and uses {' '.join(features)}")
-        sizes = Sizes.of(str(gguf))
         for each in configurations:
             starting = llama_peer.start_llama(executable, gguf, self.threads, self.workloads, each)
-            self._add(await self.stack.enter_async_context(starting), sizes, llama_peer.NAME)
+            self._add_peer(await self.stack.enter_async_context(starting), llama_peer.NAME)
 
     async def add_openvino(self, python: Path, gguf: Path, configurations: Sequence[str]) -> None:
         progress(f"Starting {openvino_peer.NAME}")
-        sizes = Sizes.of(str(gguf))
         for each in configurations:
             starting = openvino_peer.start_openvino(
                 python, gguf, self.threads, self.workloads, each
             )
             try:
-                self._add(await self.stack.enter_async_context(starting), sizes, openvino_peer.NAME)
+                self._add_peer(await self.stack.enter_async_context(starting), openvino_peer.NAME)
             except openvino_peer.CannotLoadError as error:
                 self.notes.append(str(error))
                 return
         self.notes.append(f"{openvino_peer.NAME} runs {gguf.name}; its number is a step's tokens")
 
-    def _add(self, server: Peer, sizes: Sizes, peer: str | None = None) -> None:
+    def _add_peer(self, server: Peer, peer: str) -> None:
         self.servers.append(server)
-        self.sizes[server.program.name] = sizes
-        if peer:
-            self.peers.setdefault(peer, []).append(server.program.name)
+        self.peers.setdefault(peer, []).append(server.program.name)
