@@ -136,14 +136,16 @@ async def _compare(
     async with AsyncExitStack() as stack:
         field = Field(stack, threads, chosen)
         ours = await field.add_pagewarden(model, Contender(NAME, flags))
-        for contender in also:
-            await field.add_pagewarden(model, contender)
+        rivals = [await field.add_pagewarden(model, each) for each in also]
         if llama_server:
             await field.add_llama(llama_server, _gguf(model, quantize), llama_configs)
         if openvino:
             gguf = openvino_model or _gguf(model, quantize)
             await field.add_openvino(openvino, gguf, openvino_configs)
-        shortfalls = await check_agreement(ours, field.servers[1:])
+        as_stored = not any(flag.startswith("--quantize") for flag in flags)
+        peers = field.servers[1 + len(rivals) :]
+        shortfalls = await check_agreement(ours, rivals, same_weights=False)
+        shortfalls |= await check_agreement(ours, peers, same_weights=as_stored)
         info = await ours.client.model_info()
         results = await measure(
             field.servers, chosen, runs=runs, vocab_size=info.vocab_size, progress=progress

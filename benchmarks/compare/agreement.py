@@ -15,11 +15,14 @@ from benchmarks.harness.peer import Peer
 # A trained model has to look back by position to repeat this, which a wrong RoPE order spoils.
 _TEXT = 2 * "Seven amber foxes carried Norway's quiet violins under a marble kettle on Tuesday. "
 _PLACES = 12
-# Nats. Rounding costs a small part of one, and another model several.
-_MOST_SHORTFALL = 1.5
+# Nats. On the same weights, rounding costs a small part of one, and a wrong RoPE order nearly 3.
+# Random weights that are quantized in two ways are about 2 apart, and unrelated ones over 10.
+_SAME_WEIGHTS, _SAME_ORIGINAL = 1.5, 6
 
 
-async def check_agreement(ours: PagewardenPeer, others: Sequence[Peer]) -> dict[str, float]:
+async def check_agreement(
+    ours: PagewardenPeer, others: Sequence[Peer], *, same_weights: bool
+) -> dict[str, float]:
     """Returns each server's mean shortfall, in nats."""
     ids = await ours.client.tokenize(_TEXT)
     found: dict[str, list[float]] = {peer.program.name: [] for peer in others}
@@ -34,7 +37,7 @@ async def check_agreement(ours: PagewardenPeer, others: Sequence[Peer]) -> dict[
     for name, shortfalls in found.items():
         if len(shortfalls) < _PLACES / 2:
             raise BenchmarkError(f"{name} named only {len(shortfalls)} of {_PLACES} tokens.")
-        if mean(shortfalls) > _MOST_SHORTFALL:
+        if mean(shortfalls) > (_SAME_WEIGHTS if same_weights else _SAME_ORIGINAL):
             raise BenchmarkError(
                 f"{name} does not run the same model: {ours.program.name} finds its greedy tokens "
                 f"{mean(shortfalls):.1f} nats less likely than its own."

@@ -113,14 +113,15 @@ def test_only_the_sampled_workload_samples():
 
 def test_a_near_tie_is_the_same_model_and_an_unlikely_token_is_not():
     async def complete(prompt_ids, **_):
-        logprob = [-1, -1.25, -9][prompt_ids[-1]]
+        logprob = [-1, -1.25, -4][prompt_ids[-1]]
         return SimpleNamespace(prompt_logprobs=[SimpleNamespace(logprob=logprob)])
 
     ours, close, far = (RecordingPeer(name, [], token=token) for token, name in enumerate("abc"))
     ours.client = SimpleNamespace(tokenize=AsyncMock(return_value=[0] * 20), complete=complete)
-    assert asyncio.run(check_agreement(ours, [close])) == {"b": 0.25}
-    with pytest.raises(BenchmarkError, match=r"c does not run the same model.* 8\.0 nats"):
-        asyncio.run(check_agreement(ours, [close, far]))
+    assert asyncio.run(check_agreement(ours, [close], same_weights=True)) == {"b": 0.25}
+    with pytest.raises(BenchmarkError, match=r"c does not run the same model.* 3\.0 nats"):
+        asyncio.run(check_agreement(ours, [close, far], same_weights=True))
+    assert asyncio.run(check_agreement(ours, [far], same_weights=False)) == {"c": 3}
 
 
 def test_ratios_are_to_each_peers_best_and_never_count_pagewarden_as_a_peer():
