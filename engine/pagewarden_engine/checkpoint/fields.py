@@ -1,4 +1,4 @@
-"""Typed access to the fields of a checkpoint's JSON files."""
+"""Typed access to the fields of a checkpoint's JSON files, or of its GGUF metadata."""
 
 import json
 import sys
@@ -17,7 +17,7 @@ _LARGEST_INTEGER = 2**31 - 1
 
 def quote(value: object) -> str:
     """Renders a value from a checkpoint for an error message: short, printable, on one line."""
-    text = json.dumps(value)
+    text = json.dumps(value, default=str)
     return text if len(text) <= _LONGEST_QUOTE else text[:_LONGEST_QUOTE] + "..."
 
 
@@ -35,6 +35,11 @@ class Fields:
     def over(self, defaults: Mapping[str, Any]) -> "Fields":
         """Fills in the fields that are absent. One that is null stays so."""
         return Fields(self.path, {**defaults, **self.values}, self.prefix)
+
+    def under(self, prefix: str) -> "Fields":
+        """The fields whose names begin so, by the rest of their names."""
+        values = {k.removeprefix(prefix): v for k, v in self.values.items() if k.startswith(prefix)}
+        return Fields(self.path, values, self.prefix + prefix)
 
     def refusal(self, name: str, problem: str) -> StartupError:
         value = self.get(name)

@@ -21,6 +21,8 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
 )
 
 from pagewarden_engine.checkpoint.config import ADAPTER_FILE, read_model_config
+from pagewarden_engine.checkpoint.gguf.checkpoint import GgufCheckpoint
+from pagewarden_engine.checkpoint.gguf.hub_names import choose_files, offer
 from pagewarden_engine.checkpoint.shards import INDEX_FILE, local_shards, shard_names
 from pagewarden_engine.errors import StartupError
 
@@ -49,21 +51,26 @@ def is_hub_name(model: str) -> bool:
     return True
 
 
-def download(model: str, revision: str | None, on_progress: Callable[[int, int], None]) -> Path:
-    """The folder of the revision's newest commit or, failing that, of the one in the cache."""
+def download(
+    model: str, gguf_type: str | None, revision: str | None, on_progress: Callable[[int, int], None]
+) -> Path:
+    """The folder of the revision's newest commit or, failing that, of the one in the cache.
+
+    Given a GGUF type, it is that file in the folder, or its first part.
+    """
     cached = _CachedModel(model, revision or "main")
     delays = list(RETRY_DELAYS)
     while True:
         # Network errors have the types of whichever HTTP library this huggingface_hub is built on,
         # so nothing narrower than Exception catches them all.
         try:
-            return _update(model, revision, cached, on_progress)
+            return _update(model, gguf_type, revision, cached, on_progress)
         except Exception as error:
             problem, may_pass = _explain(error, model, revision)
-            if folder := cached.whole_snapshot():
+            if found := cached.whole_gguf(gguf_type) if gguf_type else cached.whole_snapshot():
                 if not isinstance(error, errors.OfflineModeIsEnabled):
-                    log.warning("Starting from the cached commit %s. %s", folder.name, problem)
-                return folder
+                    log.warning("Starting from the cached commit %s. %s", cached.commit(), problem)
+                return found
             if not (may_pass and delays):
                 raise StartupError(problem) from error
         time.sleep(delays.pop(0))
@@ -81,7 +88,7 @@ class _CachedModel:
         return self._root / "snapshots" / commit
 
     def whole_snapshot(self) -> Path | None:
-        commit = self._commit()
+        commit = self.commit()
         folder = self.snapshot(commit)
         if not (_COMMIT.fullmatch(commit) and (folder / "config.json").exists()):
             return None
@@ -92,15 +99,23 @@ class _CachedModel:
             return None
         return folder if (folder / "tokenizer.json").exists() else None
 
+    def whole_gguf(self, gguf_type: str) -> Path | None:
+        if _COMMIT.fullmatch(commit := self.commit()):
+            folder = self.snapshot(commit)
+            with contextlib.suppress(OSError, StartupError):
+                files = [p.relative_to(folder).as_posix() for p in folder.rglob("*") if p.is_file()]
+                return folder / choose_files(files, str(folder), gguf_type)[0]
+        return None
+
     def point_to(self, commit: str) -> None:
-        if self._commit() != commit:
+        if self.commit() != commit:
             with contextlib.suppress(OSError):  # a read-only cache still serves
                 self._ref.parent.mkdir(parents=True, exist_ok=True)
                 draft = self._ref.with_name(f"{self._ref.name}.{os.urandom(4).hex()}")
                 draft.write_text(commit)
                 draft.replace(self._ref)
 
-    def _commit(self) -> str:
+    def commit(self) -> str:
         try:
             return self._ref.read_text().strip()
         except (OSError, ValueError):
@@ -108,12 +123,14 @@ class _CachedModel:
 
 
 def _update(
-    model: str, revision: str | None, cached: _CachedModel, on_progress: Callable[[int, int], None]
+    model: str,
+    gguf_type: str | None,
+    revision: str | None,
+    cached: _CachedModel,
+    on_progress: Callable[[int, int], None],
 ) -> Path:
     commit, files = _list_files(model, revision)
-    if files.isdisjoint({"config.json", ADAPTER_FILE}):
-        raise StartupError(f"{model} has no config.json. Choose a model in transformers' format.")
-    folder = cached.snapshot(commit)
+    found = folder = cached.snapshot(commit)
 
     def fetch(names: list[str], on_progress: Callable[[int, int], None]) -> None:
         if missing := [name for name in names if name in files and not (folder / name).exists()]:
@@ -121,13 +138,21 @@ def _update(
 
             fetch_files(model, commit, missing, folder, on_progress)
 
-    fetch([*_DECIDING_FILES], lambda *_: None)
-    read_model_config(folder)
-    # Weights go last, so that a snapshot which has them has everything.
-    fetch([*_SMALL_FILES, *shard_names(folder, files, model)], on_progress)
+    if gguf_type:
+        parts = choose_files(files, model, gguf_type)
+        fetch(parts, on_progress)
+        found = folder / parts[0]
+        GgufCheckpoint(found)  # or the cached commit stays
+    elif files.isdisjoint({"config.json", ADAPTER_FILE}):
+        raise StartupError(f"{model} has no config.json. {offer(files, model)}")
+    else:
+        fetch([*_DECIDING_FILES], lambda *_: None)
+        read_model_config(folder)
+        # Weights go last, so that a snapshot which has them has everything.
+        fetch([*_SMALL_FILES, *shard_names(folder, files, model)], on_progress)
     # Only now, so that an update which fails leaves the revision on its last whole snapshot.
     cached.point_to(commit)
-    return folder
+    return found
 
 
 def _list_files(model: str, revision: str | None) -> tuple[str, set[str]]:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 from pagewarden_engine.checkpoint.fields import Fields
 
@@ -29,7 +30,12 @@ class YarnScaling:
     amplitude: float  # multiplies queries and keys
 
 
-RopeScaling = LinearScaling | Llama3Scaling | YarnScaling
+@dataclass(frozen=True, slots=True)
+class PairScaling:
+    factors: tuple[float, ...]  # each slows one pair of dimensions
+
+
+RopeScaling = LinearScaling | Llama3Scaling | YarnScaling | PairScaling
 
 
 @dataclass(frozen=True, slots=True)
@@ -91,10 +97,12 @@ def _read_scaling(fields: Fields, section: Fields) -> RopeScaling | None:
             raise section.refusal(key, "only default, linear, llama3 and yarn RoPE are supported")
 
 
-def _read_yarn(section: Fields, factor: float, original_context: int) -> YarnScaling:
-    def amplitude(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
+def yarn_amplitude(factor: float, weight: float = 1) -> float:
+    return 1 + 0.1 * weight * math.log(max(factor, 1))
 
+
+def _read_yarn(section: Fields, factor: float, original_context: int) -> YarnScaling:
+    amplitude = partial(yarn_amplitude, factor)
     above, below = (section.number(name, 0, 100) for name in ("mscale", "mscale_all_dim"))
     implied = amplitude(above) / amplitude(below) if above and below else amplitude(1)
     return YarnScaling(

@@ -1,12 +1,18 @@
 """Turns --model into a checkpoint."""
 
 import os.path
+import re
 from collections.abc import Callable
 from pathlib import Path
 
 from pagewarden_engine.checkpoint.folder import FolderCheckpoint
+from pagewarden_engine.checkpoint.gguf.checkpoint import GgufCheckpoint
+from pagewarden_engine.checkpoint.gguf.header import starts_as_gguf
+from pagewarden_engine.checkpoint.gguf.parts import is_gguf
 from pagewarden_engine.checkpoint.interface import Checkpoint
 from pagewarden_engine.errors import StartupError
+
+_GGUF_TYPE = re.compile(r"[\w./+-]+")
 
 
 def open_checkpoint(
@@ -14,25 +20,40 @@ def open_checkpoint(
 ) -> Checkpoint:
     """Returns a supported checkpoint whose weight files are all there.
 
-    The model is a folder or a hub name. A download reports (bytes done, bytes in all), perhaps
-    from another thread.
+    The model is a folder, a GGUF file, or a hub name, which a colon and a GGUF type may follow. A
+    download reports (bytes done, bytes in all), perhaps from another thread.
     """
     # Unlike pathlib, os.path raises nothing for an unknown ~user or a name that is too long.
     path = os.path.expanduser(model)  # noqa: PTH111
-    if os.path.isdir(path):  # noqa: PTH112
-        if revision is not None:
-            raise StartupError(f"--revision is for hub models, and {model} is a folder. Drop it.")
-        return FolderCheckpoint(Path(path))
     if os.path.exists(path):  # noqa: PTH110
-        raise StartupError(
-            f"--model {model!r} is a file. Give the folder that holds config.json and the "
-            "safetensors weights."
-        )
+        if revision is not None:
+            raise StartupError(f"--revision is for hub models, and {model} is on disk. Drop it.")
+        return _open_path(Path(path))
     # Imported late, because the hub's library is slow to load and large.
     from pagewarden_engine.checkpoint.hub import download, is_hub_name
 
-    if not is_hub_name(model):
+    name, colon, gguf_type = model.partition(":")
+    if is_gguf(model) and not colon:
+        raise StartupError(f"--model {model!r} is not a file that exists.")
+    if not is_hub_name(name) or (colon and not _GGUF_TYPE.fullmatch(gguf_type)):
         raise StartupError(
-            f"--model {model!r} is not a folder that exists, nor a hub name such as owner/model."
+            f"--model {model!r} is not a folder that exists, nor a hub name such as owner/model "
+            "or owner/model:Q4_K_M."
         )
-    return FolderCheckpoint(download(model, revision, on_progress), model)
+    found = download(name, gguf_type or None, revision, on_progress)
+    return GgufCheckpoint(found, model) if colon else FolderCheckpoint(found, model)
+
+
+def _open_path(path: Path) -> Checkpoint:
+    if path.is_dir():
+        if not os.path.exists(path / "config.json") and (files := sorted(path.glob("*.gguf"))):  # noqa: PTH110
+            raise StartupError(
+                f"{path} is a folder of GGUF files. Give --model one, such as {str(files[0])!r}."
+            )
+        return FolderCheckpoint(path)
+    if path.is_file() and (is_gguf(path.name) or starts_as_gguf(path)):
+        return GgufCheckpoint(path)
+    raise StartupError(
+        f"--model {str(path)!r} is a file, but not a GGUF file. Give one, or the folder that holds "
+        "config.json and the safetensors weights."
+    )

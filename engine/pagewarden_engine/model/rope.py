@@ -5,7 +5,13 @@ from typing import assert_never
 
 import numpy as np
 
-from pagewarden_engine.checkpoint.rope import LinearScaling, Llama3Scaling, RopeScaling, YarnScaling
+from pagewarden_engine.checkpoint.rope import (
+    LinearScaling,
+    Llama3Scaling,
+    PairScaling,
+    RopeScaling,
+    YarnScaling,
+)
 from pagewarden_engine.model.backend import Floats, Rotary
 
 
@@ -27,6 +33,8 @@ def _scale(frequencies: Floats, theta: float, scaling: RopeScaling | None) -> Fl
             return frequencies
         case LinearScaling(factor):
             return frequencies / factor
+        case PairScaling(factors):
+            return frequencies / np.array(factors, np.float32)
         case Llama3Scaling(factor, low, high, original_context):
             # A pair that turned often within the original context keeps its speed, one that
             # turned seldom is slowed by the factor, and those between are blended.

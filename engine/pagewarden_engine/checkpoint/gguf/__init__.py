@@ -1,0 +1,1 @@
+"""Reads GGUF files. Only blocks.py and tensors.py need numpy."""

@@ -1,0 +1,81 @@
+"""Byte-level BPE, which GGUF calls "gpt2". A file only names how its text is cut into words."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from pagewarden_engine.checkpoint.fields import quote
+from pagewarden_engine.checkpoint.gguf.header import read_list
+from pagewarden_engine.checkpoint.gguf.vocabulary import ADDED, UNUSED, Tokens
+
+_BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False}
+_GPT2_WORDS = _BYTES | {"use_regex": True}
+_DIGITS = {"type": "Digits", "individual_digits": True}
+
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_WORD = rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{_LEAD}\p{{L}}+"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_CASED_WORD = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
+
+
+def _split(word: str, number: str, after_punctuation: str = r"\r\n") -> tuple[object, ...]:
+    punctuation = rf" ?[^\s\p{{L}}\p{{N}}]+[{after_punctuation}]*"
+    pattern = {"Regex": rf"{word}|{number}|{punctuation}|\s*[\r\n]+|\s+(?!\S)|\s+"}
+    return {"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": False}, _BYTES
+
+
+@dataclass(frozen=True, slots=True)
+class _PreTokenizer:
+    steps: tuple[object, ...]
+    whole_words: bool = False  # a word that is a token is taken as it is, whatever the merges say
+    adds_bos: bool = False  # where the file does not say
+    nfc: bool = False
+
+
+_THREE_DIGITS = _split(_WORD, r"\p{N}{1,3}")
+_LLAMA3 = _PreTokenizer(_THREE_DIGITS, whole_words=True, adds_bos=True)
+_QWEN2 = _PreTokenizer(_split(_WORD, r"\p{N}"), nfc=True)
+_TEKKEN = _PreTokenizer(_split(_CASED_WORD, r"\p{N}", r"\r\n/"), whole_words=True, adds_bos=True)
+_PRE_TOKENIZERS = {
+    "llama-bpe": _LLAMA3,
+    "llama3": _LLAMA3,
+    "llama-v3": _LLAMA3,
+    "smaug-bpe": _PreTokenizer(_THREE_DIGITS, whole_words=True),  # SmolLM3
+    "dbrx": _PreTokenizer(_THREE_DIGITS),  # Granite 4
+    "qwen2": _QWEN2,
+    "deepseek-r1-qwen": _QWEN2,
+    "tekken": _TEKKEN,
+    "smollm": _PreTokenizer((_DIGITS, _GPT2_WORDS)),
+    "refact": _PreTokenizer((_GPT2_WORDS,)),  # Granite 3
+    "gpt-2": _PreTokenizer((_GPT2_WORDS,)),
+}
+
+
+def describe_byte_level(tokens: Tokens) -> tuple[dict[str, Any], bool]:
+    """Its parts of tokenizer.json, and whether it adds BOS by default."""
+    fields = tokens.fields
+    if (pre := _PRE_TOKENIZERS.get(fields.text("pre") or "")) is None:
+        raise fields.refusal("pre", f"only these are supported: {', '.join(_PRE_TOKENIZERS)}")
+    if fields.flag("add_space_prefix"):
+        raise fields.refusal("add_space_prefix", "a byte-level tokenizer adds none")
+    merges = read_list(fields, "merges", str)
+    merged = {merge.replace(" ", "") for merge in merges}
+
+    # As in tokenizer.json, the added tokens at the end are not the model's own, so that they can
+    # be plain text. The library numbers those by counting, which a hole would upset.
+    spellings, kinds, end = tokens.spellings, tokens.kinds, len(tokens.kinds)
+    while end and kinds[end - 1] == UNUSED:
+        end -= 1
+    if UNUSED not in kinds[:end]:
+        while end and kinds[end - 1] in ADDED and spellings[end - 1] not in merged:
+            end -= 1
+    vocabulary = tokens.ids_by_spelling(end)
+    if strays := merged.difference(vocabulary):  # The library would panic on a long one.
+        raise fields.refusal("merges", f"one gives {quote(min(strays))}, which is no token")
+
+    model = {"type": "BPE", "vocab": vocabulary, "merges": merges}
+    return {
+        "normalizer": {"type": "NFC"} if pre.nfc or fields.flag("normalizer.nfc") else None,
+        "pre_tokenizer": {"type": "Sequence", "pretokenizers": pre.steps},
+        "model": model | {"ignore_merges": pre.whole_words},
+        "decoder": _BYTES,
+    }, pre.adds_bos
