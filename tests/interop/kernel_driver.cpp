@@ -66,7 +66,7 @@ int main(int, char** arguments) {
   if (operation == "linear" || operation == "silu" || operation == "gelu") {
     const Index outputs = next(), inputs = next();
     Layout layout{NumberType(next()),
-                  {NumberType(next()), int(next()), int(next()), 0, next() > 0, {}, next(), next()},
+                  {NumberType(next()), int(next()), int(next()), next() > 0, {}, next(), next()},
                   {}};
     if (layout.coding.has_table)
       std::copy_n(read<std::uint8_t>(1, 16).data, 16, layout.coding.table);

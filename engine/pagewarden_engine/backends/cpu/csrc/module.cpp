@@ -123,7 +123,7 @@ PyObject* py_create_matrix(PyObject* arguments) {
   const auto inputs = Integers::optional(order, "order");
   const auto biases = Floats::optional(bias, "bias");
   Layout layout{number_type(type),
-                {number_type(scale_type), bits, zero, 0, table_size > 0, {}, block, group},
+                {number_type(scale_type), bits, zero, table_size > 0, {}, block, group},
                 inputs};
   std::copy_n(table, table_size, layout.coding.table);
   const WeightArrays arrays(sample);

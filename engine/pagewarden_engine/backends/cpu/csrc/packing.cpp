@@ -123,7 +123,7 @@ std::array<Factors, 4> factors_of(const PackedMatrix& matrix, const Weights& wei
 }
 
 void allocate_factors(Device& device, const Weights& sample, PackedMatrix& matrix) {
-  Coding& coding = matrix.coding;
+  const Coding& coding = matrix.coding;
   require(coding.bits >= 2 && coding.bits <= 8 && coding.bits != 7 &&
               (!coding.has_table || coding.bits == 4) && coding.zero >= 0 && coding.zero < 256,
           "codes have 2 to 6 or 8 bits, or 4 with a table, and a zero below 256");
@@ -131,8 +131,6 @@ void allocate_factors(Device& device, const Weights& sample, PackedMatrix& matri
               coding.group % coding.block == 0,
           "a block is 16 or 32 inputs, and a group is whole blocks");
   require(size_of(coding.scale_type) > 1, "scales must be bfloat16, float16 or float32");
-  coding.largest = coding.has_table ? *std::max_element(coding.table, coding.table + 16)
-                                    : (1 << coding.bits) - 1;
 
   const auto allocate = [&](const Factors& factors) -> void* {
     const Index count = matrix.panels * factors.count(matrix) * 2 * device.kernels.lanes;

@@ -11,7 +11,7 @@ struct Weights {
 
 struct Layout {
   NumberType type;
-  Coding coding;  // `largest` is worked out
+  Coding coding;
   View<const std::int32_t> order;
 };
 

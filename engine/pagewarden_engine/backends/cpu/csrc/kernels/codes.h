@@ -20,7 +20,7 @@ constexpr Index kBlocksAhead = 2 * kPieceBlocks;  // how far prefetching leads
 struct Piece {
   Bits codes[kPieceBlocks][kBlockVectors][2];
   Vec scales[2 * kPieceBlocks][2], mins[2 * kPieceBlocks][2];  // for each run of coding.block
-  const std::uint8_t* ahead[kPieceBlocks];                     // packed blocks to prefetch
+  const std::uint8_t *packed[kPieceBlocks], *ahead[kPieceBlocks];  // its blocks, and some to come
   Index blocks;
 };
 
@@ -39,25 +39,54 @@ inline Bits plane(const std::uint8_t* vectors, int j, int half) {
   return packed >> (j / Width * Width) & 0x01010101u * ((1 << Width) - 1);
 }
 
-template <int Width, bool HasTable>
-inline Bits unpack(const std::uint8_t* block, int j, int half, const std::uint8_t* table) {
-  constexpr int kLow = Width == 8 ? 8 : Width >= 4 ? 4 : 2;
-  Bits codes = plane<kLow>(block, j, half);
-  if constexpr (Width > kLow) {
-    codes |= plane<Width - kLow>(block + kLow * 2 * sizeof(Vec), j, half) << kLow;
+// The two places that a piece's codes can be read from.
+struct Unpacked {
+  Bits operator()(const Piece& piece, Index b, int j, int half) const {
+    return piece.codes[b][j][half];
   }
-  return HasTable ? look_up(codes, table) : codes;
-}
+};
+
+template <int Width, bool HasTable>
+struct Packed {
+  static constexpr int kWidth = HasTable ? 8 : Width;  // of what it gives
+  static constexpr Index kLines = divide_up(Width * 2 * sizeof(Vec), kCacheLine);
+  std::uint8_t table[16];
+
+  explicit Packed(const Coding& coding) { __builtin_memcpy(table, coding.table, sizeof table); }
+
+  Bits operator()(const Piece& piece, Index b, int j, int half) const {
+    constexpr int kLow = Width == 8 ? 8 : Width >= 4 ? 4 : 2;
+    Bits codes = plane<kLow>(piece.packed[b], j, half);
+    if constexpr (Width > kLow) {
+      codes |= plane<Width - kLow>(piece.packed[b] + kLow * 2 * sizeof(Vec), j, half) << kLow;
+    }
+    return HasTable ? look_up(codes, table) : codes;
+  }
+};
 
 template <class F>
-inline void with_width(const Coding& coding, const F& f) {
-  if (coding.has_table) return f.template operator()<4, true>();
-  if (coding.bits == 2) return f.template operator()<2, false>();
-  if (coding.bits == 3) return f.template operator()<3, false>();
-  if (coding.bits == 4) return f.template operator()<4, false>();
-  if (coding.bits == 5) return f.template operator()<5, false>();
-  if (coding.bits == 6) return f.template operator()<6, false>();
-  f.template operator()<8, false>();
+inline void with_packed(const Coding& coding, const F& f) {
+  if (coding.has_table) return f(Packed<4, true>(coding));
+  if (coding.bits == 2) return f(Packed<2, false>(coding));
+  if (coding.bits == 3) return f(Packed<3, false>(coding));
+  if (coding.bits == 4) return f(Packed<4, false>(coding));
+  if (coding.bits == 5) return f(Packed<5, false>(coding));
+  if (coding.bits == 6) return f(Packed<6, false>(coding));
+  f(Packed<8, false>(coding));
+}
+
+void unpack_codes(const Coding& coding, Piece& piece) {
+  with_packed(coding, [&](const auto packed) {
+    for (Index b = 0; b < piece.blocks; ++b) {
+      Bits codes[kBlockVectors][2];  // first, so that no store comes between the loads
+      UNROLLED for (int i = 0; i < 2 * kBlockVectors; ++i) {
+        codes[i / 2][i % 2] = packed(piece, b, i / 2, i % 2);
+      }
+      UNROLLED for (int i = 0; i < 2 * kBlockVectors; ++i) {
+        piece.codes[b][i / 2][i % 2] = codes[i / 2][i % 2];
+      }
+    }
+  });
 }
 
 // Walks along a panel, a piece at a time.
@@ -69,14 +98,16 @@ class PanelReader {
         block_(panel * left_),
         group_(panel * divide_up(matrix.padded_inputs, matrix.coding.group)) {}
 
-  // Returns false at the panel's end. With `prefetching`, it also fetches what is ahead.
-  bool next(Piece& piece, bool prefetching) {
+  // Fills in all of the piece but its codes. Returns false at the panel's end.
+  bool next(Piece& piece) {
     piece.blocks = min(kPieceBlocks, left_);
     if (left_ == 0) return false;
+    for (Index b = 0; b < piece.blocks; ++b) {
+      piece.packed[b] = find_block(matrix_, block_ + b);
+      piece.ahead[b] = find_block(matrix_, block_ + b + kBlocksAhead);
+    }
     const Place end = factors(matrix_.scales, matrix_.steps, piece, piece.scales);
     if (matrix_.min_scales) factors(matrix_.min_scales, matrix_.min_steps, piece, piece.mins);
-    with_width(matrix_.coding,
-               [&]<int Width, bool HasTable>() { codes<Width, HasTable>(piece, prefetching); });
     place_ = end;
     block_ += piece.blocks;
     left_ -= piece.blocks;
@@ -87,24 +118,6 @@ class PanelReader {
   struct Place {
     Index group = 0, input = 0;  // which of the panel's groups, and how far into it
   };
-
-  template <int Width, bool HasTable>
-  void codes(Piece& piece, bool prefetching) const {
-    const Coding coding = matrix_.coding;
-    for (Index b = 0; b < piece.blocks; ++b) {
-      const std::uint8_t* block = find_block(matrix_, block_ + b);
-      const std::uint8_t* ahead = piece.ahead[b] = find_block(matrix_, block_ + b + kBlocksAhead);
-      UNROLLED for (Index at = 0; at < Width * 2 * Index(sizeof(Vec)); at += kCacheLine) {
-        if (prefetching) prefetch(ahead, at);
-      }
-      UNROLLED for (int j = 0; j < kBlockVectors; ++j) {
-        const Bits first = unpack<Width, HasTable>(block, j, 0, coding.table);
-        const Bits second = unpack<Width, HasTable>(block, j, 1, coding.table);
-        piece.codes[b][j][0] = first;
-        piece.codes[b][j][1] = second;
-      }
-    }
-  }
 
   // Returns the place that follows the piece.
   Place factors(const std::uint8_t* scales, const std::int8_t* steps, const Piece& piece,

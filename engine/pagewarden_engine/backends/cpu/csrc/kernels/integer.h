@@ -8,7 +8,7 @@
 namespace pagewarden {
 namespace {
 
-inline int width_of(const Coding& coding) { return 32 - __builtin_clz(coding.largest | 1); }
+inline int width_of(const Coding& coding) { return coding.has_table ? 8 : coding.bits; }
 
 // In stages, each over all of a piece's blocks, since one block's steps wait on each other.
 template <int Runs>
@@ -64,9 +64,8 @@ inline Vec add_run(Vec sums, Ints dot, const RowBlock& row, int run, Vec scale, 
 }
 
 // Advances sums, [Rows, kPanelWidth], over a piece. A block is one run or two.
-template <int Width, int Runs, bool HasMins, int Rows>
-__attribute__((noinline)) void accumulate(const Piece& piece, const RowBlock* rows, Share share,
-                                          float* sums) {
+template <int Width, int Runs, bool HasMins, int Rows, class Codes>
+__attribute__((noinline)) void accumulate(const Piece& piece, const Codes codes, const RowBlock* rows, Share share, float* sums) {
   constexpr int kVectors = kBlockVectors / Runs;
   Vec tile[Rows][2];
   UNROLLED for (int r = 0; r < Rows; ++r) {
@@ -75,18 +74,18 @@ __attribute__((noinline)) void accumulate(const Piece& piece, const RowBlock* ro
   }
   Index b = 0;
   do {
+    if constexpr (requires { Codes::kLines; }) share = {0, Codes::kLines};
     for (Index line = share.first; line < share.end; ++line) {
       prefetch(piece.ahead[b], line * kCacheLine);
     }
-#pragma GCC unroll 1
-    for (int run = 0; run < Runs; ++run) {
+    UNROLLED     for (int run = 0; run < Runs; ++run) {
       Dot<Width> dots[Rows][2];
       UNROLLED for (int r = 0; r < Rows; ++r) {
         dots[r][0] = dots[r][1] = Dot<Width>(rows[r * kPieceBlocks + b].starts[run]);
       }
       UNROLLED for (int i = 0; i < kVectors; ++i) {
         const int j = run * kVectors + i;
-        const Bits first = piece.codes[b][j][0], second = piece.codes[b][j][1];
+        const Bits first = codes(piece, b, j, 0), second = codes(piece, b, j, 1);
         UNROLLED for (int r = 0; r < Rows; ++r) {
           const auto levels = read<std::int32_t>(rows[r * kPieceBlocks + b].levels + 4 * j);
           dots[r][0].add(first, levels);
@@ -122,41 +121,45 @@ struct RegisterTiles {
       const Index row = tiles.first(tile);
       const Share share{tile * each, min(lines, (tile + 1) * each)};
       with_constant<kRows>(tiles.rows(tile), [&]<int Rows>() {
-        accumulate<Width, Runs, HasMins, Rows>(piece, rows + row * kPieceBlocks, share,
+        accumulate<Width, Runs, HasMins, Rows>(piece, Unpacked(), rows + row * kPieceBlocks, share,
                                                sums + row * kPanelWidth);
       });
     }
   }
 };
 
-template <class Tiles, int Width, int Runs, bool HasMins>
+template <class Tiles, int Runs, bool HasMins>
 void multiply_as(const PackedMatrix& matrix, const Product& product) {
   const Tiles tiles(matrix, product.rows);
   const auto* rows = static_cast<const RowBlock*>(product.packed_rows);
-  const bool is_lone = product.rows == 1;  // then unpacking takes most of the time
-  const Index lines = is_lone ? 0 : divide_up(block_bytes(matrix), kCacheLine);
+  const Index lines = divide_up(block_bytes(matrix), kCacheLine), count = product.rows;
+  const int width = width_of(matrix.coding);
   PanelReader reader(matrix, product.panel);
-  for (Piece piece; reader.next(piece, is_lone); rows += product.piece_stride) {
-    tiles.template pass<Width, Runs, HasMins>(piece, rows, product.rows, lines, product.sums);
+  for (Piece piece; reader.next(piece); rows += product.piece_stride) {
+    if (count == 1) {  // a lone row uses each code once, so storing it would only cost time
+      with_packed(matrix.coding, [&]<class Codes>(const Codes& codes) {
+        accumulate<dot_width(Codes::kWidth), Runs, HasMins, 1>(piece, codes, rows, {}, product.sums);
+      });
+      continue;
+    }
+    unpack_codes(matrix.coding, piece);
+    if (width <= 4) {
+      tiles.template pass<dot_width(4), Runs, HasMins>(piece, rows, count, lines, product.sums);
+    } else if (width < 8) {
+      tiles.template pass<dot_width(7), Runs, HasMins>(piece, rows, count, lines, product.sums);
+    } else {
+      tiles.template pass<dot_width(8), Runs, HasMins>(piece, rows, count, lines, product.sums);
+    }
   }
 }
 
 template <class Tiles>
 void multiply(const PackedMatrix& matrix, const Product& product) {
-  const auto with_dot = [&]<int Width>() {
-    with_constant<2>(kBlock / matrix.coding.block, [&]<int Runs>() {
-      if (matrix.min_scales) return multiply_as<Tiles, Width, Runs, true>(matrix, product);
-      multiply_as<Tiles, Width, Runs, false>(matrix, product);
-    });
-  };
   start_sums(matrix, product);
-  if (const int width = width_of(matrix.coding); width <= 4) {
-    with_dot.template operator()<dot_width(4)>();
-  } else if (width < 8) {
-    with_dot.template operator()<dot_width(7)>();
-  } else {
-    with_dot.template operator()<dot_width(8)>();
-  }
+  with_constant<2>(kBlock / matrix.coding.block, [&]<int Runs>() {
+    if (matrix.min_scales) return multiply_as<Tiles, Runs, true>(matrix, product);
+    multiply_as<Tiles, Runs, false>(matrix, product);
+  });
   write_sums(matrix, product);
 }
 
@@ -165,7 +168,8 @@ void read_output(const PackedMatrix& matrix, Index output, float* weights) {
   const Index half = output / kLanes % 2, lane = output % kLanes;
   PanelReader reader(matrix, output / kPanelWidth);
   Piece piece;
-  for (Index start = 0; reader.next(piece, false); start += kPieceInputs) {
+  for (Index start = 0; reader.next(piece); start += kPieceInputs) {
+    unpack_codes(coding, piece);
     for (Index i = 0; i < min(kPieceInputs, matrix.inputs - start); ++i) {
       const int code = piece.codes[i / kBlock][i % kBlock / 4][half][lane] >> i % 4 * 8 & 0xff;
       const Index run = coding.block == kBlock ? i / kBlock : 2 * i / kBlock;

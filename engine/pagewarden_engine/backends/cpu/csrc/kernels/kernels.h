@@ -35,7 +35,6 @@ struct Coding {
   NumberType scale_type;
   int bits;     // of a stored code
   int zero;     // a level is a code, or its entry in the table, less this
-  int largest;  // of those, before the zero is taken off
   bool has_table;
   std::uint8_t table[16];
   Index block, group;  // inputs that share a step, and a scale
