@@ -19,7 +19,7 @@ constexpr Index kBlocksAhead = 2 * kPieceBlocks;  // how far prefetching leads
 
 struct Piece {
   Bits codes[kPieceBlocks][kBlockVectors][2];
-  Vec scales[2 * kPieceBlocks][2], mins[2 * kPieceBlocks][2];  // for each run of coding.block
+  Vec scales[2 * kPieceBlocks][2], mins[2 * kPieceBlocks][2];      // for each run of coding.block
   const std::uint8_t *packed[kPieceBlocks], *ahead[kPieceBlocks];  // its blocks, and some to come
   Index blocks;
 };

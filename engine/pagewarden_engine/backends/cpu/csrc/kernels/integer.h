@@ -65,7 +65,8 @@ inline Vec add_run(Vec sums, Ints dot, const RowBlock& row, int run, Vec scale, 
 
 // Advances sums, [Rows, kPanelWidth], over a piece. A block is one run or two.
 template <int Width, int Runs, bool HasMins, int Rows, class Codes>
-__attribute__((noinline)) void accumulate(const Piece& piece, const Codes codes, const RowBlock* rows, Share share, float* sums) {
+__attribute__((noinline)) void accumulate(const Piece& piece, const Codes codes,
+                                          const RowBlock* rows, Share share, float* sums) {
   constexpr int kVectors = kBlockVectors / Runs;
   Vec tile[Rows][2];
   UNROLLED for (int r = 0; r < Rows; ++r) {
@@ -78,7 +79,7 @@ __attribute__((noinline)) void accumulate(const Piece& piece, const Codes codes,
     for (Index line = share.first; line < share.end; ++line) {
       prefetch(piece.ahead[b], line * kCacheLine);
     }
-    UNROLLED     for (int run = 0; run < Runs; ++run) {
+    UNROLLED for (int run = 0; run < Runs; ++run) {
       Dot<Width> dots[Rows][2];
       UNROLLED for (int r = 0; r < Rows; ++r) {
         dots[r][0] = dots[r][1] = Dot<Width>(rows[r * kPieceBlocks + b].starts[run]);
@@ -138,7 +139,8 @@ void multiply_as(const PackedMatrix& matrix, const Product& product) {
   for (Piece piece; reader.next(piece); rows += product.piece_stride) {
     if (count == 1) {  // a lone row uses each code once, so storing it would only cost time
       with_packed(matrix.coding, [&]<class Codes>(const Codes& codes) {
-        accumulate<dot_width(Codes::kWidth), Runs, HasMins, 1>(piece, codes, rows, {}, product.sums);
+        accumulate<dot_width(Codes::kWidth), Runs, HasMins, 1>(piece, codes, rows, {},
+                                                               product.sums);
       });
       continue;
     }

@@ -33,8 +33,8 @@ enum class Activation { none, silu, gelu };
 // How a quantized matrix's numbers give its weights. checkpoint/weight.py has the formula.
 struct Coding {
   NumberType scale_type;
-  int bits;     // of a stored code
-  int zero;     // a level is a code, or its entry in the table, less this
+  int bits;  // of a stored code
+  int zero;  // a level is a code, or its entry in the table, less this
   bool has_table;
   std::uint8_t table[16];
   Index block, group;  // inputs that share a step, and a scale
