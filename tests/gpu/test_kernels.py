@@ -76,7 +76,8 @@ def test_vocabulary(backend, randn, tied, wanted):
     layout = replace(shuffled_layout([(0, 3)], 16), tokens=tokens, logit_rows=logit_rows)
     batch = backend.prepare(layout)
     expected = embedding[tokens[logit_rows].tolist()] @ (embedding if tied else head).T
-    torch.testing.assert_close(logits(embed(batch), batch).cpu(), expected, atol=2e-3, rtol=2e-3)
+    found = logits(backend.wanted(embed(batch), batch))
+    torch.testing.assert_close(found.cpu(), expected, atol=2e-3, rtol=2e-3)
 
 
 def test_a_window_of_one_returns_each_tokens_own_value(randn):

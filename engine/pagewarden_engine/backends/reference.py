@@ -48,17 +48,17 @@ class ReferenceBackend:
 
     def vocabulary(
         self, embedding: Matrix, head: Matrix | None, scale: float = 1.0
-    ) -> tuple[Callable[[ReferenceBatch], Tensor], Callable[[Tensor, ReferenceBatch], Tensor]]:
+    ) -> tuple[Callable[[ReferenceBatch], Tensor], Callable[[Tensor], Tensor]]:
         table = self._own(embedding)
         output = table if head is None else self._own(head)
 
         def embed(batch: ReferenceBatch) -> Tensor:
             return table[batch.tokens].float() * scale
 
-        def logits(rows: Tensor, batch: ReferenceBatch) -> Tensor:
-            return _project(rows[batch.logit_rows], output)
+        return embed, lambda rows: _project(rows, output)
 
-        return embed, logits
+    def wanted(self, rows: Tensor, batch: ReferenceBatch) -> Tensor:
+        return rows[batch.logit_rows]
 
     def add_norm(self, gain: Floats, eps: float) -> Callable[[Tensor, Tensor | None], Tensor]:
         gains = self._floats(gain)

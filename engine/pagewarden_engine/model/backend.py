@@ -74,12 +74,14 @@ class Backend(Protocol[Rows, Batch]):
 
     def vocabulary(
         self, embedding: Matrix, head: Matrix | None, scale: float = 1.0
-    ) -> tuple[Callable[[Batch], Rows], Callable[[Rows, Batch], Rows]]:
-        """Returns embed(batch) and logits(rows, batch). With no head, it is the embedding.
+    ) -> tuple[Callable[[Batch], Rows], Callable[[Rows], Rows]]:
+        """Returns embed(batch) and logits(rows). With no head, it is the embedding.
 
-        The scale multiplies what embed returns.
-        The logits are float32, [outputs, vocabulary], for the layout's logit_rows only.
+        The scale multiplies what embed returns. The logits are float32, [rows, vocabulary].
         """
+
+    def wanted(self, rows: Rows, batch: Batch) -> Rows:
+        """Returns the layout's logit_rows, of which there may be none."""
 
     def add_norm(self, gain: Floats, eps: float) -> Callable[[Rows, Rows | None], Rows]:
         """Returns f(residual, update), which adds in place and returns the sum's RMS norm."""

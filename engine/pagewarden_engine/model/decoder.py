@@ -39,7 +39,8 @@ class Decoder(Generic[Rows, Batch]):
     embed: Callable[[Batch], Rows]
     layers: tuple[Layer[Rows, Batch], ...]
     final_norm: Callable[[Rows, Rows | None], Rows]
-    logits: Callable[[Rows, Batch], Rows]
+    logits: Callable[[Rows], Rows]
+    wanted: Callable[[Rows, Batch], Rows]
 
     def forward(self, batch: Batch) -> Rows:
         """Writes the batch's keys and values to the pool. Returns float32 [outputs, vocabulary]."""
@@ -49,11 +50,13 @@ class Decoder(Generic[Rows, Batch]):
             rows = layer.attention_norm(residual, update)
             rows = layer.qkv(rows)  # [tokens, (heads + 2 * kv_heads) * head_dim]
             rows = layer.attention(rows, batch)  # [tokens, heads * head_dim]
+            if layer is self.layers[-1]:  # the other tokens have left their keys, and are done
+                rows, residual = self.wanted(rows, batch), self.wanted(residual, batch)
             update = layer.attention_out(rows)  # [tokens, hidden]
 
             rows = layer.mlp_norm(residual, update)
             update = layer.mlp(rows)  # [tokens, hidden]
-        return self.logits(self.final_norm(residual, update), batch)
+        return self.logits(self.final_norm(residual, update))
 
 
 def chain(first: Callable[[Rows], Rows], second: Callable[[Rows], Rows]) -> Callable[[Rows], Rows]:
@@ -84,7 +87,8 @@ def load_decoder(
         )
         layers.append(_load_layer(config, parameters, backend, spec))
     gain = parameters.floats("model.norm.weight", config.hidden_size) + design.gain_offset
-    return Decoder(embed, tuple(layers), backend.add_norm(gain, config.norm_eps), logits)
+    final_norm = backend.add_norm(gain, config.norm_eps)
+    return Decoder(embed, tuple(layers), final_norm, logits, backend.wanted)
 
 
 def _load_layer(

@@ -84,7 +84,7 @@ def test_a_replay_skips_python_and_still_checks_its_step(backend):
         traced.append(len(batch.tokens))
         rows = embed(batch)
         attend(rows, batch)
-        return logits(rows, batch)
+        return logits(backend.wanted(rows, batch))
 
     def step(token, start=0):
         lone = layout(tokens=[token], starts=[start], lengths=[1], logit_rows=[0])

@@ -129,7 +129,7 @@ def test_vocabulary(instruction_set, dtype, tied):
         rows = embed(batch)
         assert np.array_equal(rows, expected.numpy())
         output = (embedding if tied else head).double()
-        assert_close(logits(rows, batch), expected[logit_rows] @ output.T)
+        assert_close(logits(backend.wanted(rows, batch)), expected[logit_rows] @ output.T)
 
 
 def test_every_float16_widens_exactly(instruction_set):

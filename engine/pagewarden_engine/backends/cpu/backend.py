@@ -60,10 +60,10 @@ class CpuBackend:
 
     def vocabulary(
         self, embedding: Matrix, head: Matrix | None, scale: float = 1.0
-    ) -> tuple[Callable[[CpuBatch], Rows], Callable[[Rows, CpuBatch], Rows]]:
+    ) -> tuple[Callable[[CpuBatch], Rows], Callable[[Rows], Rows]]:
         table = pack(self.device, [embedding])
         width = embedding.shape[1]
-        project = (
+        logits = (
             _product([(table, 0, "")], embedding.shape[0])
             if head is None
             else self.linear([head], None)
@@ -74,12 +74,11 @@ class CpuBackend:
             _kernels.embed(table, scale, batch.tokens, out)
             return out
 
-        def logits(rows: Rows, batch: CpuBatch) -> Rows:
-            # Indexing makes a copy outside the kernels, which a replay would miss.
-            wanted = rows if batch.is_lone_token else rows[batch.logit_rows]
-            return project(wanted)
-
         return embed, logits
+
+    def wanted(self, rows: Rows, batch: CpuBatch) -> Rows:
+        # Indexing makes a copy outside the kernels, which a replay would miss.
+        return rows if batch.is_lone_token else rows[batch.logit_rows]
 
     def add_norm(self, gain: Floats, eps: float) -> Callable[[Rows, Rows | None], Rows]:
         kernel = partial(_kernels.add_norm, self.device, gain.copy(), eps)

@@ -95,7 +95,7 @@ class CudaBackend:
 
     def vocabulary(
         self, embedding: Matrix, head: Matrix | None, scale: float = 1.0
-    ) -> tuple[Callable[[CudaBatch], Tensor], Callable[[Tensor, CudaBatch], Tensor]]:
+    ) -> tuple[Callable[[CudaBatch], Tensor], Callable[[Tensor], Tensor]]:
         table = self._own(embedding)
         output = (table if head is None else self._own(head)).T
 
@@ -103,14 +103,16 @@ class CudaBackend:
             rows = table.index_select(0, batch.tokens)
             return rows if scale == 1 else rows.mul_(scale)
 
-        def logits(rows: Tensor, batch: CudaBatch) -> Tensor:
-            wanted = rows.index_select(0, batch.logit_rows)
-            if wanted.is_cuda and len(wanted) > 0:
+        def logits(rows: Tensor) -> Tensor:
+            if rows.is_cuda and len(rows) > 0:
                 # Rounding to bfloat16 would move a logit of 20 by up to 0.06.
-                return torch.mm(wanted, output, out_dtype=torch.float32)
-            return torch.mm(wanted, output).float()
+                return torch.mm(rows, output, out_dtype=torch.float32)
+            return torch.mm(rows, output).float()
 
         return embed, logits
+
+    def wanted(self, rows: Tensor, batch: CudaBatch) -> Tensor:
+        return rows.index_select(0, batch.logit_rows)
 
     def add_norm(self, gain: Floats, eps: float) -> Callable[[Tensor, Tensor | None], Tensor]:
         gains = self._floats(gain)

@@ -154,4 +154,4 @@ def _random_decoder(
         matrix(_VOCABULARY, _HIDDEN, gain=8), matrix(_VOCABULARY, _HIDDEN)
     )
     layers = tuple(layer(index, kind) for index, kind in enumerate(kinds, start=1))
-    return Decoder(embed, layers, norm(), logits)
+    return Decoder(embed, layers, norm(), logits, backend.wanted)
