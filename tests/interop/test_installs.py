@@ -12,6 +12,7 @@ from typing import NamedTuple
 import pytest
 from packaging.requirements import Requirement
 
+from pagewarden_service.rpc.outbox import _CALL_HOLDER
 from tests.interop.dockerfile import write_context
 from tests.interop.harness import daemon, fetch, free_address, run, succeeds
 from tests.support.checkpoints import REAL_MODEL
@@ -77,6 +78,7 @@ def install(tmp_path, monkeypatch):
 def test_the_cpu_extra_serves_a_constrained_request(install, pinned, tmp_path):
     _, python, pagewarden = install(".[cpu]", pinned=pinned)
     assert not succeeds(python, "-c", "import torch")
+    run(python, "-c", f"from grpc._cython.cygrpc import {_CALL_HOLDER}")  # private, and relied on
     address, metrics = free_address(), free_address()
     flags = [f"--model={REAL_MODEL}", f"--listen={address}", f"--metrics-listen={metrics}"]
     with Collector() as collector:
