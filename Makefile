@@ -70,7 +70,7 @@ $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: set PYTHON")'
 	$(PYTHON) -m venv .venv
 
-# The GPU's checks. Its machine may have torch and no network: see docs/development.md.
+# The GPU's checks. Its machine may have torch and no network: see docs/gpu.md.
 WHEELS := .wheels
 WHEELS_PYTHON ?= 3.12
 WHEELS_CPU ?= x86_64

@@ -21,7 +21,7 @@ MAX_QUEUE_SECONDS = 3600
 MAX_CONSTRAINT_BYTES = 2**18
 MAX_CHOICE_OPTIONS = 4096
 MAX_SCHEMA_DEPTH = 64
-MAX_COMPILE_SECONDS = 0.5  # of CPU time, which the worker spends again between two steps
+MAX_COMPILE_SECONDS = 0.5  # of CPU time, which the worker spends again, beside its steps
 
 # On what requests hold or wait for outside the ledger. docs/promises.md explains each.
 MAX_CONNECTIONS = 4096

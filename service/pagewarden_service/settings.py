@@ -66,7 +66,7 @@ class Settings:
         "bfloat16",
     )
     instruction_set: str = _flag(
-        "The CPU kernels' instructions, such as avx2. auto: the best.", default="auto"
+        "The CPU kernels' instructions, such as avx2. auto: the best but AMX.", default="auto"
     )
     attention: str = _choice("The back end.", "auto", "cpu", "reference", "triton", "flash-attn")
     threads: int | None = _count("Compute threads. auto: the cores that may be used.", 1024)
@@ -93,7 +93,7 @@ class Settings:
         default=30,
     )
     step_tokens: int | None = _count(
-        "Tokens in one step, which sets the prefill chunk. auto: by device."
+        "Tokens in one step: the prefill chunk. auto: by device, and fewer beside running streams."
     )
     step_timeout: float = _flag(
         "A worker that takes longer over one step is replaced.",

@@ -9,9 +9,11 @@ import pytest
 import pagewarden
 from pagewarden_engine.checkpoint.folder import FolderCheckpoint
 from pagewarden_engine.errors import StartupError
+from pagewarden_engine.model.weights import Weights
 from pagewarden_engine.protocol.messages import Tokens, WorkerConfig
 from pagewarden_engine.worker import assembly
 from tests.support.checkpoints import write_tiny_checkpoint
+from tests.support.quantized_folders import copy_folder
 from tests.support.streams import bits, finish
 
 REQUEST = {"prompt": "Hi", "max_tokens": 400, "ignore_eos": True, "seed": 1, "logprobs": 0}
@@ -49,3 +51,22 @@ def test_it_is_the_loaded_size_that_must_fit(tmp_path, monkeypatch, flags, fits)
     else:
         with pytest.raises(StartupError, match=r"weights take 4 MiB, and 3 MiB .* --quantize\.$"):
             assembly.assemble(config, lambda: Tokens(320), lambda *_: None)
+
+
+def test_quantized_weights_are_sized_and_named_as_the_back_end_holds_them(tmp_path, monkeypatch):
+    checkpoint = FolderCheckpoint(copy_folder("gptq-8-bits-head", tmp_path))
+    packed, widened = (Weights(checkpoint, widened=each).loaded_size for each in (False, True))
+    free = widened // 2
+    assert packed < free
+
+    def start(**flags):
+        config = WorkerConfig(checkpoint, 64, device="cpu", **flags)
+        return assembly.assemble(config, lambda: Tokens(64), lambda *_: None)[1]
+
+    assert start(attention="reference").weight_format.startswith("float32")
+    monkeypatch.setattr(assembly, "free_memory", lambda: free)
+    ready = start(quantize="int4")
+    assert ready.weight_format.startswith("gptq-int8")
+    assert "--quantize leaves the weights that are stored quantized" in ready.warnings[0]
+    with pytest.raises(StartupError, match=r"Choose a smaller model\.$"):
+        start(attention="reference")

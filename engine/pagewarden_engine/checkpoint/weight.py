@@ -63,6 +63,12 @@ class Weight:
         return [getattr(self, name) for name in _BUFFERS]
 
     @property
+    def packed_row_bytes(self) -> int:
+        """With codes at their own width, and not a byte each."""
+        values, *factors = (each[0].nbytes for each in self.buffers if each is not None)
+        return values * (self.coding.bits if self.coding else 8) // 8 + sum(factors)
+
+    @property
     def layout(self) -> object:
         """Weights can share a matrix if theirs are equal."""
         types = [None if each is None else each.dtype for each in self.buffers]

@@ -20,6 +20,7 @@ from pagewarden_engine.model.decoder import parameter_shapes
 _WEIGHTS_AT_ONCE = 1 << 19  # their copies stay in the processor's cache
 _ROW_MULTIPLE = 32  # so that no two threads pack into one cache line
 _QUANTIZED_BYTES = {"int8": 8.5 / 8, "int4": 4.5 / 8}  # for a weight, with its share of a scale
+_WIDEST = FLOAT_TYPES["float32"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,7 +36,8 @@ class _Arriving:
 class Weights:
     """A checkpoint's tensors, as the flags want them. All are checked before any is read.
 
-    The flags leave a tensor that is stored quantized as it is. Progress is (bytes read, in all).
+    The flags leave a tensor that is stored quantized as it is, unless it is to be `widened`: to
+    the dtype, or else to float32. Progress is (bytes read, in all).
     """
 
     def __init__(
@@ -45,12 +47,15 @@ class Weights:
         on_progress: Callable[[int, int], None] = lambda done, total: None,
         quantize: str = "none",
         quantizer: Callable[[Weight, str], Weight] | None = None,
+        *,
+        widened: bool = False,
     ) -> None:
         expected = parameter_shapes(checkpoint.config)
         self._tensors = _match(checkpoint.name, expected, checkpoint.tensors())
         self._dtype = FLOAT_TYPES.get(dtype)
         self._quantize = quantize
         self._quantizer = quantizer
+        self._widened = widened
         self._on_progress = on_progress
         self._reader = Reader()
         self._total = sum(tensor.size for tensor in self._tensors.values())
@@ -65,7 +70,12 @@ class Weights:
     @property
     def loaded_size(self) -> int:
         """Bytes that they take once they are loaded."""
-        return sum(self._loaded_size(name) for name in self._tensors)
+        growth = self._packed_growth()
+        return sum(self._loaded_size(name, growth) for name in self._tensors)
+
+    @property
+    def is_stored_quantized(self) -> bool:
+        return any(tensor.format not in FLOAT_TYPES for tensor in self._tensors.values())
 
     @property
     def format(self) -> str:
@@ -89,13 +99,23 @@ class Weights:
         # An error in the vocabulary reaches the logits undiluted, so it keeps 8 bits.
         return "int8" if name in (EMBEDDING, HEAD) else self._quantize
 
-    def _loaded_size(self, name: str) -> int:
+    def _packed_growth(self) -> dict[str, float]:
+        """Packed over stored size, for each quantized format. Packing gives each step a byte."""
+        samples = {each.format: each for each in self._tensors.values()}
+        return {
+            name: next(_parts(each, Reader())).packed_row_bytes * each.shape[0] / each.size
+            for name, each in samples.items()
+            if name not in FLOAT_TYPES
+        }
+
+    def _loaded_size(self, name: str, growth: Mapping[str, float]) -> int:
         tensor = self._tensors[name]
+        count = math.prod(tensor.shape)
         if target := self._quantized_as(name):
-            return int(math.prod(tensor.shape) * _QUANTIZED_BYTES[target])
-        if self._dtype and tensor.format in FLOAT_TYPES:
-            return math.prod(tensor.shape) * self._dtype.itemsize
-        return tensor.size
+            return int(count * _QUANTIZED_BYTES[target])
+        if tensor.format in growth and not self._widened:
+            return int(tensor.size * growth[tensor.format])
+        return count * (self._dtype or FLOAT_TYPES.get(tensor.format, _WIDEST)).itemsize
 
     def _read(self, name: str) -> Iterator[Weight]:
         tensor = self._tensors[name]
@@ -106,6 +126,8 @@ class Weights:
 
     @np.errstate(over="ignore")
     def _convert(self, name: str, weight: Weight) -> Weight:
+        if weight.coding and self._widened:
+            weight = Weight(weight.floats())
         if weight.coding or self._dtype is None or self._dtype == weight.values.dtype:
             return weight
         values = weight.floats().astype(self._dtype, copy=False)

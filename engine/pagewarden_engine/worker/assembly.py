@@ -131,11 +131,22 @@ def _assemble_on_cpu(
     cache_dtype = "float16" if config.cache_dtype == "auto" else config.cache_dtype
     cache = config.cache(config.page_size or PAGE_SIZE, cache_dtype)
     max_running = config.max_running or MAX_RUNNING
-    weights = Weights(config.checkpoint, config.dtype, on_progress, config.quantize, quantizer)
-    total_pages = cpu_pool_pages(config, cache, max_running, free_memory(), weights.loaded_size)
+    weights = Weights(
+        config.checkpoint,
+        config.dtype,
+        on_progress,
+        config.quantize,
+        quantizer,
+        widened=attention != "cpu",
+    )
+    total_pages = cpu_pool_pages(config, cache, max_running, free_memory(), weights)
     decoder = load_decoder(config.model, weights, backend, config.max_context)
     backend.allocate_pool(cache, total_pages)
     _release_freed_memory()
+    if config.activations == "bfloat16" and "bfloat16" not in weights.format:
+        warnings.append("--activations bfloat16 changes nothing, since no weight has that type.")
+    if config.quantize != "none" and weights.is_stored_quantized:
+        warnings.append("--quantize leaves the weights that are stored quantized as they are.")
 
     run = cpu.with_replay(decoder.forward) if attention == "cpu" else decoder.forward
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from pagewarden_engine.errors import StartupError
+from pagewarden_engine.model.weights import Weights
 from pagewarden_engine.protocol.cache import CacheSpec
 from pagewarden_engine.protocol.messages import WorkerConfig
 
@@ -53,15 +54,15 @@ def gpu_pool_pages(
 
 
 def cpu_pool_pages(
-    config: WorkerConfig, cache: CacheSpec, max_running: int, free: int, weights: int
+    config: WorkerConfig, cache: CacheSpec, max_running: int, free: int, weights: Weights
 ) -> int:
-    if weights >= free:
-        advice = "" if config.quantize != "none" else ", or set --quantize"
+    if (size := weights.loaded_size) >= free:
+        can_shrink = config.quantize == "none" and not weights.is_stored_quantized
         raise StartupError(
-            f"--model: the weights take {_mib(weights)}, and {_mib(free)} of memory are free. "
-            f"Choose a smaller model{advice}."
+            f"--model: the weights take {_mib(size)}, and {_mib(free)} of memory are free. "
+            f"Choose a smaller model{', or set --quantize' if can_shrink else ''}."
         )
-    return _pool_pages(config, cache, max_running, free - weights)
+    return _pool_pages(config, cache, max_running, free - size)
 
 
 def _pool_pages(

@@ -150,6 +150,7 @@ def test_int4_is_closer_than_q4_0(instruction_set, tails):
 
 @pytest.mark.parametrize("name", ["int8", "int4"])
 def test_zeros_stay_zero_and_broken_weights_stay_broken(name):
-    found = rounded(np.float32([[0, 0], [1, np.nan], [1, -np.inf]]), name)
+    with np.errstate(invalid="ignore"):
+        found = rounded(np.float32([[0, 0], [1, np.nan], [1, -np.inf]]), name)
     assert np.abs(found[0]).max() < 1e-28
     assert not np.isfinite(found[1:]).any()

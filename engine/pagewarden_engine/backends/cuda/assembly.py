@@ -69,7 +69,7 @@ def _assemble(
         return gpu_pool_pages(config, limits.cache, limits.max_running, memory)
 
     pages_within(memory)  # a pool that cannot fit is refused before the wait for the weights
-    weights = Weights(config.checkpoint, dtype_name, on_progress)
+    weights = Weights(config.checkpoint, dtype_name, on_progress, widened=True)
     decoder = load_decoder(config.model, weights, chosen.backend, config.max_context)
 
     # The allocator strands some memory between small tensors, such as experts.
