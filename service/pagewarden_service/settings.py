@@ -39,7 +39,10 @@ def _count(text: str, highest: int = _INT32_MAX) -> Any:
 
 @dataclass(frozen=True, slots=True)
 class Settings:
-    model: str = _flag("A hub name or a folder.", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    model: str = _flag(
+        "A hub name, a folder, a GGUF file, or owner/name:TYPE for a GGUF file on the hub.",
+        default="HuggingFaceTB/SmolLM2-135M-Instruct",
+    )
     revision: str | None = _flag("A hub model's branch, tag or commit.")
     listen: Address = _flag(
         "Host and port. Port 0 picks one.", type=address, default="127.0.0.1:50051"

@@ -35,6 +35,8 @@ _THREE_DIGITS = _split(_WORD, r"\p{N}{1,3}")
 _LLAMA3 = _PreTokenizer(_THREE_DIGITS, whole_words=True, adds_bos=True)
 _QWEN2 = _PreTokenizer(_split(_WORD, r"\p{N}"), nfc=True)
 _TEKKEN = _PreTokenizer(_split(_CASED_WORD, r"\p{N}", r"\r\n/"), whole_words=True, adds_bos=True)
+_STARCODER = _PreTokenizer((_DIGITS, _GPT2_WORDS))
+_GPT2 = _PreTokenizer((_GPT2_WORDS,))
 _PRE_TOKENIZERS = {
     "llama-bpe": _LLAMA3,
     "llama3": _LLAMA3,
@@ -44,16 +46,18 @@ _PRE_TOKENIZERS = {
     "qwen2": _QWEN2,
     "deepseek-r1-qwen": _QWEN2,
     "tekken": _TEKKEN,
-    "smollm": _PreTokenizer((_DIGITS, _GPT2_WORDS)),
-    "refact": _PreTokenizer((_GPT2_WORDS,)),  # Granite 3
-    "gpt-2": _PreTokenizer((_GPT2_WORDS,)),
+    "smollm": _STARCODER,
+    "refact": _STARCODER,
+    "gpt-2": _GPT2,
 }
+# The converter tells tokenizers apart by one sample text, which Granite 3's cuts as Refact's does.
+_MISNAMED = {("granite", "refact"): _GPT2}
 
 
-def describe_byte_level(tokens: Tokens) -> tuple[dict[str, Any], bool]:
+def describe_byte_level(tokens: Tokens, architecture: str) -> tuple[dict[str, Any], bool]:
     """Its parts of tokenizer.json, and whether it adds BOS by default."""
-    fields = tokens.fields
-    if (pre := _PRE_TOKENIZERS.get(fields.text("pre") or "")) is None:
+    fields, name = tokens.fields, tokens.fields.text("pre") or ""
+    if (pre := _MISNAMED.get((architecture, name), _PRE_TOKENIZERS.get(name))) is None:
         raise fields.refusal("pre", f"only these are supported: {', '.join(_PRE_TOKENIZERS)}")
     if fields.flag("add_space_prefix"):
         raise fields.refusal("add_space_prefix", "a byte-level tokenizer adds none")

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from pagewarden_engine.checkpoint.gguf.architectures import find_architecture
 from pagewarden_engine.checkpoint.gguf.config import read_generation_defaults, read_model_config
 from pagewarden_engine.checkpoint.gguf.header import read_header
 from pagewarden_engine.checkpoint.gguf.parts import model_name, read_parts
@@ -21,6 +22,8 @@ class GgufCheckpoint:
         self.name = name or model_name(path.name)
         self.config = read_model_config(header)
         self.defaults = read_generation_defaults(header.metadata)
+        # Kept, since a later worker's file is only checked to have the same tensors' bytes.
+        self._interleaved = find_architecture(header.metadata).interleaved_pairs
 
     def tokenizer(self) -> TokenizerSource:
         return read_tokenizer(read_header(self.path).metadata)
@@ -28,4 +31,4 @@ class GgufCheckpoint:
     def tensors(self) -> "dict[str, StoredTensor]":
         from pagewarden_engine.checkpoint.gguf.tensors import list_tensors
 
-        return list_tensors(read_parts(self.path), self.config)
+        return list_tensors(read_parts(self.path), self.config, self._interleaved)

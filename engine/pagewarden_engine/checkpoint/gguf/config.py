@@ -16,6 +16,7 @@ from pagewarden_engine.errors import StartupError
 log = logging.getLogger(__name__)
 
 _MOST_EXPERTS_IN_ALL = 1 << 15
+_LONGEST_CONTEXT = 1 << 22  # RoPE's table has a row for each position
 _DECLARED = {"F32": "float32", "F16": "float16"}  # any other type counts as bfloat16
 
 # The architecture's own keys. Any other may ask for arithmetic that the decoder does not do.
@@ -96,7 +97,7 @@ def read_model_config(header: Header) -> ModelConfig:
     epsilon = "attention.layer_norm_rms_epsilon"
     return ModelConfig(
         vocab_size=vocab_size,
-        context_window=fields.size("context_length"),
+        context_window=fields.size("context_length", _LONGEST_CONTEXT),
         hidden_size=hidden_size,
         intermediate_size=fields.size("feed_forward_length"),
         heads=heads,

@@ -1,6 +1,5 @@
 """Reads RoPE's settings from a GGUF file."""
 
-import math
 import struct
 
 from pagewarden_engine.checkpoint.fields import Fields
@@ -16,6 +15,7 @@ from pagewarden_engine.checkpoint.rope import (
 from pagewarden_engine.errors import StartupError
 
 PAIR_FACTORS = "rope_freqs.weight"  # Llama 3's scaling, as a tensor
+_LEAST_FACTOR, _GREATEST_FACTOR = 1e-3, 1e6
 
 
 def read_rope(fields: Fields, pair_factors: Entry | None, head_dim: int) -> Rope:
@@ -34,8 +34,10 @@ def read_theta(fields: Fields, name: str) -> float:
 
 
 def _read_scaling(fields: Fields) -> RopeScaling | None:
-    factors = [fields.number(name, 0, 1e6) for name in ("rope.scaling.factor", "rope.scale_linear")]
-    factor = factors[0] or factors[1] or 1
+    factor = _read_factor(fields, "rope.scaling.factor") or _read_factor(
+        fields, "rope.scale_linear"
+    )
+    factor = factor or 1
     match fields.text("rope.scaling.type"):
         case "none":
             return None
@@ -55,11 +57,19 @@ def _read_scaling(fields: Fields) -> RopeScaling | None:
             raise fields.refusal("rope.scaling.type", "only none, linear and yarn are supported")
 
 
+def _read_factor(fields: Fields, name: str) -> float | None:
+    """To llama.cpp, 0 means that there is none."""
+    return fields.number(name, _LEAST_FACTOR, _GREATEST_FACTOR) if fields.get(name) else None
+
+
 def _read_pair_factors(entry: Entry, pairs: int) -> PairScaling:
     if entry.type.name == "F32" and entry.shape == (pairs,):
         with entry.path.open("rb") as file:
             file.seek(entry.offset)
             factors = struct.unpack(f"<{pairs}f", file.read(entry.size).ljust(entry.size, b"\0"))
-        if all(0 < factor < math.inf for factor in factors):
+        if all(_LEAST_FACTOR <= factor <= _GREATEST_FACTOR for factor in factors):
             return PairScaling(factors)
-    raise StartupError(f"{entry.path}: {entry.name} must be {pairs} F32 numbers above 0.")
+    raise StartupError(
+        f"{entry.path}: {entry.name} must be {pairs} F32 numbers from {_LEAST_FACTOR:g} to "
+        f"{_GREATEST_FACTOR:g}."
+    )

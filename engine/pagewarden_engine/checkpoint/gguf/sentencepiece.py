@@ -1,6 +1,7 @@
 """SentencePiece's BPE, which GGUF calls "llama". Its tokens have scores in place of merges."""
 
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 from pagewarden_engine.checkpoint.gguf.header import read_list
@@ -8,6 +9,7 @@ from pagewarden_engine.checkpoint.gguf.vocabulary import NORMAL, UNKNOWN, USER_D
 
 _SPACE = "▁"
 _LONGEST_MERGED = 64  # characters; the work on a token grows as its square
+_MOST_MERGES = 1 << 20
 _MARK_SPACES = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
 _DECODING = [
     {"type": "Replace", "pattern": {"String": _SPACE}, "content": " "},
@@ -83,12 +85,14 @@ def _merges(tokens: Tokens, vocabulary: dict[str, int]) -> list[tuple[str, str]]
     ranks |= {token: float("-inf") for token in runs if tokens.kinds[token] == USER_DEFINED}
 
     # Of equal scores SentencePiece takes the leftmost pair, so a token grows while it can.
-    merges = [
+    found = (
         (rank, -cut, cut - len(spelling), spelling[:cut], spelling[cut:])
         for token, rank in ranks.items()
         if len(spelling := tokens.spellings[token]) <= _LONGEST_MERGED
         for cut in range(1, len(spelling))
         if spelling[:cut] in vocabulary and spelling[cut:] in vocabulary
-    ]
+    )
+    if len(merges := list(islice(found, _MOST_MERGES + 1))) > _MOST_MERGES:
+        raise tokens.fields.refusal("tokens", f"they merge in more than {_MOST_MERGES} ways")
     merges.sort()
     return [merge[3:] for merge in merges]

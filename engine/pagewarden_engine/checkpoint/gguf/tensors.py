@@ -8,12 +8,13 @@ from functools import partial
 import numpy as np
 
 from pagewarden_engine.checkpoint.config import ModelConfig
-from pagewarden_engine.checkpoint.gguf.architectures import find_architecture
+from pagewarden_engine.checkpoint.fields import quote
 from pagewarden_engine.checkpoint.gguf.blocks import FLOAT_FORMATS, unpack
 from pagewarden_engine.checkpoint.gguf.header import Entry, Header
 from pagewarden_engine.checkpoint.gguf.rope import PAIR_FACTORS
 from pagewarden_engine.checkpoint.stored import EMBEDDING, HEAD, Reader, StoredTensor
 from pagewarden_engine.checkpoint.weight import Weight
+from pagewarden_engine.errors import StartupError
 
 _OUTSIDE_LAYERS = {
     "token_embd.weight": EMBEDDING,
@@ -43,8 +44,7 @@ _LAYER_TENSOR = re.compile(r"blk\.(0|[1-9][0-9]{0,3})\.(\w+?)(_exps|\.[0-9]+)?\.
 _ROTATED = re.compile(r"\.attn_[qk]\.")
 
 
-def list_tensors(header: Header, config: ModelConfig) -> dict[str, StoredTensor]:
-    interleaved = find_architecture(header.metadata).interleaved_pairs
+def list_tensors(header: Header, config: ModelConfig, interleaved: bool) -> dict[str, StoredTensor]:
     found: dict[str, StoredTensor] = {}
     for whole in header.tensors.values():
         for name, entry in _parameters_in(whole, config):
@@ -90,4 +90,11 @@ def _read_rows(entry: Entry, head: int, reader: Reader, first: int, end: int) ->
     if head > 1:
         data = np.ascontiguousarray(data.reshape(-1, head // 2, 2, row_size).swapaxes(1, 2))
     weight = unpack(entry.type.name, data.reshape(-1, row_size)[first - start : end - start])
+    if not all(
+        each is None or np.isfinite(each).all() for each in (weight.scales, weight.min_scales)
+    ):
+        raise StartupError(
+            f"{entry.path} is damaged: the tensor {quote(entry.name)} has a scale that is not "
+            "finite. Copy or download it again."
+        )
     return weight if len(entry.shape) > 1 else Weight(weight.values.reshape(-1))

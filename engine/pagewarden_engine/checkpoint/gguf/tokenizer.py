@@ -39,7 +39,7 @@ def read_tokenizer(metadata: Fields) -> TokenizerSource:
     template = metadata.text("tokenizer.chat_template") or ""
     tokens = read_tokens(metadata)
     if fields.get("model") == "gpt2":
-        spec, adds_bos = describe_byte_level(tokens)
+        spec, adds_bos = describe_byte_level(tokens, metadata.text("general.architecture") or "")
     else:
         tokens = with_marked_spaces(tokens)
         spec, adds_bos = describe_sentencepiece(tokens, template), True
