@@ -23,6 +23,7 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
 from pagewarden_engine.checkpoint.config import ADAPTER_FILE, read_model_config
 from pagewarden_engine.checkpoint.gguf.checkpoint import GgufCheckpoint
 from pagewarden_engine.checkpoint.gguf.hub_names import choose_files, offer
+from pagewarden_engine.checkpoint.quantized.settings import GPTQ_FILE, find_quantization
 from pagewarden_engine.checkpoint.shards import INDEX_FILE, local_shards, shard_names
 from pagewarden_engine.errors import StartupError
 
@@ -32,7 +33,7 @@ RETRY_DELAYS = (0.5, 1.0, 4.0)  # seconds
 _LISTING_TIMEOUT = 10  # seconds
 _COMMIT = re.compile("[0-9a-f]{40}")
 # These say whether the model is supported, and which weight files it has.
-_DECIDING_FILES = ("config.json", ADAPTER_FILE, INDEX_FILE)
+_DECIDING_FILES = ("config.json", ADAPTER_FILE, INDEX_FILE, GPTQ_FILE)
 _SMALL_FILES = (
     "generation_config.json",
     "tokenizer.json",
@@ -148,6 +149,7 @@ def _update(
     else:
         fetch([*_DECIDING_FILES], lambda *_: None)
         read_model_config(folder)
+        find_quantization(folder)
         # Weights go last, so that a snapshot which has them has everything.
         fetch([*_SMALL_FILES, *shard_names(folder, files, model)], on_progress)
     # Only now, so that an update which fails leaves the revision on its last whole snapshot.
