@@ -165,7 +165,7 @@ APIDIFF_RELEASE := v0.0.0-20261211212107-2c960c75c82f
 APIDIFF := $(TOOLS)/apidiff-$(APIDIFF_RELEASE)
 TOOLS_PATH := $(TOOLS)/conda/bin:$(TOOLS)/collector:$(TOOLS)/prometheus/usr/bin:$(APIDIFF)
 
-.PHONY: tools tools-path test-interop test-compatibility record-release
+.PHONY: tools tools-path test-interop test-llama-cpp test-compatibility record-release
 tools: $(TOOLS)/prometheus/usr/bin/promtool $(APIDIFF)/apidiff
 	@command -v micromamba >/dev/null || { echo "make tools needs micromamba" >&2; exit 1; }
 	test "$$(cat $(TOOLS)/conda/wanted 2>/dev/null)" = "$(CONDA_TOOLS)" || { \
@@ -197,6 +197,12 @@ tools-path:
 
 test-interop: install tools  ## The tests that run outside programs. Needs Go and micromamba
 	PATH="$(TOOLS_PATH):$$PATH" $(BIN)/pytest tests/interop $(ARGS)
+
+$(TOOLS)/llama.cpp/bin/llama-quantize:
+	micromamba create --yes --quiet --prefix $(TOOLS)/llama.cpp --channel conda-forge "llama.cpp=*=cpu*"
+
+test-llama-cpp: install $(TOOLS)/llama.cpp/bin/llama-quantize  ## On files that llama.cpp writes
+	PATH="$(TOOLS)/llama.cpp/bin:$$PATH" $(BIN)/pytest tests/llama_cpp $(ARGS)
 
 test-compatibility: install tools  ## `make test` runs these too, but may lack buf and apidiff
 	PATH="$(TOOLS_PATH):$$PATH" $(BIN)/pytest tests/compatibility $(ARGS)

@@ -16,6 +16,7 @@ from huggingface_hub import constants
 from pagewarden_engine.checkpoint import hub as hub_module
 from pagewarden_engine.checkpoint.source import open_checkpoint
 from pagewarden_engine.errors import StartupError
+from tests.support.gguf_files import convert
 from tests.support.server import ServerProcess, wait_until
 
 MODEL = "owner/tiny"
@@ -294,3 +295,71 @@ def test_a_path_that_does_not_exist(model):
 def test_an_index_may_not_point_outside_its_folder(tmp_path, name):
     write(tmp_path, NEEDED | {INDEX: index_of(name)})
     assert_refused("not a file in its own folder", tmp_path)
+
+
+GPTQ_FILES = {
+    "config.json": NEEDED["config.json"],
+    "quantize_config.json": b'{"bits": 4, "group_size": 32}',
+    "gptq_model-4bit-32g.safetensors": b"w",
+    "tokenizer.json": b"{}",
+}
+
+
+def test_gptq_settings_in_a_file_of_their_own_are_downloaded_and_judged_first(hub):
+    hub.files = GPTQ_FILES | {"quantize_config.json": b'{"bits": 7}'}
+    assert_refused("quantize_config.json: bits is 7")
+    assert hub.requested == {"config.json", "quantize_config.json"}
+    hub.commit, hub.files = "d" * 40, GPTQ_FILES
+    assert open_checkpoint(MODEL, None, lambda *_: None).quantization.method == "gptq"
+
+
+@pytest.fixture
+def gguf_hub(hub, tiny_model, tmp_path):
+    """One type whole, one in parts in a folder, and others that are not to be touched."""
+    folder = tmp_path / "repository"
+    (folder / "Q8_0").mkdir(parents=True)
+    model = convert(tiny_model)
+    model.write(folder / "tiny.F16.gguf")
+    model.write(folder / "Q8_0" / "tiny-Q8_0.gguf", split_max_tensors=12)
+    hub.files = {str(p.relative_to(folder)): p.read_bytes() for p in folder.rglob("*.gguf")}
+    others = ("tiny-BF16", "mmproj-tiny-F16", "tiny-Q4_K_M", "tiny-UD-Q4_K_M")
+    hub.files |= {f"{name}.gguf": b"other" for name in others}
+    return hub
+
+
+def find_gguf(kind):
+    return open_checkpoint(f"{MODEL}:{kind}", None, lambda *_: None).path
+
+
+def test_a_type_names_the_gguf_files_to_download(gguf_hub, monkeypatch):
+    whole = find_gguf("f16")
+    assert gguf_hub.requested == {whole.name} == {"tiny.F16.gguf"}
+    with ServerProcess(f"{MODEL}:Q8_0", env=gguf_hub.env) as server:
+        assert server.ready().client.model_info().model == f"{MODEL}:Q8_0"
+    parts = {f"Q8_0/tiny-Q8_0-0000{number}-of-00002.gguf" for number in (1, 2)}
+    assert gguf_hub.requested == {whole.name, *parts}
+
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert find_gguf("F16") == whole
+    first = find_gguf("Q8_0")
+    first.with_name("tiny-Q8_0-00002-of-00002.gguf").unlink()
+    assert_refused("HF_HUB_OFFLINE", f"{MODEL}:Q8_0")
+
+
+def test_a_type_that_is_absent_or_ambiguous_gets_the_choices(gguf_hub):
+    assert_refused(f"Give --model {MODEL}:TYPE, .*: BF16, F16, Q4_K_M, Q8_0.$")
+    assert_refused("no GGUF file of type Q5_K_M.*BF16, F16", f"{MODEL}:Q5_K_M")
+    assert_refused("several .*: tiny-Q4_K_M, tiny-UD-Q4_K_M", f"{MODEL}:Q4_K_M")
+    del gguf_hub.files["Q8_0/tiny-Q8_0-00002-of-00002.gguf"]
+    assert_refused("lacks .*00002-of-00002", f"{MODEL}:Q8_0")
+    assert_refused("nor a hub name", f"{MODEL}:")
+    assert not gguf_hub.requested
+    assert_refused("tiny-Q4_K_M.gguf is not a GGUF file", f"{MODEL}:tiny-Q4_K_M")
+
+
+def test_a_damaged_gguf_update_leaves_the_cached_file(gguf_hub, caplog):
+    old = find_gguf("F16")
+    gguf_hub.commit = "d" * 40
+    gguf_hub.files[old.name] = gguf_hub.files[old.name][:-100]
+    assert find_gguf("F16") == old
+    assert "cut short" in caplog.text

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from pagewarden_engine.backends.reference import ReferenceBackend
-from pagewarden_engine.checkpoint.config import read_model_config
+from pagewarden_engine.checkpoint.source import open_checkpoint
 from pagewarden_engine.model.backend import StepLayout
 from tests.support.checkpoints import TOKENIZER_SIZE
 from tests.support.weights import load_model
@@ -19,7 +19,7 @@ PAGES = 128
 def load(folder, *, pool_dtype=torch.float32, **flags):
     backend, window = (
         ReferenceBackend(pool_dtype=pool_dtype),
-        read_model_config(folder).context_window,
+        open_checkpoint(str(folder), None, lambda *_: None).config.context_window,
     )
     return backend, load_model(folder, backend, max_context=window, pages=PAGES, **flags)
 

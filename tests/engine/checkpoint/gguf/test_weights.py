@@ -1,0 +1,68 @@
+"""What a GGUF file's tensors become, against the `gguf` package and transformers."""
+
+import gguf
+import numpy as np
+import pytest
+from gguf import GGMLQuantizationType as Element
+
+from pagewarden_engine.checkpoint.gguf.checkpoint import GgufCheckpoint
+from pagewarden_engine.checkpoint.stored import Reader
+from pagewarden_engine.errors import StartupError
+from tests.engine.model.harness import assert_close, our_logits, random_tokens, their_logits
+from tests.support.gguf_files import GGUF_FAMILIES, convert, write_gguf_family
+
+TYPES = [
+    *("F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1"),
+    *("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS", "MXFP4"),
+]
+ROWS, COLUMNS, HEAD_DIM = 32, 768, 16
+
+
+@np.errstate(all="ignore")
+def any_finite_blocks(element):
+    """Random bytes, so that every bit of a block matters."""
+    weights, size = gguf.GGML_QUANT_SIZES[element]
+    count = ROWS * COLUMNS // weights
+    blocks = np.random.default_rng(0).integers(256, size=(2 * count, size), dtype=np.uint8)
+    finite = np.isfinite(gguf.dequantize(blocks, element)).all(axis=1)
+    return blocks[finite][:count].reshape(ROWS, -1)
+
+
+@pytest.mark.parametrize("kind", TYPES)
+def test_unpacked_weights_equal_the_gguf_packages(tiny_gguf, tmp_path, kind):
+    stored = any_finite_blocks(Element[kind]), Element[kind]
+    changes = {"blk.0.attn_v.weight": stored, "blk.0.attn_k.weight": stored}
+    found = GgufCheckpoint(tiny_gguf.changed(tensors=changes).write(tmp_path / "a.gguf")).tensors()
+    plain = gguf.dequantize(*stored)
+    in_halves = plain.reshape(-1, HEAD_DIM // 2, 2, COLUMNS).swapaxes(1, 2).reshape(plain.shape)
+    for name, expected in {"v_proj": plain, "k_proj": in_halves}.items():
+        tensor = found[f"model.layers.0.self_attn.{name}.weight"]
+        for first, end in [(0, ROWS), (3, 21)]:
+            weight = tensor.read(Reader(), first, end)
+            np.testing.assert_array_equal(weight.floats(), expected[first:end], strict=True)
+        assert weight.format == kind or kind.endswith(("F16", "F32"))
+
+
+@pytest.mark.parametrize("kind", [each.name for each in Element if each.name not in TYPES])
+def test_another_type_is_refused_with_its_name_and_the_tensors(tiny_gguf, tmp_path, kind):
+    blocks = np.zeros((4, gguf.GGML_QUANT_SIZES[Element[kind]][1]), np.uint8)
+    model = tiny_gguf.changed(tensors={"blk.1.ffn_up.weight": (blocks, Element[kind])})
+    with pytest.raises(StartupError, match=f'"blk.1.ffn_up.weight" has type {kind}, which is not'):
+        GgufCheckpoint(model.write(tmp_path / "a.gguf"))
+
+
+@pytest.mark.parametrize("family", GGUF_FAMILIES)
+def test_logits_match_transformers(tmp_path, family):
+    folder, tokens = write_gguf_family(tmp_path, family, window=20), random_tokens(64)
+    file = convert(folder).write(tmp_path / "a.gguf")
+    assert_close(our_logits(file, tokens), their_logits(folder, tokens))
+
+
+def test_the_first_files_of_mixtral_number_their_experts(tmp_path):
+    folder, tokens = write_gguf_family(tmp_path, "mixtral"), random_tokens(16)
+    model = convert(folder)
+    for name in [name for name in model.tensors if "_exps" in name]:
+        for index, matrix in enumerate(model.tensors.pop(name)):
+            model.tensors[name.replace("_exps", f".{index}")] = matrix
+    file = model.write(tmp_path / "a.gguf")
+    assert_close(our_logits(file, tokens), their_logits(folder, tokens))
