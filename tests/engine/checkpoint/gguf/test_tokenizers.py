@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from pathlib import Path
 
 import pytest
@@ -44,7 +45,7 @@ def assert_same_ids(oracle, metadata, path, architecture="llama"):
     codec = TextCodec(read_tokenizer(read_header(file).metadata))
     markers = [token.content for token in oracle.get_added_tokens_decoder().values()]
     for text in texts(markers):
-        text = text.removeprefix("<s>")  # a prompt that has its own BOS gets no second one
+        text = re.sub("^(<s>)+", "", text)  # a prompt that has its own BOS gets no second one
         expected = oracle.encode(text).ids
         assert codec.encode_prompt(text) == expected, text
         assert codec.decode(expected) == oracle.decode(expected), text
