@@ -145,9 +145,9 @@ def _six_bit_factors(
 
     return {
         "scales": _half(scales),
-        "steps": eight(steps, nibbles & 15),
+        "steps": eight(steps, nibbles & np.uint8(15)),
         "min_scales": _half(min_scales),
-        "min_steps": eight(min_steps, nibbles >> 4),
+        "min_steps": eight(min_steps, nibbles >> np.uint8(4)),
     }
 
 
