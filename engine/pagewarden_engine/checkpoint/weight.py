@@ -65,7 +65,7 @@ class Weight:
     @property
     def packed_row_bytes(self) -> int:
         """With codes at their own width, and not a byte each."""
-        values, *factors = (each[0].nbytes for each in self.buffers if each is not None)
+        values, *factors = (each[:1].nbytes for each in self.buffers if each is not None)
         return values * (self.coding.bits if self.coding else 8) // 8 + sum(factors)
 
     @property

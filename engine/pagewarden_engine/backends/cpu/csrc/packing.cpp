@@ -69,9 +69,8 @@ void copy_codes(const PackedMatrix matrix, const std::uint8_t* from, Place place
                                     << j / kHigh * kHigh;
       }
     }
-    const std::uint64_t index = place.panel * blocks + block;
-    std::uint8_t* to = writable(matrix.weights) + index % kCodeStreams * matrix.stream_stride +
-                       index / kCodeStreams * Bits * pair_bytes + place.column * 4;
+    std::uint8_t* to = writable(matrix.weights) +
+                       (place.panel * blocks + block) * Bits * pair_bytes + place.column * 4;
     for (int i = 0; i < Bits; ++i) std::memcpy(to + i * pair_bytes, planes + i, 4);
   }
 }
@@ -149,15 +148,14 @@ void allocate_factors(Device& device, const Weights& sample, PackedMatrix& matri
 
 void allocate_values(Device& device, PackedMatrix& matrix) {
   const Index width = 2 * device.kernels.lanes, inputs = matrix.panels * matrix.padded_inputs;
-  const bool has_codes = matrix.type == NumberType::codes;
-  const Index streams = has_codes ? kCodeStreams : kStreams;
-  const Index bytes = has_codes
-                          ? divide_up(inputs / kBlock, streams) * matrix.coding.bits * width * 4
-                          : inputs / streams * width * size_of(matrix.type);
-  // Streams start evenly spread over 4 KiB, or they would compete for the same sets of L1.
-  matrix.stream_stride = round_up(bytes, 4096) + 4096 / streams;
-  matrix.weights =
-      static_cast<std::uint8_t*>(device.weights.allocate(streams * matrix.stream_stride));
+  Index bytes = inputs * width * matrix.coding.bits / 8;
+  if (matrix.type != NumberType::codes) {
+    // Streams start evenly spread over 4 KiB, or they would compete for the same sets of L1.
+    matrix.stream_stride =
+        round_up(inputs / kStreams * width * size_of(matrix.type), 4096) + 4096 / kStreams;
+    bytes = kStreams * matrix.stream_stride;
+  }
+  matrix.weights = static_cast<std::uint8_t*>(device.weights.allocate(bytes));
 }
 
 template <class T>

@@ -37,7 +37,7 @@ class MatrixTiles {
     for (Index tile = 0; tile < tiles; ++tile) {
       for (Index b = 0; b < piece.blocks; ++b) {
         for (Index line = tile; line < lines; line += tiles) {
-          prefetch(piece.ahead[b], line * kCacheLine);
+          prefetch(piece.ahead(b), line * kCacheLine);
         }
       }
       Ints dots[kPieceBlocks * Runs][kRows][2];

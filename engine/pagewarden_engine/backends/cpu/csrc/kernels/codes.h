@@ -15,22 +15,19 @@ namespace {
 
 constexpr int kBlockVectors = kBlock / 4;
 constexpr Index kPieceInputs = kPieceBlocks * kBlock;
-constexpr Index kBlocksAhead = 2 * kPieceBlocks;  // how far prefetching leads
+constexpr Index kBlocksAhead = kPieceBlocks;  // how far prefetching leads
 
 struct Piece {
   Bits codes[kPieceBlocks][kBlockVectors][2];
-  Vec scales[2 * kPieceBlocks][2], mins[2 * kPieceBlocks][2];      // for each run of coding.block
-  const std::uint8_t *packed[kPieceBlocks], *ahead[kPieceBlocks];  // its blocks, and some to come
-  Index blocks;
+  Vec scales[2 * kPieceBlocks][2], mins[2 * kPieceBlocks][2];  // for each run of coding.block
+  const std::uint8_t* packed;
+  Index blocks, block_bytes;
+
+  const void* ahead(Index b) const { return packed + (b + kBlocksAhead) * block_bytes; }
 };
 
 inline Index block_bytes(const PackedMatrix& matrix) {
   return matrix.coding.bits * 2 * sizeof(Vec);
-}
-
-inline const std::uint8_t* find_block(const PackedMatrix& matrix, std::uint64_t index) {
-  return matrix.weights + index % kCodeStreams * matrix.stream_stride +
-         index / kCodeStreams * block_bytes(matrix);
 }
 
 template <int Width>
@@ -49,16 +46,17 @@ struct Unpacked {
 template <int Width, bool HasTable>
 struct Packed {
   static constexpr int kWidth = HasTable ? 8 : Width;  // of what it gives
-  static constexpr Index kLines = divide_up(Width * 2 * sizeof(Vec), kCacheLine);
+  static constexpr Index kBytes = Width * 2 * sizeof(Vec), kLines = divide_up(kBytes, kCacheLine);
   std::uint8_t table[16];
 
   explicit Packed(const Coding& coding) { __builtin_memcpy(table, coding.table, sizeof table); }
 
   Bits operator()(const Piece& piece, Index b, int j, int half) const {
     constexpr int kLow = Width == 8 ? 8 : Width >= 4 ? 4 : 2;
-    Bits codes = plane<kLow>(piece.packed[b], j, half);
+    const std::uint8_t* block = piece.packed + b * kBytes;
+    Bits codes = plane<kLow>(block, j, half);
     if constexpr (Width > kLow) {
-      codes |= plane<Width - kLow>(piece.packed[b] + kLow * 2 * sizeof(Vec), j, half) << kLow;
+      codes |= plane<Width - kLow>(block + kLow * 2 * sizeof(Vec), j, half) << kLow;
     }
     return HasTable ? look_up(codes, table) : codes;
   }
@@ -102,10 +100,8 @@ class PanelReader {
   bool next(Piece& piece) {
     piece.blocks = min(kPieceBlocks, left_);
     if (left_ == 0) return false;
-    for (Index b = 0; b < piece.blocks; ++b) {
-      piece.packed[b] = find_block(matrix_, block_ + b);
-      piece.ahead[b] = find_block(matrix_, block_ + b + kBlocksAhead);
-    }
+    piece.block_bytes = block_bytes(matrix_);
+    piece.packed = matrix_.weights + block_ * piece.block_bytes;
     const Place end = factors(matrix_.scales, matrix_.steps, piece, piece.scales);
     if (matrix_.min_scales) factors(matrix_.min_scales, matrix_.min_steps, piece, piece.mins);
     place_ = end;

@@ -77,7 +77,7 @@ __attribute__((noinline)) void accumulate(const Piece& piece, const Codes codes,
   do {
     if constexpr (requires { Codes::kLines; }) share = {0, Codes::kLines};
     for (Index line = share.first; line < share.end; ++line) {
-      prefetch(piece.ahead[b], line * kCacheLine);
+      prefetch(piece.ahead(b), line * kCacheLine);
     }
     UNROLLED for (int run = 0; run < Runs; ++run) {
       Dot<Width> dots[Rows][2];

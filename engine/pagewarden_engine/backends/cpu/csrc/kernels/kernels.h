@@ -14,12 +14,11 @@ using Half = std::uint16_t;  // the bits of an IEEE float16
 
 constexpr Index kMaxLanes = 16;   // floats in the widest vector
 constexpr Index kInputStep = 16;  // a matrix's inputs are padded with zeros to a multiple of this
-constexpr Index kStreams = 8;     // places in memory that a matrix is read from at once
+constexpr Index kStreams = 8;     // places in memory that a float matrix is read from at once
 constexpr Index kStreamInputs = kInputStep / kStreams;
 
 constexpr Index kBlock = 32;       // inputs of a row that are rounded to int8 with one scale
 constexpr Index kPieceBlocks = 8;  // blocks of a panel that are unpacked at once
-constexpr Index kCodeStreams = 8;  // as kStreams, for the blocks of a quantized matrix
 
 constexpr Index kMaxHeadDim = 256;
 constexpr Index kKeyTile = 128;  // positions that share one softmax maximum
@@ -41,15 +40,15 @@ struct Coding {
 };
 
 // A panel is two vectors wide. They hold 2 * lanes consecutive outputs or, if gated, the gate and
-// up weights of `lanes` outputs. A matrix is dealt to several streams, because a core reads distant
-// streams faster than one.
+// up weights of `lanes` outputs.
 //
-// Floats are [kStreams, panels, padded_inputs / kStreams, 2 * lanes], dealt kStreamInputs at a
-// time. In bfloat16 those two inputs share a lane, so a shift widens the first and a mask the
-// second.
+// Floats are dealt to several streams, because a core reads distant streams faster than one. They
+// are [kStreams, panels, padded_inputs / kStreams, 2 * lanes], dealt kStreamInputs at a time. In
+// bfloat16 those two inputs share a lane, so a shift widens the first and a mask the second.
 //
-// Codes are dealt a block at a time, counting through all the panels. A block is `bits` pairs of
-// vectors, whose lanes each hold bits of the codes of one output. kernels/codes.h says which.
+// Codes are [panels, padded_inputs / kBlock] blocks, read in order beside their factors.
+// A block is `bits` pairs of vectors, whose lanes each hold bits of the codes of one
+// output. kernels/codes.h says which.
 struct PackedMatrix {
   NumberType type;
   bool gated;
