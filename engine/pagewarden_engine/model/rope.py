@@ -24,7 +24,8 @@ def rotary_table(
     frequencies = _scale(np.reciprocal(periods), theta, scaling)
     angles = np.outer(np.arange(positions, dtype=np.float32), frequencies)
     amplitude = scaling.amplitude if isinstance(scaling, YarnScaling) else 1
-    return Rotary(cos=np.cos(angles) * amplitude, sin=np.sin(angles) * amplitude)
+    cos, sin = (np.multiply(turn(angles), amplitude, dtype=np.float32) for turn in (np.cos, np.sin))
+    return Rotary(cos, sin)
 
 
 def _scale(frequencies: Floats, theta: float, scaling: RopeScaling | None) -> Floats:
@@ -34,7 +35,7 @@ def _scale(frequencies: Floats, theta: float, scaling: RopeScaling | None) -> Fl
         case LinearScaling(factor):
             return frequencies / factor
         case PairScaling(factors):
-            return frequencies / np.array(factors, np.float32)
+            return np.asarray(frequencies / np.array(factors, np.float32), np.float32)
         case Llama3Scaling(factor, low, high, original_context):
             # A pair that turned often within the original context keeps its speed, one that
             # turned seldom is slowed by the factor, and those between are blended.

@@ -58,7 +58,7 @@ def start(monkeypatch, collector):
         ({"METRIC_EXPORT_TIMEOUT": "0", "BSP_EXPORT_TIMEOUT": "0"}, {"traces", "metrics"}),
         ({"EXPORTER_OTLP_TIMEOUT": "0"}, {"traces", "metrics"}),
     ],
-    ids=str,
+    ids=lambda each: str(sorted(each) if isinstance(each, set) else each),
 )
 def test_what_is_exported(start, collector, capfd, variables, expected):
     providers, lines = start(**variables)
