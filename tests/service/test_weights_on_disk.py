@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import tracemalloc
 
 import pytest
 
@@ -51,6 +52,17 @@ def test_it_is_the_loaded_size_that_must_fit(tmp_path, monkeypatch, flags, fits)
     else:
         with pytest.raises(StartupError, match=r"weights take 4 MiB, and 3 MiB .* --quantize\.$"):
             assembly.assemble(config, lambda: Tokens(320), lambda *_: None)
+
+
+def test_a_window_that_the_pool_cannot_fill_takes_no_memory(tiny_model):
+    config = WorkerConfig(FolderCheckpoint(tiny_model), 1 << 22, device="cpu", cache_pages=4)
+    tracemalloc.start()
+    try:
+        assembly.assemble(config, lambda: Tokens(320), lambda *_: None)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 32 << 20  # RoPE's table for that window takes 256 MiB
 
 
 def test_quantized_weights_are_sized_and_named_as_the_back_end_holds_them(tmp_path, monkeypatch):

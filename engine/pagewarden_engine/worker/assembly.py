@@ -140,7 +140,9 @@ def _assemble_on_cpu(
         widened=attention != "cpu",
     )
     total_pages = cpu_pool_pages(config, cache, max_running, free_memory(), weights)
-    decoder = load_decoder(config.model, weights, backend, config.max_context)
+    # RoPE's table has a row for each position, and no sequence can outgrow the pool.
+    positions = min(config.max_context, total_pages * cache.page_size)
+    decoder = load_decoder(config.model, weights, backend, positions)
     backend.allocate_pool(cache, total_pages)
     _release_freed_memory()
     if config.activations == "bfloat16" and "bfloat16" not in weights.format:
