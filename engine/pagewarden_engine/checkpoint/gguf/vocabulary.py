@@ -17,6 +17,7 @@ _END_SPELLINGS = {
     *("</s>", "<eos>", "<end_of_turn>", "<|end|>", "<|im_end|>", "<|endoftext|>"),
     *("<|end_of_text|>", "<|eot_id|>", "<|eom_id|>"),
 }
+_HTML_TAG = ("</s>", USER_DEFINED)  # as Gemma has it, beside <s> and </b>
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,5 +60,10 @@ def read_tokens(metadata: Fields) -> Tokens:
 def read_end_ids(metadata: Fields) -> frozenset[int]:
     tokens = read_tokens(metadata)
     named = (token for token in map(tokens.id_of, _END_KEYS) if token is not None)
-    spelled = (token for token in tokens.added() if tokens.spellings[token] in _END_SPELLINGS)
+    spelled = (
+        token
+        for token in tokens.added()
+        if (spelling := tokens.spellings[token]) in _END_SPELLINGS
+        and (spelling, tokens.kinds[token]) != _HTML_TAG
+    )
     return frozenset((*named, *spelled))

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 import pytest
+from gguf import TokenType
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 from transformers import Qwen2Tokenizer
@@ -13,6 +14,7 @@ from transformers.tokenization_utils_base import generate_merges
 
 from pagewarden_engine.checkpoint.gguf.header import read_header
 from pagewarden_engine.checkpoint.gguf.tokenizer import read_tokenizer
+from pagewarden_engine.checkpoint.gguf.vocabulary import read_end_ids
 from pagewarden_service.text.codec import TextCodec
 from tests.support.checkpoints import REAL_MODEL
 from tests.support.gguf_files import GgufModel, byte_level_metadata, token_metadata
@@ -93,3 +95,21 @@ def test_sentencepiece(tmp_path, scheme, keys):
     keys |= {"unknown_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
     metadata = token_metadata(spec) | {f"tokenizer.ggml.{k}": v for k, v in keys.items()}
     assert_same_ids(Tokenizer.from_str(json.dumps(spec)), metadata, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("spelling", "kind", "ends"),
+    [
+        ("<end_of_turn>", TokenType.CONTROL, True),
+        ("<|im_end|>", TokenType.USER_DEFINED, True),
+        ("<|im_start|>", TokenType.CONTROL, False),
+        ("</s>", TokenType.CONTROL, True),
+        ("</s>", TokenType.USER_DEFINED, False),
+        ("</s>", TokenType.NORMAL, False),
+    ],
+)
+def test_which_tokens_end_text_by_their_spelling(tmp_path, spelling, kind, ends):
+    keys = {"tokens": ["<stop>", spelling], "token_type": [3, int(kind)], "eos_token_id": 0}
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    file = GgufModel({"general.architecture": "llama"} | metadata, {}).write(tmp_path / "a.gguf")
+    assert read_end_ids(read_header(file).metadata) == ({0, 1} if ends else {0})
