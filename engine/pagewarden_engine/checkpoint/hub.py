@@ -22,7 +22,7 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
 
 from pagewarden_engine.checkpoint.config import ADAPTER_FILE, read_model_config
 from pagewarden_engine.checkpoint.gguf.checkpoint import GgufCheckpoint
-from pagewarden_engine.checkpoint.gguf.hub_names import choose_files, offer
+from pagewarden_engine.checkpoint.gguf.hub_names import choose_files, has_only_gguf, offer
 from pagewarden_engine.checkpoint.quantized.settings import GPTQ_FILE, find_quantization
 from pagewarden_engine.checkpoint.shards import INDEX_FILE, local_shards, shard_names
 from pagewarden_engine.errors import StartupError
@@ -144,6 +144,8 @@ def _update(
         fetch(parts, on_progress)
         found = folder / parts[0]
         GgufCheckpoint(found)  # or the cached commit stays
+    elif has_only_gguf(files):
+        raise StartupError(f"{model} has its weights as GGUF files. {offer(files, model)}")
     elif files.isdisjoint({"config.json", ADAPTER_FILE}):
         raise StartupError(f"{model} has no config.json. {offer(files, model)}")
     else:

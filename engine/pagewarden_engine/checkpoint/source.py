@@ -46,7 +46,7 @@ def open_checkpoint(
 
 def _open_path(path: Path) -> Checkpoint:
     if path.is_dir():
-        if not os.path.exists(path / "config.json") and (files := sorted(path.glob("*.gguf"))):  # noqa: PTH110
+        if (files := sorted(path.glob("*.gguf"))) and not any(path.glob("*.safetensors")):
             raise StartupError(
                 f"{path} is a folder of GGUF files. Give --model one, such as {str(files[0])!r}."
             )

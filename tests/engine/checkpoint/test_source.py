@@ -268,7 +268,7 @@ def test_hub_models_that_lack_files(hub):
     assert_refused('lacks "b.safetensors"')
     hub.files = {"config.json": NEEDED["config.json"], "pytorch_model.bin": b"p"}
     assert_refused("only pickled weights.*pytorch_model.bin")
-    hub.files = {"model.gguf": b"g"}
+    hub.files = {"README.md": b"r"}
     assert_refused("has no config.json")
 
 
@@ -355,6 +355,16 @@ def test_a_type_that_is_absent_or_ambiguous_gets_the_choices(gguf_hub):
     assert_refused("nor a hub name", f"{MODEL}:")
     assert not gguf_hub.requested
     assert_refused("tiny-Q4_K_M.gguf is not a GGUF file", f"{MODEL}:tiny-Q4_K_M")
+
+
+@pytest.mark.parametrize("config", [b'{"model_type": "mistral"}', NEEDED["config.json"]])
+def test_a_config_beside_gguf_files_does_not_hide_them(hub, tmp_path, config):
+    hub.files = {"config.json": config, "tiny.Q4_0.gguf": b"g"}
+    assert_refused(f"Give --model {MODEL}:TYPE, .*: Q4_0.$")
+    assert_refused("folder of GGUF files.*tiny.Q4_0.gguf", write(tmp_path, hub.files))
+    hub.files |= NEEDED
+    assert (find() / "a.safetensors").exists()
+    assert find(write(tmp_path, NEEDED)) == tmp_path
 
 
 def test_a_damaged_gguf_update_leaves_the_cached_file(gguf_hub, caplog):

@@ -28,6 +28,11 @@ def choose_files(files: Collection[str], model: str, wanted: str) -> list[str]:
     return parts
 
 
+def has_only_gguf(files: Collection[str]) -> bool:
+    """As weights. A config.json says nothing, since many publishers put one beside them."""
+    return any(map(is_gguf, files)) and not any(name.endswith(".safetensors") for name in files)
+
+
 def offer(files: Collection[str], model: str) -> str:
     """What to ask for instead."""
     if kinds := {re.split("[-./]", name)[-1] for name in _models(files)}:
