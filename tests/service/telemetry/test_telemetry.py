@@ -220,6 +220,16 @@ def test_metrics_follow_the_ledger(traced, collector, switches):
     wait_until(lambda: wanted <= collector.metric_names())
 
 
+def test_drafts_are_counted_as_accepted_or_rejected(launch):
+    server = launch(speculate=4, metrics_listen="127.0.0.1:0").ready()
+    # The prompt suggests that 8 follows a run of sevens, but the bias allows only sevens.
+    server.client.complete(prompt_ids=[7, 7, 7, 8] * 3, logit_bias={7: 100}, max_tokens=40)
+    stats, total = server.assert_idle(), scrape(server)
+    counts = [total("pagewarden_drafts_total", type=kind) for kind in ("accepted", "rejected")]
+    assert counts == [stats.accepted_drafts, stats.drafted_tokens - stats.accepted_drafts]
+    assert len({0, *counts}) == 3
+
+
 def test_no_caller_can_add_a_series(traced):
     def series_after(index):
         traced.client.complete("Hi", request_id=f"r{index}", cache_salt=f"s{index}", max_tokens=2)
