@@ -10,7 +10,7 @@ from benchmarks.gpu.hardware import clock
 from benchmarks.gpu.workloads import MANY_STREAMS, SETTLING_STEPS, TIMED_STEPS, Figures, measure
 from benchmarks.harness.errors import BenchmarkError
 from pagewarden_engine.checkpoint.folder import FolderCheckpoint
-from pagewarden_engine.host.engine import Policy, scheduler_for
+from pagewarden_engine.host.policy import Policy, scheduler_for
 from pagewarden_engine.protocol.messages import Tokens, WorkerConfig
 from pagewarden_engine.protocol.options import RequestSpec, SamplingOptions
 from pagewarden_engine.protocol.step import Plan

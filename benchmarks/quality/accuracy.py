@@ -27,6 +27,7 @@ from benchmarks.harness.prose import prose
 from benchmarks.harness.saving import json_option, save
 from benchmarks.harness.table import table
 from benchmarks.quality import logits
+from pagewarden_engine.backends.cpu.backend import CpuBackend
 from pagewarden_engine.checkpoint.source import open_checkpoint
 from pagewarden_engine.errors import StartupError
 
@@ -84,6 +85,11 @@ def main(
         "int8": Variant(model, "int8"),
         "int4": Variant(model, "int4"),
     }
+    try:
+        CpuBackend(1, bfloat16_rows=True)
+    except ValueError as error:
+        progress(f"No row for bfloat16 activations: {error}")
+        del own["bfloat16 activations"]
     variants = (own if original else {}) | {path: Variant(path) for path in quantized}
     try:
         window = open_checkpoint(model, None, lambda *_: None).config.context_window

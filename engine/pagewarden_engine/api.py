@@ -4,7 +4,8 @@ from pagewarden_engine.checkpoint.config import GenerationDefaults
 from pagewarden_engine.checkpoint.interface import Checkpoint, TemplateSource, TokenizerSource
 from pagewarden_engine.checkpoint.source import open_checkpoint
 from pagewarden_engine.grammar import Grammars, Vocabulary
-from pagewarden_engine.host.engine import Engine, Policy
+from pagewarden_engine.host.engine import Engine
+from pagewarden_engine.host.policy import Policy
 from pagewarden_engine.protocol.messages import Ready, Tokens, WorkerConfig
 from pagewarden_engine.protocol.options import RequestSpec, SamplingOptions
 from pagewarden_engine.protocol.step import TokenLogprobs

@@ -1,7 +1,6 @@
 """The loop that joins the scheduler to the worker. It runs on the server's event loop."""
 
 import asyncio
-import math
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -13,12 +12,12 @@ import structlog
 
 from pagewarden_engine.errors import CacheBusyError, EngineUnavailableError, RequestError
 from pagewarden_engine.host.handle import WorkerLostError
+from pagewarden_engine.host.policy import Policy, scheduler_for
 from pagewarden_engine.host.supervisor import Supervisor
 from pagewarden_engine.protocol.messages import Ready, Tokens, WorkerConfig
 from pagewarden_engine.protocol.options import RequestSpec
 from pagewarden_engine.protocol.step import StepFailure
 from pagewarden_engine.scheduling.admission import Quote
-from pagewarden_engine.scheduling.config import SchedulerConfig
 from pagewarden_engine.scheduling.request import Choice, Request, State
 from pagewarden_engine.scheduling.scheduler import Scheduler
 
@@ -32,16 +31,6 @@ LEAST_WAKE_BATCH, MOST_WAKE_BATCH = 4, 32
 WAKE_INTERVAL = 0.001  # seconds
 _MAX_LOGGED_NAMES = 16
 _PROBE = RequestSpec(prompts=([0],), budget=1, name="(probe)")
-
-
-@dataclass(frozen=True, slots=True)
-class Policy:
-    """Fields mean what the flags of the same names do."""
-
-    max_queue: int
-    overcommit: float = 1.0
-    speculate: int = 0
-    step_timeout: float = math.inf
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,23 +53,6 @@ class Stats:
     worker_restarts: int
     drafted_tokens: int
     accepted_drafts: int
-
-
-def scheduler_for(config: WorkerConfig, ready: Ready, policy: Policy) -> Scheduler:
-    return Scheduler(
-        SchedulerConfig(
-            total_pages=ready.total_pages,
-            cache=ready.cache,
-            step_tokens=ready.step_tokens,
-            prefill_beside_streams=ready.prefill_beside_streams,
-            max_running=ready.max_running,
-            max_queue=policy.max_queue,
-            scoring_rows=config.scoring_rows,
-            context_window=config.max_context,
-            overcommit=policy.overcommit,
-            speculate=policy.speculate,
-        )
-    )
 
 
 class Engine:
