@@ -59,7 +59,7 @@ def download(
 
     Given a GGUF type, it is that file in the folder, or its first part.
     """
-    cached = _CachedModel(model, revision or "main")
+    cached = _CachedModel(model, revision or "main", gguf_type)
     delays = list(RETRY_DELAYS)
     while True:
         # Network errors have the types of whichever HTTP library this huggingface_hub is built on,
@@ -80,10 +80,12 @@ def download(
 class _CachedModel:
     """One revision of a model, in the layout that the hub documents for its cache."""
 
-    def __init__(self, model: str, revision: str) -> None:
+    def __init__(self, model: str, revision: str, gguf_type: str | None) -> None:
         self._root = Path(constants.HF_HUB_CACHE) / f"models--{model.replace('/', '--')}"
         self._revision = revision
-        self._ref = self._root / "refs" / revision
+        self._ref = self._shared_ref = self._root / "refs" / revision
+        if gguf_type:  # types are fetched one at a time, so each may be whole at another commit
+            self._ref = self._root / "refs" / f"{revision}--{quote(gguf_type.lower(), safe='')}"
 
     def snapshot(self, commit: str) -> Path:
         return self._root / "snapshots" / commit
@@ -109,7 +111,7 @@ class _CachedModel:
         return None
 
     def point_to(self, commit: str) -> None:
-        if self.commit() != commit:
+        if commit not in (self._revision, _read_ref(self._ref)):
             with contextlib.suppress(OSError):  # a read-only cache still serves
                 self._ref.parent.mkdir(parents=True, exist_ok=True)
                 draft = self._ref.with_name(f"{self._ref.name}.{os.urandom(4).hex()}")
@@ -117,10 +119,14 @@ class _CachedModel:
                 draft.replace(self._ref)
 
     def commit(self) -> str:
-        try:
-            return self._ref.read_text().strip()
-        except (OSError, ValueError):
-            return self._revision
+        return _read_ref(self._ref) or _read_ref(self._shared_ref) or self._revision
+
+
+def _read_ref(path: Path) -> str | None:
+    try:
+        return path.read_text().strip()
+    except (OSError, ValueError):
+        return None
 
 
 def _update(

@@ -373,3 +373,11 @@ def test_a_damaged_gguf_update_leaves_the_cached_file(gguf_hub, caplog):
     gguf_hub.files[old.name] = gguf_hub.files[old.name][:-100]
     assert find_gguf("F16") == old
     assert "cut short" in caplog.text
+
+
+def test_fetching_one_type_leaves_another_its_offline_start(gguf_hub, monkeypatch):
+    old = find_gguf("F16")
+    gguf_hub.commit = "d" * 40
+    new = find_gguf("Q8_0")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert (find_gguf("f16"), find_gguf("Q8_0")) == (old, new)
