@@ -30,7 +30,8 @@ REASONS = frozenset(_CODES)
 
 # In seconds. A forecast assumes whole budgets, which few requests use, so a long one is cut short.
 MIN_RETRY_DELAY, RETRY_DELAY, MAX_RETRY_DELAY = 0.05, 1.0, 30.0
-# gRPC waits out the pushback even to try another replica, which may be idle.
+# gRPC waits out the pushback even to try another replica, which may be idle. It must not be zero,
+# which can leave a stream of grpcio 1.86 waiting until its deadline.
 MAX_PUSHBACK = 1.0
 _MAX_QUOTED_BYTES = 240  # percent-encoding can triple it, and it is in the trailers three times
 _MAX_VIOLATIONS = 6  # keeps the trailers under 4 KB

@@ -166,8 +166,8 @@ def test_a_rolling_restart_loses_no_request_in_either_client(binary, pair, repli
 
         def call_until(done):
             while not done.is_set():
-                client.complete("Hi", max_tokens=2)
-                client.quote("Hi", max_tokens=2)
+                client.complete("Hi", max_tokens=2, timeout=60)
+                client.quote("Hi", max_tokens=2, timeout=60)
                 time.sleep(0.01)
 
         publish()
