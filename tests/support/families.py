@@ -11,6 +11,13 @@ LLAMA3_ROPE = {
     "original_max_position_embeddings": 256,
 }
 YARN_ROPE = {"factor": 4.0, "original_max_position_embeddings": 512}
+GRANITE_SCALES = {
+    "embedding_multiplier": 3.0,
+    "attention_multiplier": 0.15,
+    "residual_multiplier": 0.4,
+    "logits_scaling": 1.5,
+    "rms_norm_eps": 0.05,  # large enough to matter
+}
 
 
 def _settings(window):
@@ -66,6 +73,16 @@ def _settings(window):
                 "full_attention": {"rope_type": "linear", "rope_theta": 5e5, "factor": 8.0},
             },
         },
+        "granite": {"model_type": "granite", **GRANITE_SCALES},
+        "granite4": {
+            "model_type": "granitemoehybrid",
+            "layer_types": ["attention", "attention"],
+            "position_embedding_type": "rope",
+            "num_local_experts": 0,
+            "shared_intermediate_size": 96,
+            **GRANITE_SCALES,
+        },
+        "smollm3": {"model_type": "smollm3", "no_rope_layer_interval": 2, "pad_token_id": 0},
     }
 
 

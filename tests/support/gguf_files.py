@@ -18,7 +18,7 @@ _ARCHITECTURES = {
     "qwen3_moe": "qwen3moe",
     "gemma3_text": "gemma3",
 }
-_PERMUTED = {"llama"}
+_PERMUTED = {"llama", "granite", "smollm3"}
 _SETTINGS = {
     "num_hidden_layers": "block_count",
     "max_position_embeddings": "context_length",
@@ -32,6 +32,10 @@ _SETTINGS = {
     "num_experts": "expert_count",
     "num_experts_per_tok": "expert_used_count",
     "moe_intermediate_size": "expert_feed_forward_length",
+    "embedding_multiplier": "embedding_scale",
+    "attention_multiplier": "attention.scale",
+    "residual_multiplier": "residual_scale",
+    "logits_scaling": "logit_scale",
 }
 # GGUF has no room for some settings of the tiny models, so they get those of real ones.
 GGUF_FAMILIES = {
@@ -41,6 +45,8 @@ GGUF_FAMILIES = {
     "mixtral": {"sliding_window": None},
     "qwen2": {"use_sliding_window": False},
     "qwen3": {},
+    "granite": {},
+    "smollm3": {"num_hidden_layers": 4, "no_rope_layer_interval": 4},
     "qwen3_moe": {"norm_topk_prob": True, "mlp_only_layers": []},
     "gemma3": {
         "num_hidden_layers": 6,

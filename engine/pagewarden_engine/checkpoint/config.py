@@ -109,7 +109,7 @@ def read_model_config(folder: Path) -> ModelConfig:
         vocab_size=vocab_size,
         context_window=fields.size("max_position_embeddings"),
         hidden_size=hidden_size,
-        intermediate_size=fields.size("intermediate_size"),
+        intermediate_size=fields.size(family.mlp_size_name),
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,

@@ -23,7 +23,7 @@ class Experts:
 
 @dataclass(frozen=True, slots=True)
 class LayerDesign:
-    rope: Rope
+    rope: Rope | None  # None for a layer that is not told positions
     window: int | None = None  # a query sees itself and the window - 1 keys before it
     experts: Experts | None = None
 
@@ -39,3 +39,5 @@ class Design:
     activation: Activation = "silu"
     embedding_scale: float = 1.0
     score_scale: float | None = None  # multiplies query . key; None is head_dim ** -0.5
+    update_scale: float = 1.0  # multiplies what attention and the MLP add to the residual
+    logit_scale: float = 1.0

@@ -1,6 +1,7 @@
 """Lists the tensors of a folder's safetensors files, by the names that the decoder asks for."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -26,7 +27,7 @@ def list_tensors(
     used = _each_once(folder, ((tensor.name, tensor) for tensor in stored if is_used(tensor.name)))
     matrices, others = split_quantized(folder, list(used.values()), quantization, design)
     found = [(renamed(name), matrix) for name, matrix in matrices.items()]
-    return _each_once(folder, [*found, *_parameters(others)])
+    return _each_once(folder, _unfused([*found, *_parameters(others)]))
 
 
 def _each_once(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
@@ -45,6 +46,26 @@ def _parameters(tensors: Iterable[FileTensor]) -> Iterator[tuple[str, StoredTens
     for tensor in tensors:
         for name, shape, first in parameters_in(tensor.name, tensor.shape):
             yield name, _unquantized(tensor.piece(first, shape))
+
+
+def _unfused(tensors: Iterable[tuple[str, StoredTensor]]) -> Iterator[tuple[str, StoredTensor]]:
+    """An MLP's gate and up may be one matrix, the gate on top."""
+    for name, tensor in tensors:
+        if name.endswith(".mlp.gate_up_proj.weight") and len(tensor.shape) == 2:
+            middle = tensor.shape[0] // 2
+            yield name.replace("gate_up", "gate"), _rows(tensor, 0, middle)
+            yield name.replace("gate_up", "up"), _rows(tensor, middle, tensor.shape[0])
+        else:
+            yield name, tensor
+
+
+def _rows(tensor: StoredTensor, top: int, bottom: int) -> StoredTensor:
+    def read(reader: Reader, first: int, end: int) -> Weight:
+        assert tensor.read
+        return tensor.read(reader, top + first, top + end)
+
+    shape = bottom - top, tensor.shape[1]
+    return replace(tensor, shape=shape, size=tensor.size // 2, read=read if tensor.read else None)
 
 
 def _unquantized(tensor: FileTensor) -> StoredTensor:

@@ -17,6 +17,8 @@ _RENAMES = (
     (r"\.w1\.weight$", ".gate_proj.weight"),
     (r"\.w3\.weight$", ".up_proj.weight"),
     (r"\.w2\.weight$", ".down_proj.weight"),
+    (r"\.shared_mlp\.input_linear\.", ".mlp.gate_up_proj."),
+    (r"\.shared_mlp\.output_linear\.", ".mlp.down_proj."),
 )
 # Tensors that hold every expert's matrices, and the matrices of one expert, top to bottom.
 _STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}

@@ -12,7 +12,7 @@ from pagewarden_engine.checkpoint.config import ModelConfig
 from pagewarden_engine.checkpoint.rope import Rope
 from pagewarden_engine.checkpoint.stored import EMBEDDING, HEAD, Shape
 from pagewarden_engine.model.backend import AttentionSpec, Backend, Batch, Matrix, Rotary, Rows
-from pagewarden_engine.model.rope import rotary_table
+from pagewarden_engine.model.rope import layer_table
 
 
 class Parameters(Protocol):
@@ -71,12 +71,12 @@ def load_decoder(
     embed, logits = backend.vocabulary(
         parameters.matrix(EMBEDDING, *vocabulary),
         None if config.tied_head else parameters.matrix(HEAD, *vocabulary),
-        design.embedding_scale,
+        design.embedding_scale / design.update_scale,
     )
 
     @cache
-    def rotary(rope: Rope) -> Rotary:
-        return rotary_table(config.head_dim, rope.theta, rope.scaling, max_context)
+    def rotary(rope: Rope | None) -> Rotary:
+        return layer_table(config.head_dim, rope, max_context)
 
     scale = design.score_scale or config.head_dim**-0.5
     layers = []
@@ -87,8 +87,16 @@ def load_decoder(
         )
         layers.append(_load_layer(config, parameters, backend, spec))
     gain = parameters.floats("model.norm.weight", config.hidden_size) + design.gain_offset
-    final_norm = backend.add_norm(gain, config.norm_eps)
+    final_norm = backend.add_norm(gain * design.logit_scale, _residual_eps(config))
     return Decoder(embed, tuple(layers), final_norm, logits, backend.wanted)
+
+
+def _residual_eps(config: ModelConfig) -> float:
+    """The residual is kept divided by update_scale, so that updates are added as they are.
+
+    Only norms read it, and with this epsilon they give what they would have.
+    """
+    return config.norm_eps / config.design.update_scale**2
 
 
 def _load_layer(
@@ -104,7 +112,7 @@ def _load_layer(
         return parameters.floats(f"{layer}.{module}.weight", width) + design.gain_offset
 
     def norm(module: str) -> Callable[[Rows, Rows | None], Rows]:
-        return backend.add_norm(gain(module, hidden), config.norm_eps)
+        return backend.add_norm(gain(module, hidden), _residual_eps(config))
 
     def then_norm(operation: Callable[[Rows], Rows], module: str) -> Callable[[Rows], Rows]:
         normalize = norm(module)

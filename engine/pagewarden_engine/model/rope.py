@@ -9,6 +9,7 @@ from pagewarden_engine.checkpoint.rope import (
     LinearScaling,
     Llama3Scaling,
     PairScaling,
+    Rope,
     RopeScaling,
     YarnScaling,
 )
@@ -26,6 +27,14 @@ def rotary_table(
     amplitude = scaling.amplitude if isinstance(scaling, YarnScaling) else 1
     cos, sin = (np.multiply(turn(angles), amplitude, dtype=np.float32) for turn in (np.cos, np.sin))
     return Rotary(cos, sin)
+
+
+def layer_table(head_dim: int, rope: Rope | None, positions: int) -> Rotary:
+    """A layer without RoPE turns by no angle, so it needs no kernel of its own."""
+    if rope:
+        return rotary_table(head_dim, rope.theta, rope.scaling, positions)
+    shape = positions, head_dim // 2
+    return Rotary(cos=np.ones(shape, np.float32), sin=np.zeros(shape, np.float32))
 
 
 def _scale(frequencies: Floats, theta: float, scaling: RopeScaling | None) -> Floats:

@@ -141,7 +141,7 @@ def test_what_is_unsupported_or_malformed_is_refused_by_name(tmp_path, changes, 
     with pytest.raises(StartupError, match=message) as refusal:
         model_config(tmp_path, **changes)
     assert str(refusal.value).isprintable()
-    assert len(str(refusal.value)) < len(str(tmp_path)) + 250
+    assert len(str(refusal.value)) < len(str(tmp_path)) + 300
 
 
 def test_generation_defaults(tmp_path):

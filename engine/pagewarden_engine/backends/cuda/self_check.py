@@ -15,7 +15,7 @@ from pagewarden_engine.checkpoint.design import LayerDesign
 from pagewarden_engine.checkpoint.weight import FLOAT_TYPES, Weight
 from pagewarden_engine.model.backend import AttentionSpec, Backend, Floats, StepLayout
 from pagewarden_engine.model.decoder import Decoder, Layer, chain
-from pagewarden_engine.model.rope import rotary_table
+from pagewarden_engine.model.rope import layer_table
 from pagewarden_engine.protocol.cache import CacheSpec
 
 # Of the worst row of logits, as a share of its length. Rounding to bfloat16 gives about 0.02.
@@ -130,7 +130,7 @@ def _random_decoder(
         if design.head_norms:
             gains = 1.5 + noise(heads + kv_heads, head_dim, size=0.2)
             qkv = chain(qkv, backend.head_norm(gains, model.norm_eps))
-        rotary = rotary_table(head_dim, kind.rope.theta, kind.rope.scaling, context)
+        rotary = layer_table(head_dim, kind.rope, context)
         spec = AttentionSpec(index, heads, kv_heads, head_dim, head_dim**-0.5, rotary, kind.window)
         return Layer(
             attention_norm=attention_norm,

@@ -22,6 +22,7 @@ class Family:
     defaults: Mapping[str, object]  # transformers' values for fields that a file leaves out
     read_design: Callable[[Fields, int], Design]  # given the number of layers
     text_section: str | None = None  # where a multimodal config keeps its decoder's fields
+    mlp_size_name: str = "intermediate_size"
 
 
 def read_activation(fields: Fields, name: str = "hidden_act") -> Activation:

@@ -14,6 +14,8 @@ class Architecture:
     scaled_embedding: bool = False  # by the root of its width
     # The size that has this many layers scales its scores by width / heads, not by its head size.
     layers_with_other_scores: int | None = None
+    ropeless_period: int | None = None  # the last of so many layers has no RoPE
+    multipliers: bool = False  # Granite's four, and its switch for RoPE
 
 
 _QWEN3 = Architecture(Design((), head_norms=True))
@@ -22,6 +24,8 @@ _ARCHITECTURES = {
     "qwen2": Architecture(Design(())),
     "qwen3": _QWEN3,
     "qwen3moe": _QWEN3,
+    "granite": Architecture(Design(()), interleaved_pairs=True, multipliers=True),
+    "smollm3": Architecture(Design(()), interleaved_pairs=True, ropeless_period=4),
     # The converter has added the 1 to its norms' weights.
     "gemma3": Architecture(
         Design((), head_norms=True, output_norms=True, activation="gelu_tanh"),

@@ -4,7 +4,13 @@ import logging
 from dataclasses import replace
 
 from pagewarden_engine.checkpoint.config import GenerationDefaults, ModelConfig
-from pagewarden_engine.checkpoint.design import MOST_EXPERTS, MOST_LAYERS, Experts, LayerDesign
+from pagewarden_engine.checkpoint.design import (
+    MOST_EXPERTS,
+    MOST_LAYERS,
+    Design,
+    Experts,
+    LayerDesign,
+)
 from pagewarden_engine.checkpoint.fields import Fields, quote
 from pagewarden_engine.checkpoint.gguf.architectures import Architecture, find_architecture
 from pagewarden_engine.checkpoint.gguf.header import Array, Header, read_list
@@ -31,6 +37,12 @@ _READ = {
 }
 _READ_WITH_WINDOWS = {
     *("attention.sliding_window", "attention.sliding_window_pattern", "rope.freq_base_swa"),
+}
+_READ_WITH_MULTIPLIERS = {
+    *("embedding_scale", "attention.scale", "residual_scale", "logit_scale"),
+    # A Granite 4 with no Mamba layers has these all the same.
+    *("ssm.conv_kernel", "ssm.state_size", "ssm.group_count", "ssm.inner_size"),
+    *("ssm.time_step_rank", "expert_shared_feed_forward_length"),
 }
 # Converters have written these, and they mean nothing for our architectures.
 _IDLE = {
@@ -65,7 +77,7 @@ def read_model_config(header: Header) -> ModelConfig:
     _refuse_foreign_keys(metadata, fields, architecture)
 
     hidden_size, heads = fields.size("embedding_length"), fields.size("attention.head_count")
-    kv_heads = fields.integer("attention.head_count_kv") or heads
+    kv_heads = _read_kv_heads(fields) or heads
     if heads % kv_heads:
         raise fields.refusal("attention.head_count_kv", f"must divide the {heads} heads")
     head_dim = fields.integer("attention.key_length") or hidden_size // heads
@@ -94,6 +106,8 @@ def read_model_config(header: Header) -> ModelConfig:
         embedding_scale=hidden_size**0.5 if architecture.scaled_embedding else 1.0,
         score_scale=(hidden_size / heads) ** -0.5 if other_scores else None,
     )
+    if architecture.multipliers:
+        design = _with_multipliers(fields, design)
     epsilon = "attention.layer_norm_rms_epsilon"
     return ModelConfig(
         vocab_size=vocab_size,
@@ -129,6 +143,7 @@ def read_generation_defaults(metadata: Fields) -> GenerationDefaults:
 
 def _refuse_foreign_keys(metadata: Fields, fields: Fields, architecture: Architecture) -> None:
     known = _READ | _IDLE | (_READ_WITH_WINDOWS if architecture.window_period else set())
+    known |= _READ_WITH_MULTIPLIERS if architecture.multipliers else set()
     foreign = [key for key in metadata.values if key.startswith(_ROTATED_WEIGHTS)] + [
         fields.prefix + name
         for name, value in fields.values.items()
@@ -139,6 +154,29 @@ def _refuse_foreign_keys(metadata: Fields, fields: Fields, architecture: Archite
             f"{fields.path}: {quote(foreign[0])} is {quote(metadata.get(foreign[0]))}, which asks "
             "for arithmetic that this architecture is not served with."
         )
+
+
+def _read_kv_heads(fields: Fields) -> int | None:
+    name = "attention.head_count_kv"
+    if isinstance(fields.get(name), Array):
+        first, *others = read_list(fields, name, int, fields.size("block_count", MOST_LAYERS))
+        if first < 1 or any(each != first for each in others):
+            raise fields.refusal(name, "every layer must have the same number, above 0")
+        return int(first)
+    return fields.integer(name)
+
+
+def _with_multipliers(fields: Fields, design: Design) -> Design:
+    def multiplier(name: str) -> float | None:
+        return fields.number(name, 1e-6, 1e6)
+
+    return replace(
+        design,
+        embedding_scale=multiplier("embedding_scale") or 1.0,
+        score_scale=multiplier("attention.scale"),
+        update_scale=multiplier("residual_scale") or 1.0,
+        logit_scale=1 / fields.required("logit_scale", multiplier("logit_scale")),
+    )
 
 
 def _rows_of(header: Header, name: str, rows: int | None, columns: int) -> int:
@@ -155,7 +193,11 @@ def _rows_of(header: Header, name: str, rows: int | None, columns: int) -> int:
 def _read_attention(
     fields: Fields, architecture: Architecture, layers: int, rope: Rope
 ) -> list[LayerDesign]:
-    full = LayerDesign(rope)
+    full, ropeless = LayerDesign(rope), LayerDesign(None)
+    if architecture.multipliers and fields.flag("rope.scaling.finetuned") is False:
+        return [ropeless] * layers
+    if period := architecture.ropeless_period:
+        return [full if (index + 1) % period else ropeless for index in range(layers)]
     if not (window := fields.integer("attention.sliding_window", lowest=0)):
         return [full] * layers
     local = LayerDesign(Rope(read_theta(fields, "rope.freq_base_swa")), window)

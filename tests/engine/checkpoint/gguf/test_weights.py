@@ -58,6 +58,21 @@ def test_logits_match_transformers(tmp_path, family):
     assert_close(our_logits(file, tokens), their_logits(folder, tokens))
 
 
+def test_a_dense_granite_4_has_keys_for_mamba_and_heads_for_each_layer(tmp_path):
+    folder, tokens = write_gguf_family(tmp_path, "granite"), random_tokens(16)
+    keys = {
+        "attention.head_count_kv": [2, 2],
+        "ssm.state_size": 256,
+        "rope.scaling.finetuned": True,
+    }
+    model = convert(folder).changed({f"granite.{key}": value for key, value in keys.items()})
+    file = model.write(tmp_path / "a.gguf")
+    assert_close(our_logits(file, tokens), their_logits(folder, tokens))
+    hybrid = model.changed({"granite.attention.head_count_kv": [0, 2]})
+    with pytest.raises(StartupError, match="every layer must have the same"):
+        GgufCheckpoint(hybrid.write(tmp_path / "b.gguf"))
+
+
 def test_the_first_files_of_mixtral_number_their_experts(tmp_path):
     folder, tokens = write_gguf_family(tmp_path, "mixtral"), random_tokens(16)
     model = convert(folder)
