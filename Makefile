@@ -14,7 +14,7 @@ GO_OPTIONS := module=$(GO_MODULE),M$(PROTO:protos/%=%)=$(GO_MODULE)/pagewardenv1
 KERNEL_SOURCES := CMakeLists.txt $(shell find engine/pagewarden_engine/backends/cpu/csrc -type f)
 INSTALL_INPUTS := pyproject.toml constraints.txt $(KERNEL_SOURCES)
 
-.PHONY: run test lint lint-go format simulate soak bench install protos check-protos clean
+.PHONY: run test test-templates lint lint-go format simulate soak bench install protos check-protos clean
 
 # Only a GPU and the reference back end need torch.
 NEEDS_TORCH = $(shell nvidia-smi --list-gpus 2>/dev/null | grep '^GPU')$(findstring reference,$(ARGS) $(PAGEWARDEN_ATTENTION))
@@ -27,6 +27,9 @@ run:  ## Serve the default model. Flags go in ARGS="--model ..."
 # A file's tests share their servers, so each file stays in one process.
 test: install
 	$(BIN)/pytest --ignore=tests/interop --numprocesses=2 --dist=loadfile $(ARGS)
+
+test-templates: install  ## TEMPLATES=path/to/llama.cpp/models/templates has every tool format's
+	TEMPLATES="$(TEMPLATES)" $(BIN)/pytest tests/service/text/other_templates.py $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

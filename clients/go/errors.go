@@ -81,6 +81,8 @@ type InternalError struct {
 type (
 	// NoChatTemplateError means that the model takes only a prompt or prompt ids.
 	NoChatTemplateError struct{ *ServerError }
+	// ToolsNotSupportedError means that the model has no tool format that the server knows.
+	ToolsNotSupportedError struct{ *ServerError }
 	// DuplicateRequestIDError means that a live request already has this id.
 	DuplicateRequestIDError struct{ *ServerError }
 	// SlowConsumerError means that the caller stopped reading the stream for too long.
@@ -157,6 +159,8 @@ func byReason(e *ServerError, violations map[string]string) error {
 			Sequences:        count("sequences"),
 			MaxTokensThatFit: count("max_tokens_that_fit"),
 		}
+	case "TOOLS_NOT_SUPPORTED":
+		return &ToolsNotSupportedError{e}
 	case "CACHE_BUSY":
 		return &CacheBusyError{e, e.Metadata["cause"], count("required_pages"), count("available_pages")}
 	case "INTERNAL":

@@ -83,7 +83,7 @@ func admitAtOnce(request *pb.GenerateRequest) call[admittedStream] {
 }
 
 // Complete is like [Client.Generate], but waits for the whole answer. It returns one response for
-// each choice, in order of index, with all of that choice's text, tokens and log-probabilities.
+// each choice, in order of index, as [Join] makes it.
 func (c *Client) Complete(ctx context.Context, request *pb.GenerateRequest) ([]*pb.GenerateResponse, error) {
 	byIndex := map[int32][]*pb.GenerateResponse{}
 	for response, err := range c.Generate(ctx, request) {
@@ -94,19 +94,23 @@ func (c *Client) Complete(ctx context.Context, request *pb.GenerateRequest) ([]*
 	}
 	var choices []*pb.GenerateResponse
 	for _, index := range slices.Sorted(maps.Keys(byIndex)) {
-		choices = append(choices, join(byIndex[index]))
+		choices = append(choices, Join(byIndex[index]))
 	}
 	return choices, nil
 }
 
-func join(parts []*pb.GenerateResponse) *pb.GenerateResponse {
+// Join makes one response of all those of one choice, with all of its text, reasoning, tokens and
+// log-probabilities. Its calls are whole: one that was cut short is left out.
+func Join(parts []*pb.GenerateResponse) *pb.GenerateResponse {
 	whole := &pb.GenerateResponse{}
-	var text strings.Builder
+	var text, reasoning strings.Builder
 	for _, part := range parts {
 		proto.Merge(whole, part) // appends to lists, and overwrites the rest
 		text.WriteString(part.GetText())
+		reasoning.WriteString(part.GetReasoning())
 	}
-	whole.Text = text.String()
+	whole.Text, whole.Reasoning = text.String(), reasoning.String()
+	whole.ToolCalls = wholeCalls(whole.ToolCalls)
 	return whole
 }
 

@@ -3,6 +3,7 @@ module pagewarden.invalid/pagewarden
 go 1.26.0
 
 require (
+	github.com/google/jsonschema-go v0.4.4
 	go.opentelemetry.io/otel v1.48.0
 	go.opentelemetry.io/otel/exporters/otlp/otlptrace/otlptracegrpc v1.48.0
 	go.opentelemetry.io/otel/sdk v1.48.0

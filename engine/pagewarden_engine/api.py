@@ -7,13 +7,14 @@ from pagewarden_engine.grammar import Grammars, Vocabulary
 from pagewarden_engine.host.engine import Engine
 from pagewarden_engine.host.policy import Policy
 from pagewarden_engine.protocol.messages import Ready, Tokens, WorkerConfig
-from pagewarden_engine.protocol.options import RequestSpec, SamplingOptions
+from pagewarden_engine.protocol.options import Closing, RequestSpec, SamplingOptions
 from pagewarden_engine.protocol.step import TokenLogprobs
 from pagewarden_engine.scheduling.request import Choice, Finish, Request
 
 __all__ = [
     "Checkpoint",
     "Choice",
+    "Closing",
     "Engine",
     "Finish",
     "GenerationDefaults",

@@ -20,6 +20,7 @@ _LEXEMES = re.compile(
 class Vocabulary:
     tokenizer_json: str
     eos_ids: tuple[int, ...]  # what a grammar allows once it is satisfied
+    marker_ids: frozenset[int] = frozenset()  # those that set calls and reasoning apart
 
 
 class Grammars:
@@ -33,7 +34,11 @@ class Grammars:
 
         An added token such as <think> is the text that it spells, unless the grammar names tokens:
         then it is a marker that no text matches. A matcher that fails says so in is_error().
+
+        A list of grammars, in JSON, is that of a whole reply. Its markers are the vocabulary's.
         """
+        if grammar.startswith("{"):
+            return self._for_replies
         names_tokens = any(match[1] for match in _LEXEMES.finditer(grammar))
         return self._with_markers if names_tokens else self._with_text
 
@@ -43,7 +48,11 @@ class Grammars:
 
     @cached_property
     def _with_text(self) -> "Callable[[str], LLMatcher]":
-        return self._index(_without_markers(self._vocabulary))
+        return self._index(_with_only(frozenset(), self._vocabulary))
+
+    @cached_property
+    def _for_replies(self) -> "Callable[[str], LLMatcher]":
+        return self._index(_with_only(self._vocabulary.marker_ids, self._vocabulary))
 
     def _index(self, tokenizer_json: str) -> "Callable[[str], LLMatcher]":
         import llguidance
@@ -55,8 +64,8 @@ class Grammars:
         return partial(llguidance.LLMatcher, tokenizer, log_level=0, limits=limits)
 
 
-def _without_markers(vocabulary: Vocabulary) -> str:
-    """Makes the added tokens that are not special into plain ones.
+def _with_only(markers: frozenset[int], vocabulary: Vocabulary) -> str:
+    """Makes the added tokens that are neither special nor among these markers into plain ones.
 
     llguidance would take those in angle brackets for special, and misread others' non-ASCII text.
     """
@@ -68,9 +77,12 @@ def _without_markers(vocabulary: Vocabulary) -> str:
     speller = ByteLevel(add_prefix_space=False, use_regex=False)
     for token in spec["added_tokens"]:
         text, token_id = token["content"], token["id"]
+        token["special"] |= token_id in markers
         spelling = speller.pre_tokenize_str(text)[0][0] if is_byte_level else text
         is_text = not token["special"] and token_id not in vocabulary.eos_ids
         can_move = isinstance(ids, dict) and (spelling == text or ids.get(text) != token_id)
         if not (is_text and can_move and ids.setdefault(spelling, token_id) == token_id):
             kept.append(token)
+            if isinstance(ids, dict):  # or the library would number it anew, after those that moved
+                ids.setdefault(text, token_id)
     return json.dumps(spec | {"added_tokens": kept})

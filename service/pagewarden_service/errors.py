@@ -17,6 +17,7 @@ _CODES = {
     "PROMPT_TOO_LONG": StatusCode.INVALID_ARGUMENT,
     "EXCEEDS_CACHE_CAPACITY": StatusCode.FAILED_PRECONDITION,
     "NO_CHAT_TEMPLATE": StatusCode.FAILED_PRECONDITION,
+    "TOOLS_NOT_SUPPORTED": StatusCode.FAILED_PRECONDITION,
     "CACHE_BUSY": StatusCode.RESOURCE_EXHAUSTED,
     "DUPLICATE_REQUEST_ID": StatusCode.ALREADY_EXISTS,
     "SLOW_CONSUMER": StatusCode.ABORTED,
@@ -129,6 +130,14 @@ def no_chat_template() -> ApiError:
     return ApiError(
         "NO_CHAT_TEMPLATE",
         "This model has no chat template. Send prompt or prompt_ids instead of chat.",
+    )
+
+
+def tools_not_supported() -> ApiError:
+    return ApiError(
+        "TOOLS_NOT_SUPPORTED",
+        "This model's chat template has no tool format that the server knows. Send no tools, or "
+        "have its operator name one with --tool-format.",
     )
 
 

@@ -81,6 +81,10 @@ class Settings:
         "The pool's size, such as 512MiB, instead of --cache-pages.", type=size
     )
     max_context: int | None = _count("The context window. auto: the model's.")
+    tool_format: str = _choice(
+        "How the model writes calls. auto: as its chat template does.",
+        *("auto", "none", "hermes", "qwen-xml", "llama3", "mistral", "gemma4", "harmony"),
+    )
     default_max_tokens: int = _flag(
         "The max_tokens of a request that sets none.",
         type=click.IntRange(1, _INT32_MAX),

@@ -17,7 +17,11 @@ CONTROLS_SHOWN = r"\x1b[2J\x9b0mover\u202e[bold]x[/]"
 
 def test_every_keyword_has_a_flag():
     flags = {parameter.name for parameter in generate.params}
-    assert set(pagewarden.GenerateOptions.__annotations__) - flags == {"chat", "negative_chat"}
+    assert set(pagewarden.GenerateOptions.__annotations__) - flags == {
+        "chat",
+        "negative_chat",
+        "continue_last",
+    }
 
 
 @pytest.mark.parametrize(

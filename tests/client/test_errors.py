@@ -32,6 +32,7 @@ def raised(scripted, connect):
         ("PROMPT_TOO_LONG", "PromptTooLongError", {"prompt_tokens": 600, "context_window": 512}),
         ("EXCEEDS_CACHE_CAPACITY", "ExceedsCacheCapacityError", CAPACITY),
         ("NO_CHAT_TEMPLATE", "NoChatTemplateError", {}),
+        ("TOOLS_NOT_SUPPORTED", "ToolsNotSupportedError", {}),
         ("CACHE_BUSY", "CacheBusyError", BUSY),
         ("DUPLICATE_REQUEST_ID", "DuplicateRequestIdError", {}),
         ("SLOW_CONSUMER", "SlowConsumerError", {}),

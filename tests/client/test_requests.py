@@ -29,7 +29,7 @@ def test_every_field_of_the_request_has_a_keyword():
         return set(message.DESCRIPTOR.fields_by_name)
 
     fields = names(pb.GenerateRequest) | names(pb.Sampling) | names(pb.Guidance)
-    fields |= names(pb.Constraint)
+    fields |= names(pb.Constraint) | names(pb.Chat) - {"messages"}
     expected = fields - {"prompt", "sampling", "guidance", "scale", "constraint"} | {
         "guidance_scale"
     }

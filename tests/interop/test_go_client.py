@@ -14,6 +14,7 @@ import pytest
 import pagewarden
 from tests.client.names import Name
 from tests.support.certificates import write_certificates
+from tests.support.checkpoints import TOOL_MODEL
 from tests.support.faults import Switches
 from tests.support.programs import require
 from tests.support.server import REPOSITORY, ServerProcess
@@ -107,7 +108,14 @@ def test_with_no_real_server(go_test, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["Stream", "ConstraintsTruncationAndPromptLogprobs", "QuoteAndTokenize", "Refusals"]
+    "name",
+    [
+        "Stream",
+        "ConstraintsTruncationAndPromptLogprobs",
+        "QuoteAndTokenize",
+        "Refusals",
+        "ToolsNotSupported",
+    ],
 )
 def test_one_replica(go_test, pair, name):
     go_test(name, pair[0].server)
@@ -121,6 +129,10 @@ def test_while_requests_run(go_test, pair, name):
         for replica in pair:
             stack.enter_context(replica.switches.on("slow"))
         go_test(name, *(replica.server for replica in pair))
+
+
+def test_a_loop_of_question_call_result_and_answer(go_test, launch):
+    go_test("ToolLoop", launch(TOOL_MODEL, cache_pages=64, quantize="int8").ready())
 
 
 def test_with_one_replica_full_every_request_succeeds_on_the_other(go_test, pair):

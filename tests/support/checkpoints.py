@@ -8,6 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, Pre
 from transformers.utils import logging
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TOOL_MODEL = "ibm-granite/granite-4.0-350m"
 
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]  # ids 0, 1 and 2
 EOS_ID = 2

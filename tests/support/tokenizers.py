@@ -15,6 +15,7 @@ from tokenizers import (
 
 from pagewarden_engine.checkpoint.tokenizer_files import read_tokenizer_files
 from pagewarden_service.text.codec import TextCodec
+from pagewarden_service.text.conversation import Conversation, Message
 
 TEMPLATES = {
     "chatml": (
@@ -215,6 +216,10 @@ def write_sentencepiece_tokenizer(folder):
         tokenizer_class="LlamaTokenizer",
         chat_template=TEMPLATES["llama2"],
     )
+
+
+def chat_ids(codec, pairs):
+    return codec.encode_chat(Conversation(tuple(Message(*pair) for pair in pairs)))
 
 
 def load_codec(folder):

@@ -79,6 +79,59 @@ func (Truncation) EnumDescriptor() ([]byte, []int) {
 	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{0}
 }
 
+// Whether the model calls a tool.
+type ToolChoice int32
+
+const (
+	// The model decides.
+	ToolChoice_TOOL_CHOICE_UNSPECIFIED ToolChoice = 0
+	// It sees the tools, and calls none.
+	ToolChoice_TOOL_CHOICE_NONE ToolChoice = 1
+	// It calls at least one, and writes no text.
+	ToolChoice_TOOL_CHOICE_REQUIRED ToolChoice = 2
+)
+
+// Enum value maps for ToolChoice.
+var (
+	ToolChoice_name = map[int32]string{
+		0: "TOOL_CHOICE_UNSPECIFIED",
+		1: "TOOL_CHOICE_NONE",
+		2: "TOOL_CHOICE_REQUIRED",
+	}
+	ToolChoice_value = map[string]int32{
+		"TOOL_CHOICE_UNSPECIFIED": 0,
+		"TOOL_CHOICE_NONE":        1,
+		"TOOL_CHOICE_REQUIRED":    2,
+	}
+)
+
+func (x ToolChoice) Enum() *ToolChoice {
+	p := new(ToolChoice)
+	*p = x
+	return p
+}
+
+func (x ToolChoice) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (ToolChoice) Descriptor() protoreflect.EnumDescriptor {
+	return file_pagewarden_v1_inference_proto_enumTypes[1].Descriptor()
+}
+
+func (ToolChoice) Type() protoreflect.EnumType {
+	return &file_pagewarden_v1_inference_proto_enumTypes[1]
+}
+
+func (x ToolChoice) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use ToolChoice.Descriptor instead.
+func (ToolChoice) EnumDescriptor() ([]byte, []int) {
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{1}
+}
+
 // Why a choice ended.
 type FinishReason int32
 
@@ -91,6 +144,9 @@ const (
 	FinishReason_FINISH_REASON_LENGTH FinishReason = 2
 	// By the Cancel RPC.
 	FinishReason_FINISH_REASON_CANCELLED FinishReason = 3
+	// As FINISH_REASON_STOP, after calls that are all whole. A call cut short ends with
+	// FINISH_REASON_LENGTH or FINISH_REASON_CANCELLED.
+	FinishReason_FINISH_REASON_TOOL_CALLS FinishReason = 4
 )
 
 // Enum value maps for FinishReason.
@@ -100,12 +156,14 @@ var (
 		1: "FINISH_REASON_STOP",
 		2: "FINISH_REASON_LENGTH",
 		3: "FINISH_REASON_CANCELLED",
+		4: "FINISH_REASON_TOOL_CALLS",
 	}
 	FinishReason_value = map[string]int32{
 		"FINISH_REASON_UNSPECIFIED": 0,
 		"FINISH_REASON_STOP":        1,
 		"FINISH_REASON_LENGTH":      2,
 		"FINISH_REASON_CANCELLED":   3,
+		"FINISH_REASON_TOOL_CALLS":  4,
 	}
 )
 
@@ -120,11 +178,11 @@ func (x FinishReason) String() string {
 }
 
 func (FinishReason) Descriptor() protoreflect.EnumDescriptor {
-	return file_pagewarden_v1_inference_proto_enumTypes[1].Descriptor()
+	return file_pagewarden_v1_inference_proto_enumTypes[2].Descriptor()
 }
 
 func (FinishReason) Type() protoreflect.EnumType {
-	return &file_pagewarden_v1_inference_proto_enumTypes[1]
+	return &file_pagewarden_v1_inference_proto_enumTypes[2]
 }
 
 func (x FinishReason) Number() protoreflect.EnumNumber {
@@ -133,7 +191,7 @@ func (x FinishReason) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use FinishReason.Descriptor instead.
 func (FinishReason) EnumDescriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{1}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{2}
 }
 
 // What set the budget of a choice that used all of it.
@@ -177,11 +235,11 @@ func (x LengthLimit) String() string {
 }
 
 func (LengthLimit) Descriptor() protoreflect.EnumDescriptor {
-	return file_pagewarden_v1_inference_proto_enumTypes[2].Descriptor()
+	return file_pagewarden_v1_inference_proto_enumTypes[3].Descriptor()
 }
 
 func (LengthLimit) Type() protoreflect.EnumType {
-	return &file_pagewarden_v1_inference_proto_enumTypes[2]
+	return &file_pagewarden_v1_inference_proto_enumTypes[3]
 }
 
 func (x LengthLimit) Number() protoreflect.EnumNumber {
@@ -190,7 +248,7 @@ func (x LengthLimit) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use LengthLimit.Descriptor instead.
 func (LengthLimit) EnumDescriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{2}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{3}
 }
 
 // What to continue, and how.
@@ -248,8 +306,16 @@ type GenerateRequest struct {
 	// Also return each prompt token's log-probability, with as many alternatives as logprobs asks
 	// for. Such a request takes no cache hits. Default: false.
 	PromptLogprobs bool `protobuf:"varint,19,opt,name=prompt_logprobs,json=promptLogprobs,proto3" json:"prompt_logprobs,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	// Reasoning goes to GenerateResponse.reasoning, and not to text. A constraint and stop strings
+	// then apply to the answer only. Implied by chat.tools, chat.thinking and max_reasoning_tokens.
+	// Default: false.
+	SplitReasoning bool `protobuf:"varint,20,opt,name=split_reasoning,json=splitReasoning,proto3" json:"split_reasoning,omitempty"`
+	// After so many tokens of reasoning, and the rest of a character that they began, reasoning is
+	// closed and the answer begins; at least 0. They count toward max_tokens. It cannot go with
+	// stop_token_ids, ignore_eos or min_tokens. Default: no limit.
+	MaxReasoningTokens *int32 `protobuf:"varint,21,opt,name=max_reasoning_tokens,json=maxReasoningTokens,proto3,oneof" json:"max_reasoning_tokens,omitempty"`
+	unknownFields      protoimpl.UnknownFields
+	sizeCache          protoimpl.SizeCache
 }
 
 func (x *GenerateRequest) Reset() {
@@ -426,6 +492,20 @@ func (x *GenerateRequest) GetPromptLogprobs() bool {
 		return x.PromptLogprobs
 	}
 	return false
+}
+
+func (x *GenerateRequest) GetSplitReasoning() bool {
+	if x != nil {
+		return x.SplitReasoning
+	}
+	return false
+}
+
+func (x *GenerateRequest) GetMaxReasoningTokens() int32 {
+	if x != nil && x.MaxReasoningTokens != nil {
+		return *x.MaxReasoningTokens
+	}
+	return 0
 }
 
 type isGenerateRequest_Input interface {
@@ -624,8 +704,27 @@ func (x *Choice) GetOptions() []string {
 // A conversation. The model writes the next assistant turn.
 type Chat struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Oldest first; 1 to 4,096 messages, of at most limits.max_prompt_bytes together.
-	Messages      []*ChatMessage `protobuf:"bytes,1,rep,name=messages,proto3" json:"messages,omitempty"`
+	// Oldest first; 1 to 4,096 messages. All the chat's strings, those of tools and
+	// template_variables included, come to at most limits.max_prompt_bytes.
+	Messages []*ChatMessage `protobuf:"bytes,1,rep,name=messages,proto3" json:"messages,omitempty"`
+	// What the model may call: at most 128, of 256 KiB together. A model with no tool_format refuses
+	// them with TOOLS_NOT_SUPPORTED. They cannot go with stop_token_ids, ignore_eos, min_tokens or
+	// constraint.grammar. Default: none.
+	Tools []*Tool `protobuf:"bytes,2,rep,name=tools,proto3" json:"tools,omitempty"`
+	// Whether the model calls a tool. Default: it decides.
+	ToolChoice ToolChoice `protobuf:"varint,3,opt,name=tool_choice,json=toolChoice,proto3,enum=pagewarden.v1.ToolChoice" json:"tool_choice,omitempty"`
+	// The model must call this one of the tools, and no other. Default: any.
+	ToolName string `protobuf:"bytes,4,opt,name=tool_name,json=toolName,proto3" json:"tool_name,omitempty"`
+	// The most calls in one choice; 1 to 4,096. Default: no limit.
+	MaxToolCalls *int32 `protobuf:"varint,5,opt,name=max_tool_calls,json=maxToolCalls,proto3,oneof" json:"max_tool_calls,omitempty"`
+	// The chat template's own switch for reasoning. Refused if it has none. Default: the template's.
+	Thinking *bool `protobuf:"varint,6,opt,name=thinking,proto3,oneof" json:"thinking,omitempty"`
+	// More variables for the chat template, as the text of a JSON object. Its strings are plain text.
+	// It cannot replace messages, tools, add_generation_prompt or a named token. Default: none.
+	TemplateVariables string `protobuf:"bytes,7,opt,name=template_variables,json=templateVariables,proto3" json:"template_variables,omitempty"`
+	// The model goes on with the last message, which must be the assistant's and have no tool_calls.
+	// Default: false.
+	ContinueLast  bool `protobuf:"varint,8,opt,name=continue_last,json=continueLast,proto3" json:"continue_last,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -667,20 +766,225 @@ func (x *Chat) GetMessages() []*ChatMessage {
 	return nil
 }
 
+func (x *Chat) GetTools() []*Tool {
+	if x != nil {
+		return x.Tools
+	}
+	return nil
+}
+
+func (x *Chat) GetToolChoice() ToolChoice {
+	if x != nil {
+		return x.ToolChoice
+	}
+	return ToolChoice_TOOL_CHOICE_UNSPECIFIED
+}
+
+func (x *Chat) GetToolName() string {
+	if x != nil {
+		return x.ToolName
+	}
+	return ""
+}
+
+func (x *Chat) GetMaxToolCalls() int32 {
+	if x != nil && x.MaxToolCalls != nil {
+		return *x.MaxToolCalls
+	}
+	return 0
+}
+
+func (x *Chat) GetThinking() bool {
+	if x != nil && x.Thinking != nil {
+		return *x.Thinking
+	}
+	return false
+}
+
+func (x *Chat) GetTemplateVariables() string {
+	if x != nil {
+		return x.TemplateVariables
+	}
+	return ""
+}
+
+func (x *Chat) GetContinueLast() bool {
+	if x != nil {
+		return x.ContinueLast
+	}
+	return false
+}
+
+// A function that the model may ask the caller to run.
+type Tool struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Required, and unique: 1 to 128 letters, digits or any of "_-.:/".
+	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// Tells the model what it is for. Plain text. Default: empty.
+	Description string `protobuf:"bytes,2,opt,name=description,proto3" json:"description,omitempty"`
+	// The JSON Schema of its arguments, as the text of a JSON object nested at most 64 deep.
+	// Default: it takes none.
+	Parameters string `protobuf:"bytes,3,opt,name=parameters,proto3" json:"parameters,omitempty"`
+	// Refuse, by name, a keyword that cannot be enforced. Default: enforce all the others.
+	Strict        bool `protobuf:"varint,4,opt,name=strict,proto3" json:"strict,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Tool) Reset() {
+	*x = Tool{}
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Tool) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Tool) ProtoMessage() {}
+
+func (x *Tool) ProtoReflect() protoreflect.Message {
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Tool.ProtoReflect.Descriptor instead.
+func (*Tool) Descriptor() ([]byte, []int) {
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *Tool) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *Tool) GetDescription() string {
+	if x != nil {
+		return x.Description
+	}
+	return ""
+}
+
+func (x *Tool) GetParameters() string {
+	if x != nil {
+		return x.Parameters
+	}
+	return ""
+}
+
+func (x *Tool) GetStrict() bool {
+	if x != nil {
+		return x.Strict
+	}
+	return false
+}
+
+// A call of a tool, or in a GenerateResponse a piece of one.
+type ToolCall struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Its place among its choice's calls, from 0. Not read in a request.
+	Index int32 `protobuf:"varint,1,opt,name=index,proto3" json:"index,omitempty"`
+	// What its result names as tool_call_id. In a stream, on the call's first piece only.
+	Id string `protobuf:"bytes,2,opt,name=id,proto3" json:"id,omitempty"`
+	// The tool. Required in a request. In a stream, on the call's first piece only.
+	Name string `protobuf:"bytes,3,opt,name=name,proto3" json:"name,omitempty"`
+	// The text of a JSON object, nested at most 64 deep in a request. In a stream, the next piece of
+	// that text. Default: no arguments.
+	Arguments     string `protobuf:"bytes,4,opt,name=arguments,proto3" json:"arguments,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ToolCall) Reset() {
+	*x = ToolCall{}
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ToolCall) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ToolCall) ProtoMessage() {}
+
+func (x *ToolCall) ProtoReflect() protoreflect.Message {
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ToolCall.ProtoReflect.Descriptor instead.
+func (*ToolCall) Descriptor() ([]byte, []int) {
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *ToolCall) GetIndex() int32 {
+	if x != nil {
+		return x.Index
+	}
+	return 0
+}
+
+func (x *ToolCall) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *ToolCall) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *ToolCall) GetArguments() string {
+	if x != nil {
+		return x.Arguments
+	}
+	return ""
+}
+
 // One turn of a conversation.
 type ChatMessage struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Usually "system", "user" or "assistant". Required: 1 to 64 letters, digits, "_" or "-".
+	// Usually "system", "user", "assistant" or "tool". Required: 1 to 64 letters, digits, "_" or "-".
 	Role string `protobuf:"bytes,1,opt,name=role,proto3" json:"role,omitempty"`
 	// Always plain text: the spelling of a control token is not read as one. Default: empty.
-	Content       string `protobuf:"bytes,2,opt,name=content,proto3" json:"content,omitempty"`
+	Content string `protobuf:"bytes,2,opt,name=content,proto3" json:"content,omitempty"`
+	// The calls that an assistant made; at most 4,096 in the whole chat. Default: none.
+	ToolCalls []*ToolCall `protobuf:"bytes,3,rep,name=tool_calls,json=toolCalls,proto3" json:"tool_calls,omitempty"`
+	// In a tool's message, the id of the call that it answers. Default: none.
+	ToolCallId string `protobuf:"bytes,4,opt,name=tool_call_id,json=toolCallId,proto3" json:"tool_call_id,omitempty"`
+	// The speaker's name, such as the tool's. Default: none.
+	Name string `protobuf:"bytes,5,opt,name=name,proto3" json:"name,omitempty"`
+	// What an assistant thought first. The template decides whether the model sees it. Default: none.
+	Reasoning     string `protobuf:"bytes,6,opt,name=reasoning,proto3" json:"reasoning,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ChatMessage) Reset() {
 	*x = ChatMessage{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[4]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -692,7 +996,7 @@ func (x *ChatMessage) String() string {
 func (*ChatMessage) ProtoMessage() {}
 
 func (x *ChatMessage) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[4]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -705,7 +1009,7 @@ func (x *ChatMessage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ChatMessage.ProtoReflect.Descriptor instead.
 func (*ChatMessage) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{4}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *ChatMessage) GetRole() string {
@@ -722,6 +1026,34 @@ func (x *ChatMessage) GetContent() string {
 	return ""
 }
 
+func (x *ChatMessage) GetToolCalls() []*ToolCall {
+	if x != nil {
+		return x.ToolCalls
+	}
+	return nil
+}
+
+func (x *ChatMessage) GetToolCallId() string {
+	if x != nil {
+		return x.ToolCallId
+	}
+	return ""
+}
+
+func (x *ChatMessage) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *ChatMessage) GetReasoning() string {
+	if x != nil {
+		return x.Reasoning
+	}
+	return ""
+}
+
 // Text that is already tokenized.
 type TokenIds struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -733,7 +1065,7 @@ type TokenIds struct {
 
 func (x *TokenIds) Reset() {
 	*x = TokenIds{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[5]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -745,7 +1077,7 @@ func (x *TokenIds) String() string {
 func (*TokenIds) ProtoMessage() {}
 
 func (x *TokenIds) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[5]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -758,7 +1090,7 @@ func (x *TokenIds) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TokenIds.ProtoReflect.Descriptor instead.
 func (*TokenIds) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{5}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *TokenIds) GetIds() []int32 {
@@ -800,7 +1132,7 @@ type Sampling struct {
 
 func (x *Sampling) Reset() {
 	*x = Sampling{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[6]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -812,7 +1144,7 @@ func (x *Sampling) String() string {
 func (*Sampling) ProtoMessage() {}
 
 func (x *Sampling) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[6]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -825,7 +1157,7 @@ func (x *Sampling) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Sampling.ProtoReflect.Descriptor instead.
 func (*Sampling) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{6}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Sampling) GetTemperature() float32 {
@@ -911,7 +1243,7 @@ type Guidance struct {
 
 func (x *Guidance) Reset() {
 	*x = Guidance{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[7]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -923,7 +1255,7 @@ func (x *Guidance) String() string {
 func (*Guidance) ProtoMessage() {}
 
 func (x *Guidance) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[7]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -936,7 +1268,7 @@ func (x *Guidance) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Guidance.ProtoReflect.Descriptor instead.
 func (*Guidance) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{7}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Guidance) GetScale() float32 {
@@ -1031,13 +1363,17 @@ type GenerateResponse struct {
 	// If the request set prompt_logprobs: an entry for each prompt token but the first, which follows
 	// nothing. They come once, on choice 0, by its first token. A long prompt's take several messages.
 	PromptLogprobs []*TokenLogprobs `protobuf:"bytes,11,rep,name=prompt_logprobs,json=promptLogprobs,proto3" json:"prompt_logprobs,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	// New reasoning, if the request splits it from the text.
+	Reasoning string `protobuf:"bytes,12,opt,name=reasoning,proto3" json:"reasoning,omitempty"`
+	// New pieces of calls. One call is whole before the next begins.
+	ToolCalls     []*ToolCall `protobuf:"bytes,13,rep,name=tool_calls,json=toolCalls,proto3" json:"tool_calls,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *GenerateResponse) Reset() {
 	*x = GenerateResponse{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[8]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1049,7 +1385,7 @@ func (x *GenerateResponse) String() string {
 func (*GenerateResponse) ProtoMessage() {}
 
 func (x *GenerateResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[8]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1062,7 +1398,7 @@ func (x *GenerateResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GenerateResponse.ProtoReflect.Descriptor instead.
 func (*GenerateResponse) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{8}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *GenerateResponse) GetRequestId() string {
@@ -1142,6 +1478,20 @@ func (x *GenerateResponse) GetPromptLogprobs() []*TokenLogprobs {
 	return nil
 }
 
+func (x *GenerateResponse) GetReasoning() string {
+	if x != nil {
+		return x.Reasoning
+	}
+	return ""
+}
+
+func (x *GenerateResponse) GetToolCalls() []*ToolCall {
+	if x != nil {
+		return x.ToolCalls
+	}
+	return nil
+}
+
 // A token and the likeliest tokens at its position.
 type TokenLogprobs struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1157,7 +1507,7 @@ type TokenLogprobs struct {
 
 func (x *TokenLogprobs) Reset() {
 	*x = TokenLogprobs{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[9]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1169,7 +1519,7 @@ func (x *TokenLogprobs) String() string {
 func (*TokenLogprobs) ProtoMessage() {}
 
 func (x *TokenLogprobs) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[9]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1182,7 +1532,7 @@ func (x *TokenLogprobs) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TokenLogprobs.ProtoReflect.Descriptor instead.
 func (*TokenLogprobs) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{9}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *TokenLogprobs) GetTokenId() int32 {
@@ -1219,7 +1569,7 @@ type TopLogprob struct {
 
 func (x *TopLogprob) Reset() {
 	*x = TopLogprob{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[10]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1231,7 +1581,7 @@ func (x *TopLogprob) String() string {
 func (*TopLogprob) ProtoMessage() {}
 
 func (x *TopLogprob) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[10]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1244,7 +1594,7 @@ func (x *TopLogprob) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TopLogprob.ProtoReflect.Descriptor instead.
 func (*TopLogprob) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{10}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *TopLogprob) GetTokenId() int32 {
@@ -1274,13 +1624,15 @@ type Usage struct {
 	QueueTime *durationpb.Duration `protobuf:"bytes,4,opt,name=queue_time,json=queueTime,proto3" json:"queue_time,omitempty"`
 	// Tokens that truncation dropped from the prompt. They are not among prompt_tokens.
 	TruncatedTokens int32 `protobuf:"varint,5,opt,name=truncated_tokens,json=truncatedTokens,proto3" json:"truncated_tokens,omitempty"`
+	// Those of completion_tokens between the markers of reasoning, if the request splits it.
+	ReasoningTokens int32 `protobuf:"varint,6,opt,name=reasoning_tokens,json=reasoningTokens,proto3" json:"reasoning_tokens,omitempty"`
 	unknownFields   protoimpl.UnknownFields
 	sizeCache       protoimpl.SizeCache
 }
 
 func (x *Usage) Reset() {
 	*x = Usage{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[11]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1292,7 +1644,7 @@ func (x *Usage) String() string {
 func (*Usage) ProtoMessage() {}
 
 func (x *Usage) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[11]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1305,7 +1657,7 @@ func (x *Usage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Usage.ProtoReflect.Descriptor instead.
 func (*Usage) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{11}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Usage) GetPromptTokens() int32 {
@@ -1343,6 +1695,13 @@ func (x *Usage) GetTruncatedTokens() int32 {
 	return 0
 }
 
+func (x *Usage) GetReasoningTokens() int32 {
+	if x != nil {
+		return x.ReasoningTokens
+	}
+	return 0
+}
+
 // Names the request to end.
 type CancelRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1354,7 +1713,7 @@ type CancelRequest struct {
 
 func (x *CancelRequest) Reset() {
 	*x = CancelRequest{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[12]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1366,7 +1725,7 @@ func (x *CancelRequest) String() string {
 func (*CancelRequest) ProtoMessage() {}
 
 func (x *CancelRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[12]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1379,7 +1738,7 @@ func (x *CancelRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CancelRequest.ProtoReflect.Descriptor instead.
 func (*CancelRequest) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{12}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *CancelRequest) GetRequestId() string {
@@ -1405,7 +1764,7 @@ type CancelResponse struct {
 
 func (x *CancelResponse) Reset() {
 	*x = CancelResponse{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[13]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1417,7 +1776,7 @@ func (x *CancelResponse) String() string {
 func (*CancelResponse) ProtoMessage() {}
 
 func (x *CancelResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[13]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1430,7 +1789,7 @@ func (x *CancelResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CancelResponse.ProtoReflect.Descriptor instead.
 func (*CancelResponse) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{13}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *CancelResponse) GetFound() bool {
@@ -1463,7 +1822,7 @@ type CacheStatsRequest struct {
 
 func (x *CacheStatsRequest) Reset() {
 	*x = CacheStatsRequest{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[14]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1475,7 +1834,7 @@ func (x *CacheStatsRequest) String() string {
 func (*CacheStatsRequest) ProtoMessage() {}
 
 func (x *CacheStatsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[14]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1488,7 +1847,7 @@ func (x *CacheStatsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CacheStatsRequest.ProtoReflect.Descriptor instead.
 func (*CacheStatsRequest) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{14}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{16}
 }
 
 // The page ledger. Always, free + cached + used = total. A new request can count on
@@ -1536,7 +1895,7 @@ type CacheStatsResponse struct {
 
 func (x *CacheStatsResponse) Reset() {
 	*x = CacheStatsResponse{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[15]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1548,7 +1907,7 @@ func (x *CacheStatsResponse) String() string {
 func (*CacheStatsResponse) ProtoMessage() {}
 
 func (x *CacheStatsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[15]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1561,7 +1920,7 @@ func (x *CacheStatsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CacheStatsResponse.ProtoReflect.Descriptor instead.
 func (*CacheStatsResponse) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{15}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *CacheStatsResponse) GetPageSize() int32 {
@@ -1694,7 +2053,7 @@ type QuoteRequest struct {
 
 func (x *QuoteRequest) Reset() {
 	*x = QuoteRequest{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[16]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1706,7 +2065,7 @@ func (x *QuoteRequest) String() string {
 func (*QuoteRequest) ProtoMessage() {}
 
 func (x *QuoteRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[16]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1719,7 +2078,7 @@ func (x *QuoteRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use QuoteRequest.ProtoReflect.Descriptor instead.
 func (*QuoteRequest) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{16}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *QuoteRequest) GetRequest() *GenerateRequest {
@@ -1753,7 +2112,7 @@ type QuoteResponse struct {
 
 func (x *QuoteResponse) Reset() {
 	*x = QuoteResponse{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[17]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1765,7 +2124,7 @@ func (x *QuoteResponse) String() string {
 func (*QuoteResponse) ProtoMessage() {}
 
 func (x *QuoteResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[17]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1778,7 +2137,7 @@ func (x *QuoteResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use QuoteResponse.ProtoReflect.Descriptor instead.
 func (*QuoteResponse) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{17}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *QuoteResponse) GetPromptTokens() int32 {
@@ -1846,7 +2205,7 @@ type TokenizeRequest struct {
 
 func (x *TokenizeRequest) Reset() {
 	*x = TokenizeRequest{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[18]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1858,7 +2217,7 @@ func (x *TokenizeRequest) String() string {
 func (*TokenizeRequest) ProtoMessage() {}
 
 func (x *TokenizeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[18]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1871,7 +2230,7 @@ func (x *TokenizeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TokenizeRequest.ProtoReflect.Descriptor instead.
 func (*TokenizeRequest) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{18}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *TokenizeRequest) GetInput() isTokenizeRequest_Input {
@@ -1928,7 +2287,7 @@ type TokenizeResponse struct {
 
 func (x *TokenizeResponse) Reset() {
 	*x = TokenizeResponse{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[19]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1940,7 +2299,7 @@ func (x *TokenizeResponse) String() string {
 func (*TokenizeResponse) ProtoMessage() {}
 
 func (x *TokenizeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[19]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1953,7 +2312,7 @@ func (x *TokenizeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TokenizeResponse.ProtoReflect.Descriptor instead.
 func (*TokenizeResponse) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{19}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *TokenizeResponse) GetTokenIds() []int32 {
@@ -1974,7 +2333,7 @@ type DetokenizeRequest struct {
 
 func (x *DetokenizeRequest) Reset() {
 	*x = DetokenizeRequest{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[20]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1986,7 +2345,7 @@ func (x *DetokenizeRequest) String() string {
 func (*DetokenizeRequest) ProtoMessage() {}
 
 func (x *DetokenizeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[20]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1999,7 +2358,7 @@ func (x *DetokenizeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DetokenizeRequest.ProtoReflect.Descriptor instead.
 func (*DetokenizeRequest) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{20}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *DetokenizeRequest) GetTokenIds() []int32 {
@@ -2021,7 +2380,7 @@ type DetokenizeResponse struct {
 
 func (x *DetokenizeResponse) Reset() {
 	*x = DetokenizeResponse{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[21]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2033,7 +2392,7 @@ func (x *DetokenizeResponse) String() string {
 func (*DetokenizeResponse) ProtoMessage() {}
 
 func (x *DetokenizeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[21]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2046,7 +2405,7 @@ func (x *DetokenizeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DetokenizeResponse.ProtoReflect.Descriptor instead.
 func (*DetokenizeResponse) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{21}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *DetokenizeResponse) GetText() string {
@@ -2065,7 +2424,7 @@ type ModelInfoRequest struct {
 
 func (x *ModelInfoRequest) Reset() {
 	*x = ModelInfoRequest{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[22]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2077,7 +2436,7 @@ func (x *ModelInfoRequest) String() string {
 func (*ModelInfoRequest) ProtoMessage() {}
 
 func (x *ModelInfoRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[22]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2090,7 +2449,7 @@ func (x *ModelInfoRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ModelInfoRequest.ProtoReflect.Descriptor instead.
 func (*ModelInfoRequest) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{22}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{24}
 }
 
 // The model, and how this replica runs it.
@@ -2116,14 +2475,18 @@ type ModelInfoResponse struct {
 	// "Q4_K+Q6_K".
 	WeightFormat string `protobuf:"bytes,9,opt,name=weight_format,json=weightFormat,proto3" json:"weight_format,omitempty"`
 	// The type of the cache's keys and values, such as "float16" or "int8".
-	CacheDtype    string `protobuf:"bytes,10,opt,name=cache_dtype,json=cacheDtype,proto3" json:"cache_dtype,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	CacheDtype string `protobuf:"bytes,10,opt,name=cache_dtype,json=cacheDtype,proto3" json:"cache_dtype,omitempty"`
+	// How the model writes calls, as --tool-format names it. Empty if it takes no tools.
+	ToolFormat string `protobuf:"bytes,11,opt,name=tool_format,json=toolFormat,proto3" json:"tool_format,omitempty"`
+	// How the model marks its reasoning, such as "think". Empty if it has none.
+	ReasoningFormat string `protobuf:"bytes,12,opt,name=reasoning_format,json=reasoningFormat,proto3" json:"reasoning_format,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
 }
 
 func (x *ModelInfoResponse) Reset() {
 	*x = ModelInfoResponse{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[23]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2135,7 +2498,7 @@ func (x *ModelInfoResponse) String() string {
 func (*ModelInfoResponse) ProtoMessage() {}
 
 func (x *ModelInfoResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[23]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2148,7 +2511,7 @@ func (x *ModelInfoResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ModelInfoResponse.ProtoReflect.Descriptor instead.
 func (*ModelInfoResponse) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{23}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *ModelInfoResponse) GetModel() string {
@@ -2221,6 +2584,20 @@ func (x *ModelInfoResponse) GetCacheDtype() string {
 	return ""
 }
 
+func (x *ModelInfoResponse) GetToolFormat() string {
+	if x != nil {
+		return x.ToolFormat
+	}
+	return ""
+}
+
+func (x *ModelInfoResponse) GetReasoningFormat() string {
+	if x != nil {
+		return x.ReasoningFormat
+	}
+	return ""
+}
+
 // The limits on a request, and the defaults that the operator chose.
 type Limits struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -2230,7 +2607,7 @@ type Limits struct {
 	MaxResponseBytes int32 `protobuf:"varint,2,opt,name=max_response_bytes,json=maxResponseBytes,proto3" json:"max_response_bytes,omitempty"`
 	// Bytes in request_id.
 	MaxRequestIdBytes int32 `protobuf:"varint,3,opt,name=max_request_id_bytes,json=maxRequestIdBytes,proto3" json:"max_request_id_bytes,omitempty"`
-	// UTF-8 bytes in a prompt, or in a chat's messages together.
+	// UTF-8 bytes in a prompt, or in all of a chat's strings together.
 	MaxPromptBytes int32 `protobuf:"varint,4,opt,name=max_prompt_bytes,json=maxPromptBytes,proto3" json:"max_prompt_bytes,omitempty"`
 	// Ids in a TokenIds.
 	MaxPromptIds int32 `protobuf:"varint,5,opt,name=max_prompt_ids,json=maxPromptIds,proto3" json:"max_prompt_ids,omitempty"`
@@ -2268,19 +2645,27 @@ type Limits struct {
 	MaxConstraintBytes int32 `protobuf:"varint,21,opt,name=max_constraint_bytes,json=maxConstraintBytes,proto3" json:"max_constraint_bytes,omitempty"`
 	// Options in constraint.choice.
 	MaxChoiceOptions int32 `protobuf:"varint,22,opt,name=max_choice_options,json=maxChoiceOptions,proto3" json:"max_choice_options,omitempty"`
-	// Levels of objects and arrays in constraint.json_schema.
+	// Levels of objects and arrays in constraint.json_schema, and in any JSON text of a chat.
 	MaxSchemaDepth int32 `protobuf:"varint,23,opt,name=max_schema_depth,json=maxSchemaDepth,proto3" json:"max_schema_depth,omitempty"`
-	// The CPU time in which a constraint must compile.
+	// The CPU time in which a constraint and a chat's tools must compile.
 	MaxCompileTime *durationpb.Duration `protobuf:"bytes,24,opt,name=max_compile_time,json=maxCompileTime,proto3" json:"max_compile_time,omitempty"`
 	// Bytes in the encoded reply of any RPC but Generate. A request for a larger one is refused.
 	MaxReplyBytes int32 `protobuf:"varint,25,opt,name=max_reply_bytes,json=maxReplyBytes,proto3" json:"max_reply_bytes,omitempty"`
+	// Tools in a chat.
+	MaxTools int32 `protobuf:"varint,26,opt,name=max_tools,json=maxTools,proto3" json:"max_tools,omitempty"`
+	// Bytes in a tool's name.
+	MaxToolNameBytes int32 `protobuf:"varint,27,opt,name=max_tool_name_bytes,json=maxToolNameBytes,proto3" json:"max_tool_name_bytes,omitempty"`
+	// UTF-8 bytes in the names, descriptions and parameters of a chat's tools together.
+	MaxToolsBytes int32 `protobuf:"varint,28,opt,name=max_tools_bytes,json=maxToolsBytes,proto3" json:"max_tools_bytes,omitempty"`
+	// Calls in a chat's messages together, and the largest chat.max_tool_calls.
+	MaxToolCalls  int32 `protobuf:"varint,29,opt,name=max_tool_calls,json=maxToolCalls,proto3" json:"max_tool_calls,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Limits) Reset() {
 	*x = Limits{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[24]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2292,7 +2677,7 @@ func (x *Limits) String() string {
 func (*Limits) ProtoMessage() {}
 
 func (x *Limits) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[24]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2305,7 +2690,7 @@ func (x *Limits) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Limits.ProtoReflect.Descriptor instead.
 func (*Limits) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{24}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *Limits) GetMaxRequestBytes() int32 {
@@ -2483,11 +2868,39 @@ func (x *Limits) GetMaxReplyBytes() int32 {
 	return 0
 }
 
+func (x *Limits) GetMaxTools() int32 {
+	if x != nil {
+		return x.MaxTools
+	}
+	return 0
+}
+
+func (x *Limits) GetMaxToolNameBytes() int32 {
+	if x != nil {
+		return x.MaxToolNameBytes
+	}
+	return 0
+}
+
+func (x *Limits) GetMaxToolsBytes() int32 {
+	if x != nil {
+		return x.MaxToolsBytes
+	}
+	return 0
+}
+
+func (x *Limits) GetMaxToolCalls() int32 {
+	if x != nil {
+		return x.MaxToolCalls
+	}
+	return 0
+}
+
 var File_pagewarden_v1_inference_proto protoreflect.FileDescriptor
 
 const file_pagewarden_v1_inference_proto_rawDesc = "" +
 	"\n" +
-	"\x1dpagewarden/v1/inference.proto\x12\rpagewarden.v1\x1a\x1egoogle/protobuf/duration.proto\"\xaf\x06\n" +
+	"\x1dpagewarden/v1/inference.proto\x12\rpagewarden.v1\x1a\x1egoogle/protobuf/duration.proto\"\xa8\a\n" +
 	"\x0fGenerateRequest\x12\x1d\n" +
 	"\n" +
 	"request_id\x18\x01 \x01(\tR\trequestId\x12\x18\n" +
@@ -2518,11 +2931,14 @@ const file_pagewarden_v1_inference_proto_rawDesc = "" +
 	"\n" +
 	"truncation\x18\x12 \x01(\x0e2\x19.pagewarden.v1.TruncationR\n" +
 	"truncation\x12'\n" +
-	"\x0fprompt_logprobs\x18\x13 \x01(\bR\x0epromptLogprobsB\a\n" +
+	"\x0fprompt_logprobs\x18\x13 \x01(\bR\x0epromptLogprobs\x12'\n" +
+	"\x0fsplit_reasoning\x18\x14 \x01(\bR\x0esplitReasoning\x125\n" +
+	"\x14max_reasoning_tokens\x18\x15 \x01(\x05H\x04R\x12maxReasoningTokens\x88\x01\x01B\a\n" +
 	"\x05inputB\r\n" +
 	"\v_max_tokensB\x04\n" +
 	"\x02_nB\v\n" +
-	"\t_logprobs\"\x9c\x01\n" +
+	"\t_logprobsB\x17\n" +
+	"\x15_max_reasoning_tokens\"\x9c\x01\n" +
 	"\n" +
 	"Constraint\x12!\n" +
 	"\vjson_schema\x18\x01 \x01(\tH\x00R\n" +
@@ -2532,12 +2948,40 @@ const file_pagewarden_v1_inference_proto_rawDesc = "" +
 	"\x06choice\x18\x04 \x01(\v2\x15.pagewarden.v1.ChoiceH\x00R\x06choiceB\x06\n" +
 	"\x04kind\"\"\n" +
 	"\x06Choice\x12\x18\n" +
-	"\aoptions\x18\x01 \x03(\tR\aoptions\">\n" +
+	"\aoptions\x18\x01 \x03(\tR\aoptions\"\x82\x03\n" +
 	"\x04Chat\x126\n" +
-	"\bmessages\x18\x01 \x03(\v2\x1a.pagewarden.v1.ChatMessageR\bmessages\";\n" +
+	"\bmessages\x18\x01 \x03(\v2\x1a.pagewarden.v1.ChatMessageR\bmessages\x12)\n" +
+	"\x05tools\x18\x02 \x03(\v2\x13.pagewarden.v1.ToolR\x05tools\x12:\n" +
+	"\vtool_choice\x18\x03 \x01(\x0e2\x19.pagewarden.v1.ToolChoiceR\n" +
+	"toolChoice\x12\x1b\n" +
+	"\ttool_name\x18\x04 \x01(\tR\btoolName\x12)\n" +
+	"\x0emax_tool_calls\x18\x05 \x01(\x05H\x00R\fmaxToolCalls\x88\x01\x01\x12\x1f\n" +
+	"\bthinking\x18\x06 \x01(\bH\x01R\bthinking\x88\x01\x01\x12-\n" +
+	"\x12template_variables\x18\a \x01(\tR\x11templateVariables\x12#\n" +
+	"\rcontinue_last\x18\b \x01(\bR\fcontinueLastB\x11\n" +
+	"\x0f_max_tool_callsB\v\n" +
+	"\t_thinking\"t\n" +
+	"\x04Tool\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12 \n" +
+	"\vdescription\x18\x02 \x01(\tR\vdescription\x12\x1e\n" +
+	"\n" +
+	"parameters\x18\x03 \x01(\tR\n" +
+	"parameters\x12\x16\n" +
+	"\x06strict\x18\x04 \x01(\bR\x06strict\"b\n" +
+	"\bToolCall\x12\x14\n" +
+	"\x05index\x18\x01 \x01(\x05R\x05index\x12\x0e\n" +
+	"\x02id\x18\x02 \x01(\tR\x02id\x12\x12\n" +
+	"\x04name\x18\x03 \x01(\tR\x04name\x12\x1c\n" +
+	"\targuments\x18\x04 \x01(\tR\targuments\"\xc7\x01\n" +
 	"\vChatMessage\x12\x12\n" +
 	"\x04role\x18\x01 \x01(\tR\x04role\x12\x18\n" +
-	"\acontent\x18\x02 \x01(\tR\acontent\"\x1c\n" +
+	"\acontent\x18\x02 \x01(\tR\acontent\x126\n" +
+	"\n" +
+	"tool_calls\x18\x03 \x03(\v2\x17.pagewarden.v1.ToolCallR\ttoolCalls\x12 \n" +
+	"\ftool_call_id\x18\x04 \x01(\tR\n" +
+	"toolCallId\x12\x12\n" +
+	"\x04name\x18\x05 \x01(\tR\x04name\x12\x1c\n" +
+	"\treasoning\x18\x06 \x01(\tR\treasoning\"\x1c\n" +
 	"\bTokenIds\x12\x10\n" +
 	"\x03ids\x18\x01 \x03(\x05R\x03ids\"\xac\x04\n" +
 	"\bSampling\x12%\n" +
@@ -2569,7 +3013,7 @@ const file_pagewarden_v1_inference_proto_rawDesc = "" +
 	"\fnegative_ids\x18\x04 \x01(\v2\x17.pagewarden.v1.TokenIdsH\x00R\vnegativeIdsB\n" +
 	"\n" +
 	"\bnegativeB\b\n" +
-	"\x06_scale\"\xe7\x03\n" +
+	"\x06_scale\"\xbd\x04\n" +
 	"\x10GenerateResponse\x12\x1d\n" +
 	"\n" +
 	"request_id\x18\x01 \x01(\tR\trequestId\x12\x14\n" +
@@ -2584,7 +3028,10 @@ const file_pagewarden_v1_inference_proto_rawDesc = "" +
 	"\n" +
 	"replica_id\x18\n" +
 	" \x01(\tR\treplicaId\x12E\n" +
-	"\x0fprompt_logprobs\x18\v \x03(\v2\x1c.pagewarden.v1.TokenLogprobsR\x0epromptLogprobsB\a\n" +
+	"\x0fprompt_logprobs\x18\v \x03(\v2\x1c.pagewarden.v1.TokenLogprobsR\x0epromptLogprobs\x12\x1c\n" +
+	"\treasoning\x18\f \x01(\tR\treasoning\x126\n" +
+	"\n" +
+	"tool_calls\x18\r \x03(\v2\x17.pagewarden.v1.ToolCallR\ttoolCallsB\a\n" +
 	"\x05_seed\"q\n" +
 	"\rTokenLogprobs\x12\x19\n" +
 	"\btoken_id\x18\x01 \x01(\x05R\atokenId\x12\x18\n" +
@@ -2593,14 +3040,15 @@ const file_pagewarden_v1_inference_proto_rawDesc = "" +
 	"\n" +
 	"TopLogprob\x12\x19\n" +
 	"\btoken_id\x18\x01 \x01(\x05R\atokenId\x12\x18\n" +
-	"\alogprob\x18\x02 \x01(\x02R\alogprob\"\xe3\x01\n" +
+	"\alogprob\x18\x02 \x01(\x02R\alogprob\"\x8e\x02\n" +
 	"\x05Usage\x12#\n" +
 	"\rprompt_tokens\x18\x01 \x01(\x05R\fpromptTokens\x12#\n" +
 	"\rcached_tokens\x18\x02 \x01(\x05R\fcachedTokens\x12+\n" +
 	"\x11completion_tokens\x18\x03 \x01(\x05R\x10completionTokens\x128\n" +
 	"\n" +
 	"queue_time\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\tqueueTime\x12)\n" +
-	"\x10truncated_tokens\x18\x05 \x01(\x05R\x0ftruncatedTokens\".\n" +
+	"\x10truncated_tokens\x18\x05 \x01(\x05R\x0ftruncatedTokens\x12)\n" +
+	"\x10reasoning_tokens\x18\x06 \x01(\x05R\x0freasoningTokens\".\n" +
 	"\rCancelRequest\x12\x1d\n" +
 	"\n" +
 	"request_id\x18\x01 \x01(\tR\trequestId\"l\n" +
@@ -2655,7 +3103,7 @@ const file_pagewarden_v1_inference_proto_rawDesc = "" +
 	"\ttoken_ids\x18\x01 \x03(\x05R\btokenIds\"(\n" +
 	"\x12DetokenizeResponse\x12\x12\n" +
 	"\x04text\x18\x01 \x01(\tR\x04text\"\x12\n" +
-	"\x10ModelInfoRequest\"\xe5\x02\n" +
+	"\x10ModelInfoRequest\"\xb1\x03\n" +
 	"\x11ModelInfoResponse\x12\x14\n" +
 	"\x05model\x18\x01 \x01(\tR\x05model\x12%\n" +
 	"\x0econtext_window\x18\x02 \x01(\x05R\rcontextWindow\x12\x1d\n" +
@@ -2669,7 +3117,11 @@ const file_pagewarden_v1_inference_proto_rawDesc = "" +
 	"\rweight_format\x18\t \x01(\tR\fweightFormat\x12\x1f\n" +
 	"\vcache_dtype\x18\n" +
 	" \x01(\tR\n" +
-	"cacheDtype\"\xfe\b\n" +
+	"cacheDtype\x12\x1f\n" +
+	"\vtool_format\x18\v \x01(\tR\n" +
+	"toolFormat\x12)\n" +
+	"\x10reasoning_format\x18\f \x01(\tR\x0freasoningFormat\"\x98\n" +
+	"\n" +
 	"\x06Limits\x12*\n" +
 	"\x11max_request_bytes\x18\x01 \x01(\x05R\x0fmaxRequestBytes\x12,\n" +
 	"\x12max_response_bytes\x18\x02 \x01(\x05R\x10maxResponseBytes\x12/\n" +
@@ -2698,17 +3150,27 @@ const file_pagewarden_v1_inference_proto_rawDesc = "" +
 	"\x12max_choice_options\x18\x16 \x01(\x05R\x10maxChoiceOptions\x12(\n" +
 	"\x10max_schema_depth\x18\x17 \x01(\x05R\x0emaxSchemaDepth\x12C\n" +
 	"\x10max_compile_time\x18\x18 \x01(\v2\x19.google.protobuf.DurationR\x0emaxCompileTime\x12&\n" +
-	"\x0fmax_reply_bytes\x18\x19 \x01(\x05R\rmaxReplyBytes*c\n" +
+	"\x0fmax_reply_bytes\x18\x19 \x01(\x05R\rmaxReplyBytes\x12\x1b\n" +
+	"\tmax_tools\x18\x1a \x01(\x05R\bmaxTools\x12-\n" +
+	"\x13max_tool_name_bytes\x18\x1b \x01(\x05R\x10maxToolNameBytes\x12&\n" +
+	"\x0fmax_tools_bytes\x18\x1c \x01(\x05R\rmaxToolsBytes\x12$\n" +
+	"\x0emax_tool_calls\x18\x1d \x01(\x05R\fmaxToolCalls*c\n" +
 	"\n" +
 	"Truncation\x12\x1a\n" +
 	"\x16TRUNCATION_UNSPECIFIED\x10\x00\x12\x17\n" +
 	"\x13TRUNCATION_KEEP_END\x10\x01\x12 \n" +
-	"\x1cTRUNCATION_DROP_OLDEST_TURNS\x10\x02*|\n" +
+	"\x1cTRUNCATION_DROP_OLDEST_TURNS\x10\x02*Y\n" +
+	"\n" +
+	"ToolChoice\x12\x1b\n" +
+	"\x17TOOL_CHOICE_UNSPECIFIED\x10\x00\x12\x14\n" +
+	"\x10TOOL_CHOICE_NONE\x10\x01\x12\x18\n" +
+	"\x14TOOL_CHOICE_REQUIRED\x10\x02*\x9a\x01\n" +
 	"\fFinishReason\x12\x1d\n" +
 	"\x19FINISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n" +
 	"\x12FINISH_REASON_STOP\x10\x01\x12\x18\n" +
 	"\x14FINISH_REASON_LENGTH\x10\x02\x12\x1b\n" +
-	"\x17FINISH_REASON_CANCELLED\x10\x03*\x8a\x01\n" +
+	"\x17FINISH_REASON_CANCELLED\x10\x03\x12\x1c\n" +
+	"\x18FINISH_REASON_TOOL_CALLS\x10\x04*\x8a\x01\n" +
 	"\vLengthLimit\x12\x1c\n" +
 	"\x18LENGTH_LIMIT_UNSPECIFIED\x10\x00\x12\x1b\n" +
 	"\x17LENGTH_LIMIT_MAX_TOKENS\x10\x01\x12\x1f\n" +
@@ -2737,86 +3199,93 @@ func file_pagewarden_v1_inference_proto_rawDescGZIP() []byte {
 	return file_pagewarden_v1_inference_proto_rawDescData
 }
 
-var file_pagewarden_v1_inference_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
-var file_pagewarden_v1_inference_proto_msgTypes = make([]protoimpl.MessageInfo, 26)
+var file_pagewarden_v1_inference_proto_enumTypes = make([]protoimpl.EnumInfo, 4)
+var file_pagewarden_v1_inference_proto_msgTypes = make([]protoimpl.MessageInfo, 28)
 var file_pagewarden_v1_inference_proto_goTypes = []any{
 	(Truncation)(0),             // 0: pagewarden.v1.Truncation
-	(FinishReason)(0),           // 1: pagewarden.v1.FinishReason
-	(LengthLimit)(0),            // 2: pagewarden.v1.LengthLimit
-	(*GenerateRequest)(nil),     // 3: pagewarden.v1.GenerateRequest
-	(*Constraint)(nil),          // 4: pagewarden.v1.Constraint
-	(*Choice)(nil),              // 5: pagewarden.v1.Choice
-	(*Chat)(nil),                // 6: pagewarden.v1.Chat
-	(*ChatMessage)(nil),         // 7: pagewarden.v1.ChatMessage
-	(*TokenIds)(nil),            // 8: pagewarden.v1.TokenIds
-	(*Sampling)(nil),            // 9: pagewarden.v1.Sampling
-	(*Guidance)(nil),            // 10: pagewarden.v1.Guidance
-	(*GenerateResponse)(nil),    // 11: pagewarden.v1.GenerateResponse
-	(*TokenLogprobs)(nil),       // 12: pagewarden.v1.TokenLogprobs
-	(*TopLogprob)(nil),          // 13: pagewarden.v1.TopLogprob
-	(*Usage)(nil),               // 14: pagewarden.v1.Usage
-	(*CancelRequest)(nil),       // 15: pagewarden.v1.CancelRequest
-	(*CancelResponse)(nil),      // 16: pagewarden.v1.CancelResponse
-	(*CacheStatsRequest)(nil),   // 17: pagewarden.v1.CacheStatsRequest
-	(*CacheStatsResponse)(nil),  // 18: pagewarden.v1.CacheStatsResponse
-	(*QuoteRequest)(nil),        // 19: pagewarden.v1.QuoteRequest
-	(*QuoteResponse)(nil),       // 20: pagewarden.v1.QuoteResponse
-	(*TokenizeRequest)(nil),     // 21: pagewarden.v1.TokenizeRequest
-	(*TokenizeResponse)(nil),    // 22: pagewarden.v1.TokenizeResponse
-	(*DetokenizeRequest)(nil),   // 23: pagewarden.v1.DetokenizeRequest
-	(*DetokenizeResponse)(nil),  // 24: pagewarden.v1.DetokenizeResponse
-	(*ModelInfoRequest)(nil),    // 25: pagewarden.v1.ModelInfoRequest
-	(*ModelInfoResponse)(nil),   // 26: pagewarden.v1.ModelInfoResponse
-	(*Limits)(nil),              // 27: pagewarden.v1.Limits
-	nil,                         // 28: pagewarden.v1.Sampling.LogitBiasEntry
-	(*durationpb.Duration)(nil), // 29: google.protobuf.Duration
+	(ToolChoice)(0),             // 1: pagewarden.v1.ToolChoice
+	(FinishReason)(0),           // 2: pagewarden.v1.FinishReason
+	(LengthLimit)(0),            // 3: pagewarden.v1.LengthLimit
+	(*GenerateRequest)(nil),     // 4: pagewarden.v1.GenerateRequest
+	(*Constraint)(nil),          // 5: pagewarden.v1.Constraint
+	(*Choice)(nil),              // 6: pagewarden.v1.Choice
+	(*Chat)(nil),                // 7: pagewarden.v1.Chat
+	(*Tool)(nil),                // 8: pagewarden.v1.Tool
+	(*ToolCall)(nil),            // 9: pagewarden.v1.ToolCall
+	(*ChatMessage)(nil),         // 10: pagewarden.v1.ChatMessage
+	(*TokenIds)(nil),            // 11: pagewarden.v1.TokenIds
+	(*Sampling)(nil),            // 12: pagewarden.v1.Sampling
+	(*Guidance)(nil),            // 13: pagewarden.v1.Guidance
+	(*GenerateResponse)(nil),    // 14: pagewarden.v1.GenerateResponse
+	(*TokenLogprobs)(nil),       // 15: pagewarden.v1.TokenLogprobs
+	(*TopLogprob)(nil),          // 16: pagewarden.v1.TopLogprob
+	(*Usage)(nil),               // 17: pagewarden.v1.Usage
+	(*CancelRequest)(nil),       // 18: pagewarden.v1.CancelRequest
+	(*CancelResponse)(nil),      // 19: pagewarden.v1.CancelResponse
+	(*CacheStatsRequest)(nil),   // 20: pagewarden.v1.CacheStatsRequest
+	(*CacheStatsResponse)(nil),  // 21: pagewarden.v1.CacheStatsResponse
+	(*QuoteRequest)(nil),        // 22: pagewarden.v1.QuoteRequest
+	(*QuoteResponse)(nil),       // 23: pagewarden.v1.QuoteResponse
+	(*TokenizeRequest)(nil),     // 24: pagewarden.v1.TokenizeRequest
+	(*TokenizeResponse)(nil),    // 25: pagewarden.v1.TokenizeResponse
+	(*DetokenizeRequest)(nil),   // 26: pagewarden.v1.DetokenizeRequest
+	(*DetokenizeResponse)(nil),  // 27: pagewarden.v1.DetokenizeResponse
+	(*ModelInfoRequest)(nil),    // 28: pagewarden.v1.ModelInfoRequest
+	(*ModelInfoResponse)(nil),   // 29: pagewarden.v1.ModelInfoResponse
+	(*Limits)(nil),              // 30: pagewarden.v1.Limits
+	nil,                         // 31: pagewarden.v1.Sampling.LogitBiasEntry
+	(*durationpb.Duration)(nil), // 32: google.protobuf.Duration
 }
 var file_pagewarden_v1_inference_proto_depIdxs = []int32{
-	6,  // 0: pagewarden.v1.GenerateRequest.chat:type_name -> pagewarden.v1.Chat
-	8,  // 1: pagewarden.v1.GenerateRequest.prompt_ids:type_name -> pagewarden.v1.TokenIds
-	9,  // 2: pagewarden.v1.GenerateRequest.sampling:type_name -> pagewarden.v1.Sampling
-	10, // 3: pagewarden.v1.GenerateRequest.guidance:type_name -> pagewarden.v1.Guidance
-	29, // 4: pagewarden.v1.GenerateRequest.max_queue_time:type_name -> google.protobuf.Duration
-	4,  // 5: pagewarden.v1.GenerateRequest.constraint:type_name -> pagewarden.v1.Constraint
+	7,  // 0: pagewarden.v1.GenerateRequest.chat:type_name -> pagewarden.v1.Chat
+	11, // 1: pagewarden.v1.GenerateRequest.prompt_ids:type_name -> pagewarden.v1.TokenIds
+	12, // 2: pagewarden.v1.GenerateRequest.sampling:type_name -> pagewarden.v1.Sampling
+	13, // 3: pagewarden.v1.GenerateRequest.guidance:type_name -> pagewarden.v1.Guidance
+	32, // 4: pagewarden.v1.GenerateRequest.max_queue_time:type_name -> google.protobuf.Duration
+	5,  // 5: pagewarden.v1.GenerateRequest.constraint:type_name -> pagewarden.v1.Constraint
 	0,  // 6: pagewarden.v1.GenerateRequest.truncation:type_name -> pagewarden.v1.Truncation
-	5,  // 7: pagewarden.v1.Constraint.choice:type_name -> pagewarden.v1.Choice
-	7,  // 8: pagewarden.v1.Chat.messages:type_name -> pagewarden.v1.ChatMessage
-	28, // 9: pagewarden.v1.Sampling.logit_bias:type_name -> pagewarden.v1.Sampling.LogitBiasEntry
-	6,  // 10: pagewarden.v1.Guidance.negative_chat:type_name -> pagewarden.v1.Chat
-	8,  // 11: pagewarden.v1.Guidance.negative_ids:type_name -> pagewarden.v1.TokenIds
-	12, // 12: pagewarden.v1.GenerateResponse.logprobs:type_name -> pagewarden.v1.TokenLogprobs
-	1,  // 13: pagewarden.v1.GenerateResponse.finish_reason:type_name -> pagewarden.v1.FinishReason
-	2,  // 14: pagewarden.v1.GenerateResponse.length_limit:type_name -> pagewarden.v1.LengthLimit
-	14, // 15: pagewarden.v1.GenerateResponse.usage:type_name -> pagewarden.v1.Usage
-	12, // 16: pagewarden.v1.GenerateResponse.prompt_logprobs:type_name -> pagewarden.v1.TokenLogprobs
-	13, // 17: pagewarden.v1.TokenLogprobs.top:type_name -> pagewarden.v1.TopLogprob
-	29, // 18: pagewarden.v1.Usage.queue_time:type_name -> google.protobuf.Duration
-	3,  // 19: pagewarden.v1.QuoteRequest.request:type_name -> pagewarden.v1.GenerateRequest
-	29, // 20: pagewarden.v1.QuoteResponse.estimated_wait:type_name -> google.protobuf.Duration
-	6,  // 21: pagewarden.v1.TokenizeRequest.chat:type_name -> pagewarden.v1.Chat
-	27, // 22: pagewarden.v1.ModelInfoResponse.limits:type_name -> pagewarden.v1.Limits
-	29, // 23: pagewarden.v1.Limits.max_queue_time:type_name -> google.protobuf.Duration
-	29, // 24: pagewarden.v1.Limits.default_max_queue_time:type_name -> google.protobuf.Duration
-	29, // 25: pagewarden.v1.Limits.max_compile_time:type_name -> google.protobuf.Duration
-	3,  // 26: pagewarden.v1.InferenceService.Generate:input_type -> pagewarden.v1.GenerateRequest
-	15, // 27: pagewarden.v1.InferenceService.Cancel:input_type -> pagewarden.v1.CancelRequest
-	17, // 28: pagewarden.v1.InferenceService.CacheStats:input_type -> pagewarden.v1.CacheStatsRequest
-	19, // 29: pagewarden.v1.InferenceService.Quote:input_type -> pagewarden.v1.QuoteRequest
-	21, // 30: pagewarden.v1.InferenceService.Tokenize:input_type -> pagewarden.v1.TokenizeRequest
-	23, // 31: pagewarden.v1.InferenceService.Detokenize:input_type -> pagewarden.v1.DetokenizeRequest
-	25, // 32: pagewarden.v1.InferenceService.ModelInfo:input_type -> pagewarden.v1.ModelInfoRequest
-	11, // 33: pagewarden.v1.InferenceService.Generate:output_type -> pagewarden.v1.GenerateResponse
-	16, // 34: pagewarden.v1.InferenceService.Cancel:output_type -> pagewarden.v1.CancelResponse
-	18, // 35: pagewarden.v1.InferenceService.CacheStats:output_type -> pagewarden.v1.CacheStatsResponse
-	20, // 36: pagewarden.v1.InferenceService.Quote:output_type -> pagewarden.v1.QuoteResponse
-	22, // 37: pagewarden.v1.InferenceService.Tokenize:output_type -> pagewarden.v1.TokenizeResponse
-	24, // 38: pagewarden.v1.InferenceService.Detokenize:output_type -> pagewarden.v1.DetokenizeResponse
-	26, // 39: pagewarden.v1.InferenceService.ModelInfo:output_type -> pagewarden.v1.ModelInfoResponse
-	33, // [33:40] is the sub-list for method output_type
-	26, // [26:33] is the sub-list for method input_type
-	26, // [26:26] is the sub-list for extension type_name
-	26, // [26:26] is the sub-list for extension extendee
-	0,  // [0:26] is the sub-list for field type_name
+	6,  // 7: pagewarden.v1.Constraint.choice:type_name -> pagewarden.v1.Choice
+	10, // 8: pagewarden.v1.Chat.messages:type_name -> pagewarden.v1.ChatMessage
+	8,  // 9: pagewarden.v1.Chat.tools:type_name -> pagewarden.v1.Tool
+	1,  // 10: pagewarden.v1.Chat.tool_choice:type_name -> pagewarden.v1.ToolChoice
+	9,  // 11: pagewarden.v1.ChatMessage.tool_calls:type_name -> pagewarden.v1.ToolCall
+	31, // 12: pagewarden.v1.Sampling.logit_bias:type_name -> pagewarden.v1.Sampling.LogitBiasEntry
+	7,  // 13: pagewarden.v1.Guidance.negative_chat:type_name -> pagewarden.v1.Chat
+	11, // 14: pagewarden.v1.Guidance.negative_ids:type_name -> pagewarden.v1.TokenIds
+	15, // 15: pagewarden.v1.GenerateResponse.logprobs:type_name -> pagewarden.v1.TokenLogprobs
+	2,  // 16: pagewarden.v1.GenerateResponse.finish_reason:type_name -> pagewarden.v1.FinishReason
+	3,  // 17: pagewarden.v1.GenerateResponse.length_limit:type_name -> pagewarden.v1.LengthLimit
+	17, // 18: pagewarden.v1.GenerateResponse.usage:type_name -> pagewarden.v1.Usage
+	15, // 19: pagewarden.v1.GenerateResponse.prompt_logprobs:type_name -> pagewarden.v1.TokenLogprobs
+	9,  // 20: pagewarden.v1.GenerateResponse.tool_calls:type_name -> pagewarden.v1.ToolCall
+	16, // 21: pagewarden.v1.TokenLogprobs.top:type_name -> pagewarden.v1.TopLogprob
+	32, // 22: pagewarden.v1.Usage.queue_time:type_name -> google.protobuf.Duration
+	4,  // 23: pagewarden.v1.QuoteRequest.request:type_name -> pagewarden.v1.GenerateRequest
+	32, // 24: pagewarden.v1.QuoteResponse.estimated_wait:type_name -> google.protobuf.Duration
+	7,  // 25: pagewarden.v1.TokenizeRequest.chat:type_name -> pagewarden.v1.Chat
+	30, // 26: pagewarden.v1.ModelInfoResponse.limits:type_name -> pagewarden.v1.Limits
+	32, // 27: pagewarden.v1.Limits.max_queue_time:type_name -> google.protobuf.Duration
+	32, // 28: pagewarden.v1.Limits.default_max_queue_time:type_name -> google.protobuf.Duration
+	32, // 29: pagewarden.v1.Limits.max_compile_time:type_name -> google.protobuf.Duration
+	4,  // 30: pagewarden.v1.InferenceService.Generate:input_type -> pagewarden.v1.GenerateRequest
+	18, // 31: pagewarden.v1.InferenceService.Cancel:input_type -> pagewarden.v1.CancelRequest
+	20, // 32: pagewarden.v1.InferenceService.CacheStats:input_type -> pagewarden.v1.CacheStatsRequest
+	22, // 33: pagewarden.v1.InferenceService.Quote:input_type -> pagewarden.v1.QuoteRequest
+	24, // 34: pagewarden.v1.InferenceService.Tokenize:input_type -> pagewarden.v1.TokenizeRequest
+	26, // 35: pagewarden.v1.InferenceService.Detokenize:input_type -> pagewarden.v1.DetokenizeRequest
+	28, // 36: pagewarden.v1.InferenceService.ModelInfo:input_type -> pagewarden.v1.ModelInfoRequest
+	14, // 37: pagewarden.v1.InferenceService.Generate:output_type -> pagewarden.v1.GenerateResponse
+	19, // 38: pagewarden.v1.InferenceService.Cancel:output_type -> pagewarden.v1.CancelResponse
+	21, // 39: pagewarden.v1.InferenceService.CacheStats:output_type -> pagewarden.v1.CacheStatsResponse
+	23, // 40: pagewarden.v1.InferenceService.Quote:output_type -> pagewarden.v1.QuoteResponse
+	25, // 41: pagewarden.v1.InferenceService.Tokenize:output_type -> pagewarden.v1.TokenizeResponse
+	27, // 42: pagewarden.v1.InferenceService.Detokenize:output_type -> pagewarden.v1.DetokenizeResponse
+	29, // 43: pagewarden.v1.InferenceService.ModelInfo:output_type -> pagewarden.v1.ModelInfoResponse
+	37, // [37:44] is the sub-list for method output_type
+	30, // [30:37] is the sub-list for method input_type
+	30, // [30:30] is the sub-list for extension type_name
+	30, // [30:30] is the sub-list for extension extendee
+	0,  // [0:30] is the sub-list for field type_name
 }
 
 func init() { file_pagewarden_v1_inference_proto_init() }
@@ -2835,14 +3304,15 @@ func file_pagewarden_v1_inference_proto_init() {
 		(*Constraint_Grammar)(nil),
 		(*Constraint_Choice)(nil),
 	}
-	file_pagewarden_v1_inference_proto_msgTypes[6].OneofWrappers = []any{}
-	file_pagewarden_v1_inference_proto_msgTypes[7].OneofWrappers = []any{
+	file_pagewarden_v1_inference_proto_msgTypes[3].OneofWrappers = []any{}
+	file_pagewarden_v1_inference_proto_msgTypes[8].OneofWrappers = []any{}
+	file_pagewarden_v1_inference_proto_msgTypes[9].OneofWrappers = []any{
 		(*Guidance_NegativePrompt)(nil),
 		(*Guidance_NegativeChat)(nil),
 		(*Guidance_NegativeIds)(nil),
 	}
-	file_pagewarden_v1_inference_proto_msgTypes[8].OneofWrappers = []any{}
-	file_pagewarden_v1_inference_proto_msgTypes[18].OneofWrappers = []any{
+	file_pagewarden_v1_inference_proto_msgTypes[10].OneofWrappers = []any{}
+	file_pagewarden_v1_inference_proto_msgTypes[20].OneofWrappers = []any{
 		(*TokenizeRequest_Prompt)(nil),
 		(*TokenizeRequest_Chat)(nil),
 	}
@@ -2851,8 +3321,8 @@ func file_pagewarden_v1_inference_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_pagewarden_v1_inference_proto_rawDesc), len(file_pagewarden_v1_inference_proto_rawDesc)),
-			NumEnums:      3,
-			NumMessages:   26,
+			NumEnums:      4,
+			NumMessages:   28,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -4,7 +4,8 @@ from pagewarden._access import Tls
 from pagewarden._async_client import AsyncClient, AsyncStream
 from pagewarden._client import Client, Stream
 from pagewarden._completion import Choice, Completion
-from pagewarden._request import GenerateOptions
+from pagewarden._request import ChatOptions, GenerateOptions
+from pagewarden._tools import ToolCall
 from pagewarden.errors import (
     CacheBusyError,
     DeadlineExceededError,
@@ -19,6 +20,7 @@ from pagewarden.errors import (
     PromptTooLongError,
     SlowConsumerError,
     StartingError,
+    ToolsNotSupportedError,
     TransportError,
     UnauthenticatedError,
 )
@@ -28,6 +30,7 @@ __all__ = [
     "AsyncClient",
     "AsyncStream",
     "CacheBusyError",
+    "ChatOptions",
     "Choice",
     "Client",
     "Completion",
@@ -49,6 +52,8 @@ __all__ = [
     "StartingError",
     "Stream",
     "Tls",
+    "ToolCall",
+    "ToolsNotSupportedError",
     "TransportError",
     "UnauthenticatedError",
 ]

@@ -4,7 +4,7 @@
 # ruff: noqa: ASYNC109
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Self, TypeAlias, TypeVar, Unpack, cast
 
 import grpc
@@ -15,6 +15,7 @@ from pagewarden import _fleet
 from pagewarden._base import BaseClient, Link
 from pagewarden._completion import Completion, gather
 from pagewarden._request import (
+    ChatOptions,
     GenerateOptions,
     cancel_request,
     detokenize_request,
@@ -22,6 +23,7 @@ from pagewarden._request import (
     tokenize_request,
 )
 from pagewarden._target import Route
+from pagewarden._tools import ChatMessage
 from pagewarden._transport import CallOptions, typed_errors
 from pagewarden.errors import PagewardenError, TransportError
 from pagewarden.v1 import inference_pb2 as pb
@@ -175,11 +177,12 @@ class AsyncClient(BaseClient[grpc.aio.Channel, "InferenceServiceAsyncStub"]):
         self,
         prompt: str | None = None,
         *,
-        chat: Sequence[Mapping[str, str]] | None = None,
+        chat: Sequence[ChatMessage] | None = None,
         timeout: float | None = None,
+        **options: Unpack[ChatOptions],
     ) -> list[int]:
         """Returns the ids of a prompt or a chat, exactly as `generate` would make them."""
-        request = tokenize_request(prompt, chat)
+        request = tokenize_request(prompt, chat, options)
         response = await self._ask_any(lambda stub: stub.Tokenize, request, timeout)
         return list(response.token_ids)
 

@@ -1,6 +1,6 @@
 """The blocking client."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Self, TypeAlias, TypeVar, Unpack
 
@@ -12,6 +12,7 @@ from pagewarden import _fleet
 from pagewarden._base import BaseClient, Link
 from pagewarden._completion import Completion, gather
 from pagewarden._request import (
+    ChatOptions,
     GenerateOptions,
     cancel_request,
     detokenize_request,
@@ -19,6 +20,7 @@ from pagewarden._request import (
     tokenize_request,
 )
 from pagewarden._target import Route
+from pagewarden._tools import ChatMessage
 from pagewarden._transport import CallOptions, typed_errors
 from pagewarden.errors import PagewardenError, TransportError
 from pagewarden.v1 import inference_pb2 as pb
@@ -157,11 +159,12 @@ class Client(BaseClient[grpc.Channel, InferenceServiceStub]):
         self,
         prompt: str | None = None,
         *,
-        chat: Sequence[Mapping[str, str]] | None = None,
+        chat: Sequence[ChatMessage] | None = None,
         timeout: float | None = None,
+        **options: Unpack[ChatOptions],
     ) -> list[int]:
         """Returns the ids of a prompt or a chat, exactly as `generate` would make them."""
-        request = tokenize_request(prompt, chat)
+        request = tokenize_request(prompt, chat, options)
         return list(self._ask_any(lambda stub: stub.Tokenize, request, timeout).token_ids)
 
     def detokenize(self, token_ids: Sequence[int], *, timeout: float | None = None) -> str:

@@ -1,12 +1,17 @@
 """A whole answer, gathered from the messages of its stream."""
 
+import json
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import ClassVar, cast
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from itertools import groupby
+from operator import attrgetter
+from typing import Any, ClassVar, cast
 
 from google.protobuf.descriptor import EnumDescriptor
 
+from pagewarden._tools import ToolCall
 from pagewarden.v1.inference_pb2 import (
     FinishReason,
     GenerateResponse,
@@ -47,6 +52,14 @@ class Choice:
     usage: Usage
     seed: int
     replica_id: str
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)  # without one that was cut short
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The answer as a chat's next message."""
+        others = {"reasoning": self.reasoning, "tool_calls": list(map(asdict, self.tool_calls))}
+        return {"role": "assistant", "content": self.text} | {k: v for k, v in others.items() if v}
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -57,10 +70,31 @@ class Completion:
     choices: list[Choice]
     prompt_logprobs: list[TokenLogprobs]  # if asked for: one for each token but the first
 
+    @staticmethod
+    def of(messages: Iterable[GenerateResponse]) -> "Completion":
+        """Gathers the messages of a stream, for one who has shown them as they came."""
+        kept = list(messages)
+        return gather(kept[0].request_id if kept else "", kept)
+
     @property
     def text(self) -> str:
         """The text of the first choice."""
         return self.choices[0].text
+
+    @property
+    def reasoning(self) -> str:
+        """The reasoning of the first choice, if the request split it from the text."""
+        return self.choices[0].reasoning
+
+    @property
+    def tool_calls(self) -> list[ToolCall]:
+        """The calls of the first choice."""
+        return self.choices[0].tool_calls
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The first choice as a chat's next message."""
+        return self.choices[0].message
 
     @property
     def finish_reason(self) -> "FinishReason.ValueType":
@@ -73,6 +107,7 @@ class Completion:
         total = Usage()
         total.CopyFrom(self.choices[0].usage)
         total.completion_tokens = sum(choice.usage.completion_tokens for choice in self.choices)
+        total.reasoning_tokens = sum(choice.usage.reasoning_tokens for choice in self.choices)
         return total
 
 
@@ -97,4 +132,15 @@ def _join(messages: list[GenerateResponse]) -> Choice:
         usage=last.usage,
         seed=last.seed,
         replica_id=last.replica_id,
+        reasoning="".join(message.reasoning for message in messages),
+        tool_calls=list(_whole_calls(messages)),
     )
+
+
+def _whole_calls(messages: list[GenerateResponse]) -> Iterator[ToolCall]:
+    pieces = (piece for message in messages for piece in message.tool_calls)
+    for _, group in groupby(pieces, attrgetter("index")):
+        call = list(group)
+        with suppress(json.JSONDecodeError):  # it was cut short
+            arguments = json.loads("".join(piece.arguments for piece in call))
+            yield ToolCall(call[0].id, call[0].name, arguments)

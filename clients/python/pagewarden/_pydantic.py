@@ -2,8 +2,9 @@
 
 import inspect
 import re
-from typing import Any
+from typing import Annotated, Any, get_type_hints
 
+from pydantic import Field, create_model
 from pydantic.json_schema import GenerateJsonSchema
 
 Schema = dict[str, Any]
@@ -26,11 +27,30 @@ _RESERVED_DOMAINS = "arpa|invalid|local|localhost|onion|test"
 _EMAIL = rf"^(?!.*\.({_RESERVED_DOMAINS})$)[^@]{{1,64}}@([a-z0-9]+(-[a-z0-9]+)*\.)+[a-z]{{2,}}$"
 
 
-def writable_schema(model: Any) -> Schema:
+def writable_schema(model: Any, generator: type[GenerateJsonSchema] | None = None) -> Schema:
     # A model may override the method with one that takes nothing, and then has the last word.
     own = not inspect.signature(model.model_json_schema).parameters
-    schema: Schema = model.model_json_schema(**{} if own else {"schema_generator": _Generator})
+    options = {} if own else {"schema_generator": generator or _Generator}
+    schema: Schema = model.model_json_schema(**options)
     return schema
+
+
+def parameters_of(tool: Any) -> Schema:
+    """Of a model or a typed function, without what the tool's name and description already say."""
+    model = tool if inspect.isclass(tool) else _model_of(tool)
+    schema = writable_schema(model, _ToolGenerator)
+    return {key: value for key, value in schema.items() if key not in ("title", "description")}
+
+
+def _model_of(function: Any) -> Any:
+    hints, fields = get_type_hints(function, include_extras=True), dict[str, Any]()
+    for index, (name, each) in enumerate(inspect.signature(function).parameters.items()):
+        if each.kind not in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY) or name not in hints:
+            raise TypeError(f"{function.__name__}'s parameter {name} must be a keyword with a type")
+        # By an alias, since a model keeps some names, such as `json` and `schema`, for itself.
+        default = ... if each.default is each.empty else each.default
+        fields[f"field_{index}"] = (Annotated[hints[name], Field(alias=name)], default)
+    return create_model(function.__name__, **fields)
 
 
 class _Generator(GenerateJsonSchema):
@@ -121,6 +141,11 @@ class _Generator(GenerateJsonSchema):
 
     def multi_host_url_schema(self, schema: Any) -> Schema:
         return self.url_schema(schema)
+
+
+class _ToolGenerator(_Generator):
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False  # the model reads this schema, and a title only repeats the key
 
 
 def _closed(schema: Schema) -> Schema:

@@ -3,11 +3,12 @@
 import json
 import uuid
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, Protocol, TypedDict
+from typing import Any, Literal, Protocol, TypedDict, cast
 
 import grpc
 from google.protobuf.duration_pb2 import Duration
 
+from pagewarden._tools import ChatMessage, Tool, json_text, message_fields, tool_fields
 from pagewarden.errors import InvalidRequestError
 from pagewarden.v1.inference_pb2 import (
     CancelRequest,
@@ -24,10 +25,22 @@ class SchemaModel(Protocol):
     def model_json_schema(cls) -> dict[str, Any]: ...
 
 
-class GenerateOptions(TypedDict, total=False):
+class ChatOptions(TypedDict, total=False):
+    """The keywords that go with `chat`. None leaves a field unset."""
+
+    tools: Sequence[Tool] | None
+    tool_choice: Literal["auto", "none", "required"] | None
+    tool_name: str | None
+    max_tool_calls: int | None
+    thinking: bool | None
+    template_variables: str | Mapping[str, Any] | None
+    continue_last: bool | None
+
+
+class GenerateOptions(ChatOptions, total=False):
     """The keywords of `generate`, `complete` and `quote`. None leaves a field unset."""
 
-    chat: Sequence[Mapping[str, str]] | None
+    chat: Sequence[ChatMessage] | None
     prompt_ids: Sequence[int] | None
     request_id: str | None
     max_tokens: int | None
@@ -47,7 +60,7 @@ class GenerateOptions(TypedDict, total=False):
     min_tokens: int | None
     guidance_scale: float | None
     negative_prompt: str | None
-    negative_chat: Sequence[Mapping[str, str]] | None
+    negative_chat: Sequence[ChatMessage] | None
     negative_ids: Sequence[int] | None
     logprobs: int | None
     max_queue_time: float | None  # seconds
@@ -59,9 +72,12 @@ class GenerateOptions(TypedDict, total=False):
     truncation: Literal["keep_end", "drop_oldest_turns"] | None
     prompt_logprobs: bool | None
     priority: int | None
+    split_reasoning: bool | None
+    max_reasoning_tokens: int | None
 
 
 _KEYWORDS = GenerateOptions.__optional_keys__
+_CHAT_KEYWORDS = ChatOptions.__optional_keys__
 _INPUTS = ("prompt", "chat", "prompt_ids")
 _NEGATIVES = ("negative_prompt", "negative_chat", "negative_ids")
 _CONSTRAINTS = ("json_schema", "regex", "grammar", "choice")
@@ -69,6 +85,7 @@ _CONSTRAINTS = ("json_schema", "regex", "grammar", "choice")
 # Any other keyword names a field of the request itself.
 _FIELD_PATHS = {
     "chat": "chat.messages",
+    **{keyword: f"chat.{keyword}" for keyword in _CHAT_KEYWORDS},
     "prompt_ids": "prompt_ids.ids",
     "temperature": "sampling.temperature",
     "top_p": "sampling.top_p",
@@ -106,6 +123,8 @@ def generate_request(prompt: str | None, options: GenerateOptions) -> GenerateRe
     # Protobuf would quietly keep only the last member of a oneof.
     if len(given.keys() & _INPUTS) != 1:
         raise TypeError(f"give exactly one of {', '.join(_INPUTS)}")
+    if "chat" not in given and (misplaced := given.keys() & _CHAT_KEYWORDS):
+        raise TypeError(f"{min(misplaced)} needs chat=[...]")
     for rivals in (_NEGATIVES, _CONSTRAINTS):
         if len(given.keys() & rivals) > 1:
             raise TypeError(f"give at most one of {', '.join(rivals)}")
@@ -135,11 +154,13 @@ def cancel_request(request_id: str) -> CancelRequest:
 
 
 def tokenize_request(
-    prompt: str | None, chat: Sequence[Mapping[str, str]] | None
+    prompt: str | None, chat: Sequence[ChatMessage] | None, options: ChatOptions
 ) -> TokenizeRequest:
     if (prompt is None) == (chat is None):
         raise TypeError("give exactly one of prompt, chat")
-    request = generate_request(prompt, {"chat": chat})
+    if unknown := options.keys() - _CHAT_KEYWORDS:
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    request = generate_request(prompt, cast("GenerateOptions", {"chat": chat, **options}))
     if chat is None:
         return TokenizeRequest(prompt=request.prompt)
     return TokenizeRequest(chat=request.chat)
@@ -180,7 +201,16 @@ def _field_value(keyword: str, value: Any) -> Any:
             messages = list(value)
             if isinstance(value, str) or not all(isinstance(each, Mapping) for each in messages):
                 raise TypeError('expected a list of {"role": ..., "content": ...} mappings')
-            return [dict(message) for message in messages]
+            return list(map(message_fields, messages))
+        case "tools":
+            if isinstance(value, str | Mapping):
+                raise TypeError("expected a list of tools")
+            return list(map(tool_fields, value))
+        case "tool_choice" if isinstance(value, str):
+            name = "UNSPECIFIED" if value == "auto" else value.upper()
+            return "TOOL_CHOICE_" + name.removeprefix("TOOL_CHOICE_")
+        case "template_variables":
+            return json_text(value)
         case "json_schema" if not isinstance(value, str):
             schema = _schema_of(value) if hasattr(value, "model_json_schema") else value
             return json.dumps(dict(schema), ensure_ascii=False, allow_nan=False)

@@ -21,6 +21,7 @@ __all__ = [
     "PromptTooLongError",
     "SlowConsumerError",
     "StartingError",
+    "ToolsNotSupportedError",
     "TransportError",
     "UnauthenticatedError",
 ]
@@ -103,6 +104,10 @@ class NoChatTemplateError(PagewardenError):
     """The model has no chat template, so it takes only `prompt` or `prompt_ids`."""
 
 
+class ToolsNotSupportedError(PagewardenError):
+    """The model has no tool format that the server knows."""
+
+
 class CacheBusyError(PagewardenError):
     """The request fits the pool, but its pages are taken for now."""
 
@@ -166,6 +171,7 @@ _BY_REASON: Mapping[str, type[PagewardenError]] = {
     "PROMPT_TOO_LONG": PromptTooLongError,
     "EXCEEDS_CACHE_CAPACITY": ExceedsCacheCapacityError,
     "NO_CHAT_TEMPLATE": NoChatTemplateError,
+    "TOOLS_NOT_SUPPORTED": ToolsNotSupportedError,
     "CACHE_BUSY": CacheBusyError,
     "DUPLICATE_REQUEST_ID": DuplicateRequestIdError,
     "SLOW_CONSUMER": SlowConsumerError,

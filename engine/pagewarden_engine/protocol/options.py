@@ -2,6 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class Closing(NamedTuple):
+    """Bounds a part of a grammar, which begins where the grammar first allows its closing token."""
+
+    token: int
+    after: int  # tokens of that part. The closing token then comes as soon as the grammar allows.
+    lead: int | None = None  # the last of those, and one that the grammar allows throughout
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +31,7 @@ class SamplingOptions:
     min_tokens: int = 0  # none of a choice's first min_tokens is in stop_ids
     logprobs: int | None = None  # how many alternatives to report
     grammar: str | None = None  # for llguidance, and known to compile
+    closing: Closing | None = None  # needs a grammar
 
     @property
     def depends_on_output(self) -> bool:

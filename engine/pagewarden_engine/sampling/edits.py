@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -78,13 +79,27 @@ def gather_edits(
             # A failed grammar allows nothing, and a head may be wider than its tokenizer.
             mask = request.follower.mask(choice).ljust(len(valid_bits), b"\0")
             allowed = np.frombuffer(mask, np.uint8, len(valid_bits)) & valid_bits
-            if allowed.any():
-                edits.ceilings[draw] = _CEILINGS.take(allowed, axis=0).ravel()[:width]
-            else:
+            if not np.count_nonzero(allowed):
                 stuck.append(draw)
+            elif (forbidden := _few_tokens((allowed ^ valid_bits).tobytes())) is not None:
+                suppressed.append(_filled(start + forbidden, -np.inf))
+            else:
+                edits.ceilings[draw] = _CEILINGS.take(allowed, axis=0).ravel()[:width]
     edits.biases, edits.repetition = _joined(biases), _joined(repetition)
     edits.penalties, edits.suppressed = _joined(penalties), _joined(suppressed)
     return edits, stuck
+
+
+@lru_cache(maxsize=16)
+def _few_tokens(mask: bytes) -> NDArray[np.intp] | None:
+    """The ids that are set, unless they are many. Free text forbids the same few at every step."""
+    bits = np.frombuffer(mask, np.uint8)
+    if np.count_nonzero(bits) > len(bits) // 16:
+        return None
+    [places] = (bits != 0).nonzero()
+    rows, columns = _BITS[bits[places]].nonzero()
+    ids: NDArray[np.intp] = 8 * places[rows] + columns
+    return ids
 
 
 def _filled(places: NDArray[np.intp], value: float) -> Cells:

@@ -11,6 +11,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import TYPE_CHECKING
 
 from pagewarden_engine.grammar import Grammars
+from pagewarden_engine.protocol.options import Closing
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -29,8 +30,14 @@ class Followers:
         self.slow_lane = ThreadPoolExecutor(1, "slow grammars")
         self._open: dict[int, Follower] = {}
 
-    def start(self, key: int, grammar: str, outputs: Sequence[Sequence[int]]) -> "Follower":
-        self._open[key] = Follower(self, grammar, outputs)
+    def start(
+        self,
+        key: int,
+        grammar: str,
+        outputs: Sequence[Sequence[int]],
+        closing: Closing | None = None,
+    ) -> "Follower":
+        self._open[key] = Follower(self, grammar, outputs, closing)
         return self._open[key]
 
     def stop(self, key: int) -> None:
@@ -50,17 +57,60 @@ class Followers:
         return late, [key for key, each in self._open.items() if each.is_slow]
 
 
+class _Place:
+    """One choice's place in its grammar."""
+
+    def __init__(self, matcher: "LLMatcher", closing: Closing | None) -> None:
+        self._matcher = matcher
+        self._closing = closing  # until its token has come
+        self._spent = 0  # tokens of the part that it closes
+        self._last = -1
+
+    def consume(self, token: int) -> None:
+        if self._closing and token == self._closing.token:
+            self._closing = None
+        elif self._spent or self._may_close():
+            self._spent += 1
+        self._last = token
+        self._matcher.consume_token(token)
+
+    def mask(self) -> bytes:
+        bits = self._matcher.compute_bitmask()
+        if self._matcher.is_error():
+            return b""
+        due = self._due_token()
+        return bits if due is None else (1 << due).to_bytes(len(bits), "little")
+
+    def _due_token(self) -> int | None:
+        if self._closing is None:
+            return None
+        token, after, lead = self._closing
+        if self._spent >= after and (lead in (None, self._last) or not after):
+            return token if self._may_close() else None
+        return lead if self._spent >= after - 1 and self._may_close() else None
+
+    def _may_close(self) -> bool:
+        return bool(self._closing and self._matcher.validate_tokens([self._closing.token]))
+
+
 class Follower:
     """The places of a request's choices in its grammar."""
 
     job: Future[None]
 
-    def __init__(self, lanes: Followers, grammar: str, outputs: Sequence[Sequence[int]]) -> None:
+    def __init__(
+        self,
+        lanes: Followers,
+        grammar: str,
+        outputs: Sequence[Sequence[int]],
+        closing: Closing | None,
+    ) -> None:
         self.is_slow = False
         self.has_ended = False  # it was closed, failed, or spent its reserve
         self._lanes = lanes
         self._reserve = _RESERVE
-        self._matchers: list[LLMatcher] = []
+        self._closing = closing
+        self._places: list[_Place] = []
         self._masks = [b""] * len(outputs)
         self._begin(self._catch_up(grammar, outputs))
 
@@ -80,18 +130,17 @@ class Follower:
         self._reserve += time.thread_time() - started  # indexing the vocabulary is not its cost
         start = new_matcher(grammar)
         yield
-        self._matchers = [start.deep_copy() for _ in outputs]
+        self._places = [_Place(start.deep_copy(), self._closing) for _ in outputs]
         for choice, output in enumerate(outputs):
             yield from self._follow(choice, output)
 
     def _follow(self, choice: int, tokens: Sequence[int]) -> Iterator[None]:
-        matcher = self._matchers[choice]
+        place = self._places[choice]
         for count, token in enumerate(tokens, start=1):
-            matcher.consume_token(token)
+            place.consume(token)
             if count < len(tokens):
                 yield
-        bits = matcher.compute_bitmask()
-        self._masks[choice] = b"" if matcher.is_error() else bits
+        self._masks[choice] = place.mask()
         yield
 
     def _begin(self, units: Iterator[None]) -> None:

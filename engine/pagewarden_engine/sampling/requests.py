@@ -58,7 +58,9 @@ class Request:
         if options.grammar is not None:
             if followers is None:
                 raise ValueError("this worker has no vocabulary for grammars")
-            self.follower = followers.start(opening.key, options.grammar, opening.outputs)
+            self.follower = followers.start(
+                opening.key, options.grammar, opening.outputs, options.closing
+            )
 
     def output(self, choice: int, position: int) -> NDArray[np.int32]:
         """What a penalized request's choice drew before this position."""

@@ -1,15 +1,17 @@
 """A process that compiles callers' constraints, so that the worst of them can only end it.
 
-It reads pickles from standard input: a Vocabulary, then one Constraint after another. It answers
-each with its grammar or a Refusal, as a pickle that follows its own length.
+It reads pickles from standard input: a Vocabulary, then one Constraint or Reply after another. It
+answers each with its grammar or a Refusal, as a pickle that follows its own length.
 """
 
+import json
 import pickle
 import re
 import resource
 import signal
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import psutil
 from llguidance import regex_to_lark
@@ -20,9 +22,12 @@ from pagewarden_service.constraints.compiler import (
     LENGTH,
     MEMORY_BYTES,
     TOO_COMPLEX,
+    Compiled,
     Constraint,
     Refusal,
+    Reply,
 )
+from pagewarden_service.constraints.schemas.arguments import arguments_grammar
 from pagewarden_service.constraints.schemas.grammar import schema_grammar
 from pagewarden_service.constraints.schemas.terminals import LibraryError, lark_string
 
@@ -47,14 +52,8 @@ def to_grammar(constraint: Constraint) -> str:
     source = constraint.sources[0]
     match constraint.kind:
         case "json_schema":
-            try:
+            with _explaining_schema():
                 lark = schema_grammar(source)
-            except UnicodeError:
-                raise ValueError("has half of a surrogate pair, which is no character") from None
-            except RecursionError:
-                raise ValueError("has references, patterns or numbers that go too deep") from None
-            except LibraryError as error:
-                raise ValueError(_explain(str(error), constraint.kind)) from None
         case "regex":
             if (len(source) - len(source.rstrip("\\"))) % 2:
                 raise ValueError("ends with a backslash that escapes nothing")
@@ -66,6 +65,46 @@ def to_grammar(constraint: Constraint) -> str:
         case _:
             lark = f"start: OPTION\nOPTION: {' | '.join(map(lark_string, constraint.sources))}"
     return f"{lark}\n{_NO_FORCING}"
+
+
+@contextmanager
+def _explaining_schema() -> Iterator[None]:
+    try:
+        yield
+    except UnicodeError:
+        raise ValueError("has half of a surrogate pair, which is no character") from None
+    except RecursionError:
+        raise ValueError("has references, patterns or numbers that go too deep") from None
+    except LibraryError as error:
+        raise ValueError(_explain(str(error), "json_schema")) from None
+
+
+def _write(constraint: Constraint) -> Compiled | Refusal:
+    try:
+        return Compiled(to_grammar(constraint))
+    except ValueError as error:
+        return Refusal(str(error), constraint.path)
+
+
+def write_reply(reply: Reply) -> Compiled | Refusal:
+    lines, json_starts = [reply.outline, _NO_FORCING], []
+    for index, tool in enumerate(reply.tools):
+        try:
+            with _explaining_schema():
+                lark, starts = arguments_grammar(
+                    tool.schema, f"arguments_{index}", reply.notation, strict=tool.strict
+                )
+        except ValueError as error:
+            return Refusal(str(error), tool.path)
+        lines += lark.split("\n")
+        json_starts.append(starts)
+    # Tools share the terminals that they have in common.
+    grammars = [{"name": "reply", "lark_grammar": "\n".join(dict.fromkeys(lines))}]
+    if reply.answer:
+        if isinstance(answer := _write(reply.answer), Refusal):
+            return answer
+        grammars.append({"name": "answer", "lark_grammar": answer.grammar})
+    return Compiled(json.dumps({"grammars": grammars}, ensure_ascii=False), json_starts)
 
 
 def _explain(problem: str, kind: str) -> str:
@@ -82,16 +121,21 @@ def _explain(problem: str, kind: str) -> str:
     return f"cannot be enforced: {problem}"
 
 
-def check(constraint: Constraint, grammars: Grammars) -> str | Refusal:
+def check(constraint: Constraint | Reply, grammars: Grammars) -> Compiled | Refusal:
+    if isinstance(constraint, Reply) and constraint.answer:
+        # By itself first, since in a reply its faults would show only once the reasoning is over.
+        alone = check(constraint.answer, grammars)
+        if isinstance(alone, Refusal):
+            return Refusal(alone.rule, constraint.answer.path)
     # Nothing can interrupt the library, but SIGPROF's default action ends the process.
     signal.setitimer(signal.ITIMER_PROF, _WRITING_SECONDS)
     try:
-        grammar = to_grammar(constraint)
-    except ValueError as error:
-        return Refusal(str(error))
+        written = write_reply(constraint) if isinstance(constraint, Reply) else _write(constraint)
     except MemoryError:
         return TOO_COMPLEX
-    if len(grammar) > _MOST_GRAMMAR_CHARACTERS:
+    if isinstance(written, Refusal):
+        return written
+    if len(grammar := written.grammar) > _MOST_GRAMMAR_CHARACTERS:
         return TOO_COMPLEX
     signal.setitimer(signal.ITIMER_PROF, 0)  # indexing the vocabulary is no constraint's cost
     try:
@@ -103,8 +147,9 @@ def check(constraint: Constraint, grammars: Grammars) -> str | Refusal:
     matcher.compute_bitmask()
     # A warning means that some part would be ignored.
     if problems := [matcher.get_error()] if matcher.is_error() else matcher.get_grammar_warnings():
-        return Refusal(_explain(problems[0], constraint.kind))
-    return grammar
+        kind = "json_schema" if isinstance(constraint, Reply) else constraint.kind
+        return Refusal(_explain(problems[0], kind))
+    return written
 
 
 def main() -> None:

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 import psutil
@@ -40,8 +40,41 @@ class Constraint:
 
 
 @dataclass(frozen=True, slots=True)
+class Parameters:
+    """The schema of one tool's arguments."""
+
+    path: str
+    schema: str
+    strict: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    """A grammar with calls or reasoning in it, and what fills its gaps."""
+
+    path: str
+    outline: str  # Lark, which leaves arguments_0, arguments_1 and so on, and @answer, undefined
+    notation: str  # of the arguments
+    tools: tuple[Parameters, ...]
+    answer: Constraint | None
+
+    @property
+    def sources(self) -> tuple[str, ...]:
+        answer = self.answer.sources if self.answer else ()
+        return self.outline, *(tool.schema for tool in self.tools), *answer
+
+
+@dataclass(frozen=True, slots=True)
+class Compiled:
+    grammar: str
+    # For each tool, in a notation without quotes: see BareArguments.json_starts.
+    json_starts: list[dict[str | None, str]] = field(default_factory=list)
+
+
+@dataclass(frozen=True, slots=True)
 class Refusal:
     rule: str
+    path: str = ""  # if one part of a Reply is at fault
 
 
 TOO_COMPLEX = Refusal(
@@ -57,18 +90,19 @@ class ConstraintCompiler:
         self._vocabulary = vocabulary
         self._checker: _Checker | None = None
 
-    def compile(self, constraint: Constraint) -> str:
-        """Returns the grammar, or raises INVALID_REQUEST."""
+    def compile(self, constraint: Constraint | Reply) -> Compiled:
+        """Raises INVALID_REQUEST."""
         try:
             reply = self._ask(constraint)
         except _CheckerLostError as error:  # through no fault of this constraint, as far as we know
             log.warning("checker_replaced", cause=str(error))
             reply = self._ask(constraint)
         if isinstance(reply, Refusal):
-            raise errors.invalid_request(errors.Violation(constraint.path, errors.clip(reply.rule)))
+            path = reply.path or constraint.path
+            raise errors.invalid_request(errors.Violation(path, errors.clip(reply.rule)))
         return reply
 
-    def _ask(self, constraint: Constraint) -> str | Refusal:
+    def _ask(self, constraint: Constraint | Reply) -> Compiled | Refusal:
         checker, self._checker = self._checker, None
         messages = [constraint] if checker else [self._vocabulary, constraint]
         checker = checker or _Checker()
@@ -104,12 +138,12 @@ class _Checker:
             )
         self.end = weakref.finalize(self, _end, self._process, self._socket)
 
-    def exchange(self, request: bytes) -> str | Refusal:
+    def exchange(self, request: bytes) -> Compiled | Refusal:
         unsent = memoryview(request)
         while unsent:
             unsent = unsent[self._while_it_runs(self._socket.send, unsent) :]
         [length] = LENGTH.unpack(self._read(LENGTH.size))
-        reply: str | Refusal = pickle.loads(self._read(length))
+        reply: Compiled | Refusal = pickle.loads(self._read(length))
         return reply
 
     def _read(self, count: int) -> bytearray:

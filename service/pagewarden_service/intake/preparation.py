@@ -4,20 +4,25 @@ import sys
 from array import array
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TypeVar
 
 from pagewarden.v1 import inference_pb2 as pb
 from pagewarden_engine.api import Ready, RequestSpec
 from pagewarden_service import errors
-from pagewarden_service.constraints.compiler import ConstraintCompiler
+from pagewarden_service.constraints.compiler import Constraint, ConstraintCompiler, Reply
 from pagewarden_service.errors import Violation
+from pagewarden_service.intake.chat_checks import check_for_template
 from pagewarden_service.intake.checks import Checks
 from pagewarden_service.intake.lanes import Lanes
+from pagewarden_service.intake.replies import closing_for, grammar_for, lay_out
 from pagewarden_service.intake.served_model import ServedModel
 from pagewarden_service.intake.truncation import count_turns, drop_oldest_turns, keep_end
 from pagewarden_service.intake.validation import Prompt, ValidRequest, check_token_ids
 from pagewarden_service.settings import Settings
-from pagewarden_service.text.chat_template import ChatRejectedError, NoChatTemplateError
+from pagewarden_service.text.chat_template import ChatRejectedError
+from pagewarden_service.text.conversation import Conversation
+from pagewarden_service.text.formats.layout import Layout
 from pagewarden_service.text.stream import StopStrings
 
 _T = TypeVar("_T")
@@ -30,6 +35,7 @@ class Job:
     length_limit: pb.LengthLimit.ValueType  # what set the budget
     stops: StopStrings
     truncated_tokens: int
+    layout: Layout | None  # None if the whole reply is text
 
 
 class Preparer:
@@ -50,13 +56,22 @@ class Preparer:
         held = text_size + constraint_size + request.options_size
         lane = self._lanes.for_text(text_size)
         job = await lane.run(lambda: self._prepare(request, wait), text_size, held, wait)
-        if constraint is None:
+        wanted: Constraint | Reply | None = constraint
+        closing, layout = None, job.layout
+        if request.reply and layout:
+            wanted = grammar_for(request.reply, layout, constraint)
+            closing = closing_for(request.reply, layout)
+        if wanted is None:
             return job
-        grammar = await self._lanes.constraints.run(
-            lambda: self._constraints.compile(constraint), constraint_size, held, wait
+        size = sum(map(sys.getsizeof, wanted.sources))
+        compiled = await self._lanes.constraints.run(
+            partial(self._constraints.compile, wanted), size, held - constraint_size + size, wait
         )
-        sampling = replace(job.spec.sampling, grammar=grammar)
-        return replace(job, spec=replace(job.spec, sampling=sampling))
+        if layout:
+            json_starts = dict(zip(layout.calling.allowed, compiled.json_starts, strict=False))
+            layout = replace(layout, json_starts=json_starts)
+        sampling = replace(job.spec.sampling, grammar=compiled.grammar, closing=closing)
+        return replace(job, spec=replace(job.spec, sampling=sampling), layout=layout)
 
     async def tokenize(self, prompt: Prompt) -> pb.TokenizeResponse:
         return await self._convert(
@@ -91,7 +106,13 @@ class Preparer:
             priority=request.priority,
             has_stop_strings=bool(request.stop),
         )
-        return Job(spec, length_limit, StopStrings(request.stop), truncated_tokens=fitted[0][1])
+        layout = None
+        if request.reply:
+            is_constrained = request.constraint is not None
+            layout = lay_out(
+                request.reply, prompts[0], self._model.formats, is_constrained=is_constrained
+            )
+        return Job(spec, length_limit, StopStrings(request.stop), fitted[0][1], layout)
 
     def _token_ids(self, prompt: Prompt, request: ValidRequest) -> tuple[Sequence[int], int]:
         """The ids to compute, and how many were dropped to make them fit."""
@@ -100,9 +121,12 @@ class Preparer:
         if len(ids) > room and request.truncation == pb.TRUNCATION_KEEP_END:
             ids = keep_end(ids, room, self._model.codec.bos_id)
         elif len(ids) > room and request.truncation:
-            assert isinstance(prompt.content, list)
+            chat = prompt.chat
+            assert chat
             ids = drop_oldest_turns(
-                prompt.content, room, lambda chat: self._tokenize(replace(prompt, content=chat))
+                chat.messages,
+                room,
+                lambda kept: self._encode_chat(replace(chat, messages=kept), prompt.path),
             )
         # A last turn may be longer than `room`. It then has a shorter answer, like any prompt.
         if len(ids) >= self._model.context_window:
@@ -128,9 +152,9 @@ class Preparer:
         remedy = "or split the text into parts"
         if request.truncation:
             what += ", cut to its system message and last turn,"
-        elif not isinstance(prompt.content, list):
+        elif not prompt.chat:
             remedy = "split the text into parts, or set truncation to TRUNCATION_KEEP_END"
-        elif count_turns(prompt.content) > 1 and request.has_only_chats:
+        elif count_turns(prompt.chat.messages) > 1 and request.has_only_chats:
             # KEEP_END would cut off its system message, and cut through the template's markers.
             remedy = "or set truncation to TRUNCATION_DROP_OLDEST_TURNS"
         return errors.prompt_too_long(length, self._model.context_window, what=what, remedy=remedy)
@@ -140,13 +164,19 @@ class Preparer:
             return prompt.content
         if isinstance(prompt.content, str):
             return self._model.codec.encode_prompt(prompt.content)
+        if (template := self._model.codec.template) is None:
+            raise errors.no_chat_template()
+        if prompt.content.tools and not self._model.formats.tools:
+            raise errors.tools_not_supported()
+        check_for_template(prompt.content, template, prompt.path)
+        return self._encode_chat(prompt.content, prompt.path)
+
+    def _encode_chat(self, chat: Conversation, path: str) -> Sequence[int]:
         try:
-            return self._model.codec.encode_chat(prompt.content)
-        except NoChatTemplateError:
-            raise errors.no_chat_template() from None
+            return self._model.codec.encode_chat(chat)
         except ChatRejectedError as error:
             rule = errors.clip(f"was refused by the model's chat template: {error.reason}")
-            raise errors.invalid_request(Violation(prompt.path, rule)) from None
+            raise errors.invalid_request(Violation(path, rule)) from None
 
     def _budget(
         self, request: ValidRequest, lengths: list[int]

@@ -14,6 +14,7 @@ from pagewarden_engine.api import (
 from pagewarden_engine.errors import StartupError
 from pagewarden_service.settings import Settings
 from pagewarden_service.text.codec import TextCodec
+from pagewarden_service.text.formats.model_formats import ModelFormats
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +22,7 @@ class ServedModel:
     name: str  # safe to show a client: never a whole path
     defaults: GenerationDefaults
     codec: TextCodec
+    formats: ModelFormats
     context_window: int
     vocab_size: int  # ids that both the tokenizer and the model have are below this
     missing_ids: frozenset[int]
@@ -45,7 +47,7 @@ def configure_worker(settings: Settings, on_download: Callable[[int, int], None]
     return settings.fill(WorkerConfig, checkpoint=checkpoint, max_context=window)
 
 
-def open_model(checkpoint: Checkpoint, window: int) -> ServedModel:
+def open_model(checkpoint: Checkpoint, window: int, tool_format: str) -> ServedModel:
     """Reads the tokenizer. Raises StartupError."""
     config, defaults = checkpoint.config, checkpoint.defaults
     codec = TextCodec(checkpoint.tokenizer())
@@ -53,13 +55,17 @@ def open_model(checkpoint: Checkpoint, window: int) -> ServedModel:
     # Checkpoints disagree with themselves about EOS, and missing one means never stopping.
     declared = config.eos_ids | defaults.eos_ids | codec.eos_ids
     eos_ids = frozenset(each for each in declared if each < vocab_size)
+    formats = ModelFormats(codec, eos_ids, tool_format)
     return ServedModel(
         name=checkpoint.name,
         defaults=defaults,
         codec=codec,
+        formats=formats,
         context_window=window,
         vocab_size=vocab_size,
         missing_ids=frozenset(each for each in codec.missing_ids if each < vocab_size),
         eos_ids=eos_ids,
-        vocabulary=Vocabulary(codec.to_json(), tuple(sorted(eos_ids))),
+        vocabulary=Vocabulary(
+            codec.to_json(), tuple(sorted(eos_ids)), frozenset(formats.tokens.signs)
+        ),
     )

@@ -3,7 +3,9 @@
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 
-Messages = list[tuple[str, str]]  # role and content
+from pagewarden_service.text.conversation import Message
+
+Messages = tuple[Message, ...]
 
 _INSTRUCTING_ROLES = ("system", "developer")
 
@@ -13,7 +15,7 @@ def keep_end(ids: Sequence[int], room: int, bos_id: int | None) -> Sequence[int]
 
 
 def count_turns(messages: Messages) -> int:
-    return sum(role == "user" for role, _ in messages)
+    return sum(message.role == "user" for message in messages)
 
 
 def drop_oldest_turns(
@@ -24,11 +26,11 @@ def drop_oldest_turns(
     A turn is a user's message and the replies to it, so the roles still alternate as templates
     demand. The whole chat is known not to fit.
     """
+    roles = [message.role for message in messages]
     opening = next(
-        (index for index, (role, _) in enumerate(messages) if role not in _INSTRUCTING_ROLES),
-        len(messages),
+        (index for index, role in enumerate(roles) if role not in _INSTRUCTING_ROLES), len(roles)
     )
-    starts = [index for index, (role, _) in enumerate(messages) if role == "user"] or [opening]
+    starts = [index for index, role in enumerate(roles) if role == "user"] or [opening]
 
     def with_last(turns: int) -> Sequence[int]:
         return encode(messages[:opening] + messages[starts[-turns] :])

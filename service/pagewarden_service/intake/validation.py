@@ -1,6 +1,5 @@
 """Checks a GenerateRequest, as far as that is possible without tokenizing it."""
 
-import re
 import secrets
 from array import array
 from collections.abc import Sequence
@@ -13,13 +12,16 @@ from pagewarden.v1 import inference_pb2 as pb
 from pagewarden_engine.api import SamplingOptions
 from pagewarden_service import limits
 from pagewarden_service.constraints.compiler import Constraint
+from pagewarden_service.intake.chat_checks import validate_chat
 from pagewarden_service.intake.checks import Checks
 from pagewarden_service.intake.constraint_checks import validate_constraint
+from pagewarden_service.intake.replies import ReplyOptions, validate_reply
 from pagewarden_service.intake.served_model import ServedModel
+from pagewarden_service.text.conversation import Conversation
 
-_ROLE = re.compile(rf"[A-Za-z0-9_-]{{1,{limits.MAX_ROLE_BYTES}}}")
 _INT32_MAX = 2**31 - 1
-# As bytes of text: a message's objects and its pass through the template, and a dict's entry.
+# As bytes of text: the objects of a message, call or tool and its pass through the template, and a
+# dict's entry.
 _MESSAGE_BYTES, _ENTRY_BYTES = 128, 100
 _SAMPLING_RANGES = {
     "temperature": (0, 100),
@@ -37,8 +39,12 @@ class Prompt:
     """One input, not yet tokenized. It is a copy: any part of a message keeps all of it alive."""
 
     path: str  # the field that it came from
-    content: "str | list[tuple[str, str]] | array[int]"
+    content: "str | Conversation | array[int]"
     size: int  # bytes, as a measure of the work and the memory that it takes
+
+    @property
+    def chat(self) -> Conversation | None:
+        return self.content if isinstance(self.content, Conversation) else None
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +56,7 @@ class ValidRequest:
     stop: tuple[str, ...]
     max_queue_time: float | None
     constraint: Constraint | None
+    reply: ReplyOptions | None
     truncation: pb.Truncation.ValueType
     prompt_logprobs: bool
     priority: int
@@ -58,7 +65,7 @@ class ValidRequest:
 
     @property
     def has_only_chats(self) -> bool:
-        return all(isinstance(prompt.content, list) for prompt in self.prompts)
+        return all(prompt.chat for prompt in self.prompts)
 
 
 def validate(
@@ -84,7 +91,7 @@ def validate(
     check.at_most(request.cache_salt.encode(), limits.MAX_CACHE_SALT_BYTES, "cache_salt", "bytes")
 
     if check.that(request.truncation in pb.Truncation.values(), "truncation", "is not known"):
-        all_chats = all(prompt is None or isinstance(prompt.content, list) for prompt in prompts)
+        all_chats = all(prompt is None or prompt.chat for prompt in prompts)
         drops_turns = request.truncation == pb.TRUNCATION_DROP_OLDEST_TURNS
         check.that(all_chats or not drops_turns, "truncation", "can drop turns only from a chat")
     if request.truncation:
@@ -104,6 +111,9 @@ def validate(
         stop=stop,
         max_queue_time=_queue_time(check, request.max_queue_time) if has_queue_time else None,
         constraint=validate_constraint(check, request),
+        reply=validate_reply(
+            check, request, prompts[0].chat if prompts[0] else None, model.formats
+        ),
         truncation=request.truncation,
         prompt_logprobs=request.prompt_logprobs,
         priority=request.priority,
@@ -148,25 +158,14 @@ def _prompt(check: Checks, message: Any, oneof: str, prefix: str) -> Prompt | No
         fits = check.at_most(value.ids, limits.MAX_PROMPT_IDS, f"{path}.ids", "ids")
         return Prompt(f"{path}.ids", array("i", value.ids if fits else ()), 4 * len(value.ids))
 
-    content = value if isinstance(value, str) else _chat(check, value, f"{path}.messages")
-    texts = [content] if isinstance(content, str) else [text for _, text in content]
+    content = value if isinstance(value, str) else validate_chat(check, value, path)
+    texts = [content] if isinstance(content, str) else content.texts()
     size = sum(len(text.encode()) for text in texts)
     check.at_most(range(size), limits.MAX_PROMPT_BYTES, path, "bytes")
     if not isinstance(content, str):
-        size += sum(len(role) + _MESSAGE_BYTES for role, _ in content)
+        parts = len(content.tools) + sum(1 + len(each.tool_calls) for each in content.messages)
+        size += _MESSAGE_BYTES * parts + sum(len(each.role) for each in content.messages)
     return Prompt(path, content, size)
-
-
-def _chat(check: Checks, chat: pb.Chat, path: str) -> list[tuple[str, str]]:
-    check.that(chat.messages, path, "must have at least one message")
-    if not check.at_most(chat.messages, limits.MAX_CHAT_MESSAGES, path, "messages"):
-        return []
-    messages = [(message.role, message.content) for message in chat.messages]
-    rule = f'must be 1 to {limits.MAX_ROLE_BYTES} letters, digits, "_" or "-", such as "user"'
-    for index, (role, _) in enumerate(messages):
-        if not check.that(_ROLE.fullmatch(role), f"{path}[{index}].role", rule):
-            break
-    return messages
 
 
 def _sampling(check: Checks, request: pb.GenerateRequest, model: ServedModel) -> SamplingOptions:

@@ -39,6 +39,10 @@ def model_info(runtime: Runtime, settings: Settings) -> pb.ModelInfoResponse:
         max_detokenize_ids=limits.MAX_DETOKENIZE_IDS,
         max_chat_messages=limits.MAX_CHAT_MESSAGES,
         max_role_bytes=limits.MAX_ROLE_BYTES,
+        max_tools=limits.MAX_TOOLS,
+        max_tool_name_bytes=limits.MAX_TOOL_NAME_BYTES,
+        max_tools_bytes=limits.MAX_TOOLS_BYTES,
+        max_tool_calls=limits.MAX_TOOL_CALLS,
         max_choices=limits.MAX_CHOICES,
         max_logprobs=limits.MAX_LOGPROBS,
         max_stop_strings=limits.MAX_STOP_STRINGS,
@@ -67,4 +71,6 @@ def model_info(runtime: Runtime, settings: Settings) -> pb.ModelInfoResponse:
         limits=stated,
         weight_format=worker.weight_format,
         cache_dtype=worker.cache.dtype,
+        tool_format=model.formats.tools.name if model.formats.tools else "",
+        reasoning_format=model.formats.reasoning.name if model.formats.reasoning else "",
     )

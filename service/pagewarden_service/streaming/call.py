@@ -37,7 +37,7 @@ class Call:
     ) -> None:
         self.request: Request | None = None  # the engine's, once it is tokenized
         self.streams: list[ChoiceStream] = []
-        self.is_chat = isinstance(valid.prompts[0].content, list)
+        self.is_chat = valid.prompts[0].chat is not None
         self._request_id = request_id
         # Not `valid` itself, whose prompts may be far longer than what is left of them.
         self._choices, self._seed = valid.choices, valid.sampling.seed

@@ -1,17 +1,25 @@
 """Turns one choice's tokens into response messages."""
 
+import hashlib
+import string
+from array import array
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 from pagewarden.v1 import inference_pb2 as pb
 from pagewarden_engine.api import Choice, Finish, Request, TokenLogprobs
 from pagewarden_service.intake.preparation import Job
 from pagewarden_service.text.codec import TextCodec
+from pagewarden_service.text.reply_stream import ReplyStream
 from pagewarden_service.text.stream import TextStream
 
 # Together these keep a message far below limits.MAX_RESPONSE_BYTES, with any logprobs.
 MAX_MESSAGE_TOKENS = 256
 MAX_MESSAGE_CHARACTERS = 32_768
 MAX_MESSAGE_SCORES = 1024
+
+# Mistral's templates take no other kind of id.
+_ID_CHARACTERS, _ID_LENGTH = string.ascii_letters + string.digits, 9
 
 _FINISH_REASONS = {
     Finish.STOP: pb.FINISH_REASON_STOP,
@@ -31,7 +39,8 @@ class ChoiceStream:
         self._job = job
         # Constrained text is exactly what its grammar matched, even a space at the very start.
         prompt_ids = None if job.spec.sampling.grammar else job.spec.prompts[0]
-        self._text = TextStream(codec, prompt_ids, job.stops)
+        self.reply = job.layout and ReplyStream(codec, prompt_ids, job.stops, job.layout)
+        self._text = self.reply or TextStream(codec, prompt_ids, job.stops)
 
     @property
     def waiting_tokens(self) -> int:
@@ -49,9 +58,13 @@ class ChoiceStream:
             text += self._text.flush()
             finish = Finish.STOP if self._text.stopped or not choice.finish else choice.finish
             self.finish_reason = _FINISH_REASONS[finish]
+            if finish == Finish.STOP and self.reply and self.reply.calls:
+                self.finish_reason = pb.FINISH_REASON_TOOL_CALLS
 
         token_ids = choice.output[start:end]
         response = pb.GenerateResponse(index=choice.index, text=text, token_ids=token_ids)
+        if self.reply:
+            self._add_other_parts(self.reply, response)
         if choice.logprobs:
             response.logprobs.extend(_entries(token_ids, choice.logprobs[start:end]))
         if self.finish_reason:
@@ -68,9 +81,31 @@ class ChoiceStream:
             self.sent_tokens += 1
             if token not in sampling.stop_ids:
                 text += self._text.push(token, self.sent_tokens >= sampling.min_tokens)
-            if self._text.stopped or len(text) > MAX_MESSAGE_CHARACTERS:
+            others = self.reply.waiting_characters if self.reply else 0
+            if self._text.stopped or len(text) + others > MAX_MESSAGE_CHARACTERS:
                 break
         return text
+
+    def _add_other_parts(self, reply: ReplyStream, response: pb.GenerateResponse) -> None:
+        others = reply.take_others()
+        response.reasoning = others.reasoning
+        for piece in others.calls:
+            call_id = self._call_id(piece.index) if piece.name else ""
+            response.tool_calls.add(
+                index=piece.index, id=call_id, name=piece.name, arguments=piece.arguments
+            )
+        if self.finish_reason:
+            response.usage.reasoning_tokens = reply.reasoning_tokens
+
+    def _call_id(self, index: int) -> str:
+        """A replay gives the same. The prompt counts, since every turn may have one seed."""
+        place = f"{self._job.spec.sampling.seed} {self.choice.index} {index}".encode()
+        digest = hashlib.blake2b(self._prompt_digest + place, digest_size=_ID_LENGTH).digest()
+        return "".join(_ID_CHARACTERS[byte % len(_ID_CHARACTERS)] for byte in digest)
+
+    @cached_property
+    def _prompt_digest(self) -> bytes:
+        return hashlib.blake2b(array("i", self._job.spec.prompts[0])).digest()
 
 
 def prompt_logprob_messages(request: Request) -> Iterator[pb.GenerateResponse]:

@@ -9,6 +9,7 @@ from pagewarden.v1 import inference_pb2 as pb
 from pagewarden_engine.api import Request
 from pagewarden_service.errors import ApiError
 from pagewarden_service.streaming.call import Call
+from pagewarden_service.text.reply_stream import ReplyStream
 
 log = structlog.get_logger()
 
@@ -44,6 +45,19 @@ class Outcome:
         return sum(stream.sent_tokens for stream in self.call.streams) if self.call else 0
 
     @property
+    def replies(self) -> list[ReplyStream]:
+        """None, unless the request parts its replies."""
+        return [stream.reply for stream in self.call.streams if stream.reply] if self.call else []
+
+    @property
+    def reasoning_tokens(self) -> int:
+        return sum(reply.reasoning_tokens for reply in self.replies)
+
+    @property
+    def tool_calls(self) -> int:
+        return sum(reply.calls for reply in self.replies)
+
+    @property
     def finish_reasons(self) -> list[str]:
         if self.call is None or self.ending != "finished":
             return []
@@ -77,6 +91,8 @@ def log_outcome(outcome: Outcome) -> None:
             "required_pages": request.required_pages,
             "queue_seconds": round(outcome.queue_seconds, 3),
         }
+    if outcome.replies:
+        line |= {"reasoning_tokens": outcome.reasoning_tokens, "tool_calls": outcome.tool_calls}
     seconds = round(outcome.ended_at - outcome.started_at, 3)
     # Refusals cost a caller nothing, so only their lines can flood the log.
     log.info("request", **line, seconds=seconds, always=outcome.completion_tokens > 0)

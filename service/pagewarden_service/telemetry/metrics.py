@@ -54,8 +54,15 @@ class Metrics:
         self._incidents = meter.create_counter(
             "pagewarden.incidents", "{request}", "Calls that ended with INTERNAL"
         )
+        self._tool_calls = meter.create_counter(
+            "pagewarden.tool_calls", "{call}", "Calls of tools that the model began"
+        )
+        self._reasoning_tokens = meter.create_counter(
+            "pagewarden.reasoning_tokens", "{token}", "Output tokens that were sent as reasoning"
+        )
         # A series that first appears at 1 shows no increase, so each starts at 0.
-        self._incidents.add(0)
+        for counter in (self._incidents, self._tool_calls, self._reasoning_tokens):
+            counter.add(0)
         for reason in REASONS - {"INTERNAL", "CACHE_BUSY"}:
             self._refusals.add(0, {"reason": reason})
         for cause in BusyCause:
@@ -75,6 +82,8 @@ class Metrics:
         if request is None:
             return
         self._queue_time(outcome.queue_seconds)
+        self._tool_calls.add(outcome.tool_calls)
+        self._reasoning_tokens.add(outcome.reasoning_tokens)
         if request.first_token_at is not None:
             self._first_token(request.first_token_at - outcome.started_at, labels)
             if request.generated > 1:

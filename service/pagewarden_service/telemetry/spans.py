@@ -142,5 +142,7 @@ def _usage(request: Request, outcome: Outcome) -> dict[str, Any]:
         "gen_ai.usage.input_tokens": len(request.spec.prompts[0]),
         "gen_ai.usage.cache_read.input_tokens": request.cached_tokens,
         "gen_ai.usage.output_tokens": outcome.completion_tokens,
+        "gen_ai.usage.reasoning.output_tokens": outcome.reasoning_tokens,
+        "pagewarden.tool_calls": outcome.tool_calls,
         "pagewarden.pauses": request.pauses,
     }

@@ -1,17 +1,22 @@
 """Lays out a conversation with the checkpoint's chat template."""
 
-from collections.abc import Collection, Mapping, Sequence
+import json
+import secrets
+from collections.abc import Collection, Mapping
 
-from jinja2 import TemplateSyntaxError
+from jinja2 import TemplateSyntaxError, nodes
 
 from pagewarden_engine.api import TemplateSource
 from pagewarden_engine.errors import StartupError
+from pagewarden_service.text.conversation import Conversation
 from pagewarden_service.text.markers import Markers
 from pagewarden_service.text.sandbox import render_bounded
+from pagewarden_service.text.template_input import message_input, tool_input
 from pagewarden_service.text.template_language import ChatEnvironment, RaisedByTemplateError
 
 _MAX_REASON_CHARS = 200
 _GENERIC_REASON = "The model's chat template could not lay out these messages."
+_NOT_CONTINUED = "It leaves out the last message's content, so that cannot be continued."
 
 # The output's limit, in characters. JSON can write one character of a message as six.
 _BASE_OUTPUT = 1 << 20
@@ -38,10 +43,12 @@ class ChatTemplate:
         self, source: TemplateSource, named_tokens: Mapping[str, str], tokens: Collection[str]
     ) -> None:
         """Those of the `tokens` that the template writes become its markers."""
+        self.text = source.text
         environment = ChatEnvironment()
         problem = f"{source.origin}: the chat template does not compile"
         try:
             tree = environment.parse(source.text)
+            self.thinking_switch = _thinking_switch(tree)
             self.markers = Markers(tree, named_tokens.values(), tokens)
             self._template = environment.compile_with(tree, self.markers)
         except TemplateSyntaxError as error:
@@ -56,17 +63,34 @@ class ChatTemplate:
             "tools": None,
             "documents": None,
         }
+        own = {"messages", "tools", "add_generation_prompt"}
+        self.reserved_names = frozenset({*own, *named_tokens, *environment.globals})
 
-    def render(self, messages: Sequence[tuple[str, str]]) -> str:
+    def render(self, conversation: Conversation) -> str:
         """The conversation and the opening of the answer, with markers as their aliases."""
-        turns = [{"role": role, "content": content} for role, content in messages]
-        max_size = _BASE_OUTPUT + sum(
-            _OUTPUT_PER_MESSAGE + _OUTPUT_PER_CHAR * len(content) for _, content in messages
-        )
+        turns = list(map(message_input, conversation.messages))
+        variables = self._variables | json.loads(conversation.variables or "{}")
+        variables |= {"messages": turns, "tools": list(map(tool_input, conversation.tools)) or None}
+        if conversation.thinking is not None and self.thinking_switch:
+            variables[self.thinking_switch] = conversation.thinking
+        parts = len(conversation.tools) + sum(1 + len(m.tool_calls) for m in conversation.messages)
+        characters = sum(map(len, conversation.texts()))
+        max_size = _BASE_OUTPUT + _OUTPUT_PER_MESSAGE * parts + _OUTPUT_PER_CHAR * characters
+        if not conversation.continue_last:
+            return self._render(variables, max_size)
+
+        # The space shows whether the template trims, as it would have trimmed the content.
+        end = f"({secrets.randbits(128)})"
+        turns[-1]["content"] += f"{end} "
+        rendered = self._render(variables | {"add_generation_prompt": False}, max_size)
+        before, found, after = rendered.rpartition(end)
+        if not found or end in before:
+            raise ChatRejectedError(_NOT_CONTINUED)
+        return before if after.startswith(" ") else before.rstrip()
+
+    def _render(self, variables: Mapping[str, object], max_size: int) -> str:
         try:
-            rendered = render_bounded(
-                self._template, {**self._variables, "messages": turns}, max_size
-            )
+            rendered = render_bounded(self._template, variables, max_size)
             rendered.encode()  # A template can write half a surrogate pair, which is not text.
         except RaisedByTemplateError as error:
             reason = _one_line(self.markers.reveal(str(error)))
@@ -74,6 +98,15 @@ class ChatTemplate:
         except Exception as error:  # A template is a program, and can raise anything.
             raise ChatRejectedError(_GENERIC_REASON) from error
         return self.markers.close_seams(rendered)
+
+
+def _thinking_switch(template: nodes.Template) -> str | None:
+    """A template that assigns to `thinking` may only keep a message's reasoning in it."""
+    names = {(name.name, name.ctx) for name in template.find_all(nodes.Name)}
+    if ("enable_thinking", "load") in names:
+        return "enable_thinking"
+    is_switch = {use for name, use in names if name == "thinking"} == {"load"}
+    return "thinking" if is_switch else None
 
 
 def _one_line(message: str) -> str:

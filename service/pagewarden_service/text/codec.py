@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pagewarden_engine.api import TokenizerSource
 from pagewarden_service.text.chat_template import ChatTemplate, NoChatTemplateError
 from pagewarden_service.text.chat_tokenizer import ChatTokenizer, possible_markers
+from pagewarden_service.text.conversation import Conversation
 from pagewarden_service.text.detokenizers import Detokenizer, decoder_for
 from pagewarden_service.text.loading import encode, load_tokenizer
 
@@ -20,6 +21,7 @@ class TextCodec:
         self.missing_ids = loaded.missing_ids
         self.eos_ids = loaded.eos_ids
         self.control_tokens = loaded.control_tokens
+        self.added_ids = {token.content: token_id for token_id, token in loaded.added.items()}
         self._decoder = decoder_for(loaded)
 
         probe = tokenizer.post_process(tokenizer.encode("", add_special_tokens=False))
@@ -31,6 +33,10 @@ class TextCodec:
             template = ChatTemplate(source.template, loaded.named_tokens, possible_markers(loaded))
             self._chat = template, ChatTokenizer(loaded, template.markers.aliases)
 
+    @property
+    def template(self) -> ChatTemplate | None:
+        return self._chat[0] if self._chat else None
+
     def encode_prompt(self, text: str) -> list[int]:
         """Control tokens in the text count. BOS is added if the model wants one and it has none."""
         ids = encode(self._tokenizer, text, add_special_tokens=True)
@@ -38,15 +44,15 @@ class TextCodec:
             del ids[0]
         return ids
 
-    def encode_chat(self, messages: Sequence[tuple[str, str]]) -> list[int]:
-        """Lays out (role, content) pairs and opens the assistant's turn. Content is plain text.
+    def encode_chat(self, conversation: Conversation) -> list[int]:
+        """Lays it out, up to where the model goes on.
 
         Raises NoChatTemplateError or ChatRejectedError.
         """
         if self._chat is None:
             raise NoChatTemplateError
         template, tokenizer = self._chat
-        return tokenizer.encode(template.render(messages))
+        return tokenizer.encode(template.render(conversation))
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of the ids, without control tokens."""

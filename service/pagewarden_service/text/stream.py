@@ -46,23 +46,54 @@ class StopStrings:
         return ""
 
 
+class StopSearch:
+    """Holds back the end of a text while it could become a stop string."""
+
+    __slots__ = ("_shown", "_stops", "held", "stopped")
+
+    def __init__(self, stops: StopStrings) -> None:
+        self.stopped = False
+        self.held = ""
+        self._stops = stops
+        self._shown = ""  # the same, with _HIDDEN for each character of a control token
+
+    def release(self, text: str, may_stop: bool, control_token: str = "") -> str:
+        """Returns the text that is now safe to send."""
+        searched = self.held + text + control_token
+        shown = self._shown + text + _HIDDEN * len(control_token)
+        if may_stop and (end := self._stops.find(searched, len(self.held))) is not None:
+            self.stopped, self.held, self._shown = True, "", ""
+        else:
+            self.held = self._stops.unfinished(searched)
+            end = len(searched) - len(self.held)
+            self._shown = shown[end:]
+        return shown[:end].replace(_HIDDEN, "")
+
+    def flush(self, last_text: str) -> str:
+        text = self.release(last_text, may_stop=True)
+        shown, self.held, self._shown = self._shown, "", ""
+        return text + shown.replace(_HIDDEN, "")
+
+
 class TextStream:
     """Joined, its text is what a one-shot decode adds to the prompt's, up to the first stop.
 
     A control token has no text, but a stop that spells it in full can match it.
     """
 
-    __slots__ = ("_control_tokens", "_detokenizer", "_held", "_shown", "_stops", "stopped")
+    __slots__ = ("_control_tokens", "_detokenizer", "_search", "_stops")
 
     def __init__(
         self, codec: TextCodec, prompt_ids: Sequence[int] | None, stops: StopStrings
     ) -> None:
-        self.stopped = False
         self._detokenizer = codec.detokenizer(prompt_ids)
         self._control_tokens = codec.control_tokens
         self._stops = stops
-        self._held = ""  # could still become a stop
-        self._shown = ""  # the same, with _HIDDEN for each character of a control token
+        self._search = StopSearch(stops)
+
+    @property
+    def stopped(self) -> bool:
+        return self._search.stopped
 
     def push(self, token_id: int, may_stop: bool = True) -> str:
         """Returns the text that is now safe to send.
@@ -75,27 +106,12 @@ class TextStream:
         if self.stopped:
             return ""
         if (spelling := self._control_tokens.get(token_id)) and self._stops.mention(spelling):
-            return self._release(self._detokenizer.flush(), may_stop, spelling)
+            return self._search.release(self._detokenizer.flush(), may_stop, spelling)
         text = self._detokenizer.push(token_id)
-        if self._held or not first_chars.isdisjoint(text):
-            return self._release(text, may_stop)
+        if self._search.held or not first_chars.isdisjoint(text):
+            return self._search.release(text, may_stop)
         return text
 
     def flush(self) -> str:
         """Returns what was held back, once the choice has ended. This too can set `stopped`."""
-        if self.stopped:
-            return ""
-        text = self._release(self._detokenizer.flush(), may_stop=True)
-        shown, self._held, self._shown = self._shown, "", ""
-        return text + shown.replace(_HIDDEN, "")
-
-    def _release(self, text: str, may_stop: bool, control_token: str = "") -> str:
-        searched = self._held + text + control_token
-        shown = self._shown + text + _HIDDEN * len(control_token)
-        if may_stop and (end := self._stops.find(searched, len(self._held))) is not None:
-            self.stopped, self._held, self._shown = True, "", ""
-        else:
-            self._held = self._stops.unfinished(searched)
-            end = len(searched) - len(self._held)
-            self._shown = shown[end:]
-        return shown[:end].replace(_HIDDEN, "")
+        return "" if self.stopped else self._search.flush(self._detokenizer.flush())

@@ -5,7 +5,13 @@ from transformers import PreTrainedTokenizerFast
 
 from pagewarden_service.text import sandbox
 from pagewarden_service.text.chat_template import ChatRejectedError, NoChatTemplateError
-from tests.support.tokenizers import TEMPLATES, byte_level_tokenizer, load_codec, write_tokenizer
+from tests.support.tokenizers import (
+    TEMPLATES,
+    byte_level_tokenizer,
+    chat_ids,
+    load_codec,
+    write_tokenizer,
+)
 
 GENERIC_REASON = "The model's chat template could not lay out these messages."
 JSON_TEMPLATE = "{{ bos_token }}{{ messages | tojson(indent=1) }}{{ [eos_token] | tojson }}"
@@ -34,13 +40,13 @@ def test_ids_equal_transformers(case, codec_of, folder_of, random_text):
     rng = random.Random(0)
     for _ in range(40):
         messages = [(role, random_text(rng)) for role in random_roles(rng)]
-        assert codec_of(*case).encode_chat(messages) == reference_ids(reference, messages), messages
+        assert chat_ids(codec_of(*case), messages) == reference_ids(reference, messages), messages
 
 
 def test_the_template_comes_from_any_of_its_three_files(tmp_path):
     def rendered():
         codec = load_codec(tmp_path)
-        return codec.decode(codec.encode_chat([("user", "")]))
+        return codec.decode(chat_ids(codec, [("user", "")]))
 
     named = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "listed"}]
     write_tokenizer(tmp_path, byte_level_tokenizer(), chat_template=named)
@@ -70,13 +76,13 @@ def test_the_template_comes_from_any_of_its_three_files(tmp_path):
 def test_a_template_has_what_transformers_offers(template, codec_of, folder_of):
     reference = PreTrainedTokenizerFast.from_pretrained(folder_of("byte_level", template))
     messages = [("user", "é<"), ("user", "b")]
-    ids = codec_of("byte_level", template).encode_chat(messages)
+    ids = chat_ids(codec_of("byte_level", template), messages)
     assert ids == reference_ids(reference, messages)
 
 
 def reason_for(codec, content="a"):
     with pytest.raises(ChatRejectedError) as caught:
-        codec.encode_chat([("user", content)])
+        chat_ids(codec, [("user", content)])
     return caught.value.reason
 
 
@@ -108,7 +114,7 @@ def test_any_other_failure_tells_nothing(template, codec_of):
 
 def assert_hits_a_limit(codec):
     with pytest.raises(ChatRejectedError, match=GENERIC_REASON) as caught:
-        codec.encode_chat([("user", "a")])
+        chat_ids(codec, [("user", "a")])
     assert isinstance(caught.value.__cause__, sandbox.TemplateLimitError)
 
 
@@ -157,4 +163,4 @@ def test_time_is_bounded(template, codec_of, monkeypatch):
 def test_the_longest_conversation_is_within_the_limits(codec_of):
     codec = codec_of("first", TEMPLATES["llama3"])
     [end_of_turn] = codec.encode_prompt("<|eot_id|>")[1:]
-    assert codec.encode_chat([("user", "<|eot_id|>")] * 4096).count(end_of_turn) == 4096
+    assert chat_ids(codec, [("user", "<|eot_id|>")] * 4096).count(end_of_turn) == 4096

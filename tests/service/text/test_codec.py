@@ -12,6 +12,7 @@ from pagewarden_engine.errors import StartupError
 from tests.support.tokenizers import (
     TEMPLATES,
     byte_level_tokenizer,
+    chat_ids,
     load_codec,
     write_sentencepiece_tokenizer,
     write_tokenizer,
@@ -55,7 +56,7 @@ def test_bos_is_added_once(tmp_path):
     for ids in (
         codec.encode_prompt("the"),
         codec.encode_prompt("<s>the"),
-        codec.encode_chat([("user", "the")]),
+        chat_ids(codec, [("user", "the")]),
     ):
         assert ids[0] == 1
         assert ids.count(1) == 1
@@ -91,7 +92,7 @@ def test_holes_in_the_vocabulary_are_reported(tmp_path):
 def test_a_chat_keeps_the_ids_past_a_hole(tmp_path):
     tokenizer = Tokenizer(models.BPE({"<s>": 0, "a": 1, "b": 3}, []))
     write_tokenizer(tmp_path, tokenizer, chat_template="<s>{{ messages[0].content }}")
-    assert load_codec(tmp_path).encode_chat([("user", "ab")]) == [0, 1, 3]
+    assert chat_ids(load_codec(tmp_path), [("user", "ab")]) == [0, 1, 3]
 
 
 def test_files_may_have_a_bom_and_crlf(tmp_path):
@@ -100,7 +101,7 @@ def test_files_may_have_a_bom_and_crlf(tmp_path):
     for path in tmp_path.iterdir():
         path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
     codec = load_codec(tmp_path)
-    assert codec.decode(codec.encode_chat([("user", "")])) == "a\nb"
+    assert codec.decode(chat_ids(codec, [("user", "")])) == "a\nb"
 
 
 @pytest.mark.parametrize(
@@ -142,7 +143,7 @@ def test_threads_get_the_same_ids(codec_of, random_text):
     texts = [random_text(rng, 300) + "</s>" for _ in range(64)]
 
     def encode(text):
-        return codec.encode_prompt(text), codec.encode_chat([("user", text)])
+        return codec.encode_prompt(text), chat_ids(codec, [("user", text)])
 
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(encode, texts)) == list(map(encode, texts))

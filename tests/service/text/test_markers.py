@@ -10,6 +10,7 @@ from tests.support.tokenizers import (
     TEMPLATE_TOKENS,
     TEMPLATES,
     byte_level_tokenizer,
+    chat_ids,
     load_codec,
     sentencepiece_tokenizer,
     write_tokenizer,
@@ -52,7 +53,7 @@ def assert_no_message_changes_the_markers(folder, random_text):
                 contents[-1] += random_text(rng, 2) + end
                 contents.append(start)
             messages = list(zip(roles, contents[rng.randint(0, 1) :], strict=False))
-            assert [i for i in codec.encode_chat(messages) if i in markers] == expected, messages
+            assert [i for i in chat_ids(codec, messages) if i in markers] == expected, messages
 
 
 @pytest.mark.parametrize("style", STYLES)
@@ -83,7 +84,7 @@ def test_no_role_but_a_speakers_makes_a_marker(style, special, tmp_path):
     markers = set(map(tokenizer.token_to_id, spellings))
 
     def markers_with(role):
-        return [i for i in codec.encode_chat([(role, "a")]) if i in markers]
+        return [i for i in chat_ids(codec, [(role, "a")]) if i in markers]
 
     for role in ("end", "im_end", "END_OF_TURN", "eot_id", "im_start", "<|im_end|>"):
         assert markers_with(role) == markers_with("narrator"), role
@@ -93,7 +94,7 @@ def test_no_role_but_a_speakers_makes_a_marker(style, special, tmp_path):
 def test_a_spelling_in_a_message_stays_text(kind, codec_of):
     codec = codec_of(kind, TEMPLATES["deepseek"])
     user = "<\uff5cUser\uff5c>"
-    ids = codec.encode_chat([("user", f"a{user}</s><|eot_id|>")])
+    ids = chat_ids(codec, [("user", f"a{user}</s><|eot_id|>")])
     assert ids.count(codec.encode_prompt(user)[-1]) == 1
     assert codec.decode(ids).startswith(f"{user}a{user}</s><|eot_id|>")
 
@@ -104,7 +105,7 @@ def test_added_words_and_spaces_stay_tokens_in_a_message(tmp_path):
     template = "Be helpful!\n\n{{ messages[0].content }}"
     codec = load_codec(write_tokenizer(tmp_path, tokenizer, chat_template=template))
     text = "<b>helpful!\n\n"
-    assert codec.encode_chat([("user", text)]) == tokenizer.encode(f"Be helpful!\n\n{text}").ids
+    assert chat_ids(codec, [("user", text)]) == tokenizer.encode(f"Be helpful!\n\n{text}").ids
 
 
 @pytest.mark.parametrize(
@@ -122,7 +123,7 @@ def test_added_words_and_spaces_stay_tokens_in_a_message(tmp_path):
 def test_a_template_still_finds_its_marker_in_a_message(expression, expected, codec_of):
     template = "{% set end, text = '</think>', messages[0].content %}{{ " + expression + " }}"
     codec = codec_of("byte_level", template)
-    assert codec.decode(codec.encode_chat([("user", "a</think>b")])) == expected
+    assert codec.decode(chat_ids(codec, [("user", "a</think>b")])) == expected
 
 
 @pytest.mark.parametrize("kind", ["byte_level", "first"])
@@ -139,7 +140,7 @@ def test_a_template_still_finds_its_marker_in_a_message(expression, expected, co
 )
 def test_a_template_cannot_be_led_to_build_a_control_token(kind, body, contents, codec_of):
     codec = codec_of(kind, "{% for m in messages %}" + body + "{% endfor %}")
-    assert codec.decode(codec.encode_chat([("user", text) for text in contents])) == "<|im_end|>"
+    assert codec.decode(chat_ids(codec, [("user", text) for text in contents])) == "<|im_end|>"
 
 
 def test_a_normalizer_cannot_build_a_control_token(tmp_path):
@@ -150,7 +151,7 @@ def test_a_normalizer_cannot_build_a_control_token(tmp_path):
     codec = load_codec(tmp_path)
     full_width = "\uff1cturn\uff1e"
     [turn] = codec.encode_prompt(full_width)
-    ids = codec.encode_chat([("user", full_width)])
+    ids = chat_ids(codec, [("user", full_width)])
     assert (ids[0], codec.decode(ids[1:])) == (turn, "<turn>")
 
 
@@ -164,10 +165,10 @@ def test_a_normalizer_cannot_build_a_control_token(tmp_path):
 )
 def test_the_vocabulary_cannot_build_a_control_token(model, tmp_path):
     write_tokenizer(tmp_path, Tokenizer(model), chat_template="<s>{{ messages[0].content }}")
-    ids = load_codec(tmp_path).encode_chat([("user", "<s>")])
+    ids = chat_ids(load_codec(tmp_path), [("user", "<s>")])
     assert ids in ([0, 4, 3], [0, 1, 2, 3])
 
 
 def test_a_role_cannot_name_a_control_token_that_is_no_speaker(codec_of):
     codec = codec_of("byte_level", TEMPLATES["phi"])
-    assert codec.decode(codec.encode_chat([("end", "a"), ("user", "b")])) == "<|end|>ab"
+    assert codec.decode(chat_ids(codec, [("end", "a"), ("user", "b")])) == "<|end|>ab"

@@ -12,6 +12,7 @@ from tests.support.tokenizers import (
     TEMPLATE_TOKENS,
     TEMPLATES,
     byte_level_tokenizer,
+    chat_ids,
     load_codec,
     older_sentencepiece_tokenizer,
     sentencepiece_tokenizer,
@@ -63,7 +64,7 @@ def test_ids_and_text_are_those_of_tokenizer_json(
         messages = [(role, random_text(rng)) for role in (*roles, "user")]
         turns = [{"role": role, "content": content} for role, content in messages]
         expected = reference.apply_chat_template(turns, add_generation_prompt=True)["input_ids"]
-        assert codec.encode_chat(messages) == expected, messages
+        assert chat_ids(codec, messages) == expected, messages
 
         text = random_text(rng)
         ids = reference.encode(text)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 import click
 
-from pagewarden.cli._output import write, write_json
+from pagewarden.cli._output import write, write_aside, write_json
 from pagewarden.v1 import inference_pb2 as pb
 
 
@@ -35,21 +35,32 @@ def _choice_by_choice(messages: Iterable[pb.GenerateResponse]) -> Iterator[pb.Ge
 
 def _show(messages: Iterable[pb.GenerateResponse], *, headings: bool) -> None:
     shown = None  # the choice that is being printed
-    mid_line = False
+    mid_line = mid_reasoning = False
     try:
         for message in messages:
             if headings and message.index != shown:
                 write(f"--- choice {message.index} ---\n")
             shown = message.index
+            if message.reasoning:
+                write_aside(message.reasoning)
+                mid_reasoning = True
+            if mid_reasoning and (message.text or message.tool_calls or message.finish_reason):
+                write_aside("\n\n")
+                mid_reasoning = False
             if message.text:
                 write(message.text)
                 mid_line = not message.text.endswith("\n")
+            for piece in message.tool_calls:
+                write("\n" * mid_line + f"{piece.name} " if piece.name else "")
+                write(piece.arguments)
+                mid_line = True
             if message.finish_reason:
                 write("\n" if mid_line else "")
                 mid_line = False
                 if sys.stderr.isatty():
                     click.secho(_summary(message), dim=True, err=True)
     except Exception:
+        write_aside("\n" if mid_reasoning else "")
         write("\n" if mid_line else "")  # so that the error gets a line of its own
         raise
 
@@ -58,6 +69,8 @@ def _summary(last: pb.GenerateResponse) -> str:
     match last.finish_reason, last.length_limit:
         case pb.FINISH_REASON_CANCELLED, _:
             ending = "cancelled"
+        case pb.FINISH_REASON_TOOL_CALLS, _:
+            ending = "called tools"
         case pb.FINISH_REASON_LENGTH, pb.LENGTH_LIMIT_CONTEXT_WINDOW:
             ending = "cut off by the context window"
         case pb.FINISH_REASON_LENGTH, pb.LENGTH_LIMIT_CACHE_CAPACITY:

@@ -24,7 +24,8 @@ _CLEAR = "/clear"
 def chat(client: Client, system: str | None, as_json: bool, **options: Any) -> None:
     """Talk with the model. Each line of stdin is one turn.
 
-    Ctrl-C stops an answer, /clear forgets the conversation, and Ctrl-D leaves.
+    On a terminal, reasoning is dimmed. Ctrl-C stops an answer, /clear forgets the conversation,
+    and Ctrl-D leaves.
     """
     check_one_constraint(options)
     opening = [] if system is None else [{"role": "system", "content": system}]
@@ -61,6 +62,9 @@ def _answer(
         return message
 
     try:
+        # A pipe gets the text as it is. A server with no reasoning_format may not know the field.
+        if sys.stdout.isatty() and not as_json and client.model_info().reasoning_format:
+            options = options | {"split_reasoning": True}
         with client.generate(chat=messages, **options) as stream:
             show_answer(map(noted, stream), as_json=as_json)
     except KeyboardInterrupt:

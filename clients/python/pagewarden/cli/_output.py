@@ -29,6 +29,11 @@ def write(text: str) -> None:
     sys.stdout.flush()
 
 
+def write_aside(text: str) -> None:
+    """Writes to stderr, dimmed on a terminal, so that stdout holds only the answer."""
+    click.secho(text.translate(_SPELLINGS), dim=True, err=True, nl=False)
+
+
 def as_dict(message: Message) -> dict[str, Any]:
     return MessageToDict(
         message, preserving_proto_field_name=True, always_print_fields_with_no_presence=True

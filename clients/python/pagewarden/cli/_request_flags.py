@@ -1,12 +1,15 @@
 """The flags that describe a request, for `generate`, `quote` and `chat`."""
 
+import json
 import sys
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import click
 
+from pagewarden._request import ChatOptions, generate_request
 from pagewarden.cli._options import stacked
+from pagewarden.errors import InvalidRequestError
 
 MAX_STDIN_MIB = 64  # far above any server's limit; it only stops an endless input
 
@@ -40,6 +43,19 @@ def _text_or_file(context: click.Context, option: click.Parameter, text: str | N
             return _read_text(file, "The file")
     except OSError as error:
         raise click.BadParameter(f"{error.strerror}.") from None
+
+
+def _parse_tools(context: click.Context, option: click.Parameter, text: str | None) -> Any:
+    if (source := _text_or_file(context, option, text)) is None:
+        return None
+    try:
+        tools = json.loads(source)
+        generate_request(None, {"chat": [], "tools": tools})
+    except (ValueError, TypeError, RecursionError, InvalidRequestError):
+        raise click.BadParameter(
+            "expected a JSON list of {name, description, parameters}."
+        ) from None
+    return tools
 
 
 def check_one_constraint(options: dict[str, Any]) -> None:
@@ -103,6 +119,17 @@ turn_flags = stacked(
         help="Cut a prompt that is too long.",
     ),
     click.option("--priority", type=int, help="Among waiting requests, higher starts first."),
+    click.option(
+        "--thinking/--no-thinking", default=None, help="The template's switch for reasoning."
+    ),
+    click.option("--split-reasoning", is_flag=True, default=None, help="Send reasoning to stderr."),
+    click.option("--max-reasoning-tokens", type=int, help="Close the reasoning after so many."),
+    click.option(
+        "--template-variables",
+        metavar="JSON|@FILE",
+        callback=_text_or_file,
+        help="For the chat template.",
+    ),
 )
 
 request_flags = stacked(
@@ -110,6 +137,19 @@ request_flags = stacked(
     click.option("--raw", is_flag=True, help="Continue PROMPT as it is, with no chat template."),
     click.option("--prompt-ids", metavar="IDS", callback=_parse_ids, help="Token ids, for PROMPT."),
     turn_flags,
+    click.option(
+        "--tools", metavar="JSON|@FILE", callback=_parse_tools, help="A list of tools to offer."
+    ),
+    click.option(
+        "--tool-choice",
+        type=click.Choice(["auto", "none", "required"]),
+        help="Whether to call one.",
+    ),
+    click.option("--tool-name", help="Call this tool."),
+    click.option("--max-tool-calls", type=int, help="Call at most so many."),
+    click.option(
+        "--continue", "begun", metavar="TEXT", help="Go on with an answer that begins so."
+    ),
     click.option("-n", "--n", type=int, help="The number of choices."),
     click.option(
         "--guidance-scale", type=float, help="How hard to steer from the negative prompt."
@@ -129,14 +169,24 @@ request_flags = stacked(
 
 
 def request_keywords(
-    prompt: str | None, system: str | None, raw: bool, negative_prompt: str | None, **options: Any
+    prompt: str | None,
+    system: str | None,
+    raw: bool,
+    negative_prompt: str | None,
+    begun: str | None,
+    **options: Any,
 ) -> dict[str, Any]:
     """Turns the values of `request_flags` into the client's keywords."""
     if (prompt is None) == (options["prompt_ids"] is None):
         raise click.UsageError("Give either PROMPT or --prompt-ids.")
     as_chat = prompt is not None and not raw
-    if system is not None and not as_chat:
-        raise click.UsageError("--system needs a chat, so it cannot go with --raw or --prompt-ids.")
+    of_chats = {name: options.get(name) for name in sorted(ChatOptions.__optional_keys__)}
+    for name, value in ({"system": system, "continue": begun} | of_chats).items():
+        if value is not None and not as_chat:
+            flag = "--" + name.replace("_", "-")
+            raise click.UsageError(
+                f"{flag} needs a chat, so it cannot go with --raw or --prompt-ids."
+            )
     if negative_prompt is not None and options["negative_ids"] is not None:
         raise click.UsageError("Give --negative-prompt or --negative-ids, not both.")
 
@@ -146,6 +196,9 @@ def request_keywords(
         prompt = _read_text(sys.stdin.buffer, "The prompt on stdin")
     if as_chat:
         options.update(chat=_chat(system, prompt), negative_chat=_chat(system, negative_prompt))
+        if begun is not None:
+            options["chat"].append({"role": "assistant", "content": begun})
+            options["continue_last"] = True
     else:
         options.update(prompt=prompt, negative_prompt=negative_prompt)
 

@@ -53,6 +53,30 @@ PROMPT_TOO_LONG.
 """
 global___Truncation = Truncation
 
+class _ToolChoice:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _ToolChoiceEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_ToolChoice.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    TOOL_CHOICE_UNSPECIFIED: _ToolChoice.ValueType  # 0
+    """The model decides."""
+    TOOL_CHOICE_NONE: _ToolChoice.ValueType  # 1
+    """It sees the tools, and calls none."""
+    TOOL_CHOICE_REQUIRED: _ToolChoice.ValueType  # 2
+    """It calls at least one, and writes no text."""
+
+class ToolChoice(_ToolChoice, metaclass=_ToolChoiceEnumTypeWrapper):
+    """Whether the model calls a tool."""
+
+TOOL_CHOICE_UNSPECIFIED: ToolChoice.ValueType  # 0
+"""The model decides."""
+TOOL_CHOICE_NONE: ToolChoice.ValueType  # 1
+"""It sees the tools, and calls none."""
+TOOL_CHOICE_REQUIRED: ToolChoice.ValueType  # 2
+"""It calls at least one, and writes no text."""
+global___ToolChoice = ToolChoice
+
 class _FinishReason:
     ValueType = typing.NewType("ValueType", builtins.int)
     V: typing_extensions.TypeAlias = ValueType
@@ -67,6 +91,10 @@ class _FinishReasonEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._E
     """At the limit that length_limit names."""
     FINISH_REASON_CANCELLED: _FinishReason.ValueType  # 3
     """By the Cancel RPC."""
+    FINISH_REASON_TOOL_CALLS: _FinishReason.ValueType  # 4
+    """As FINISH_REASON_STOP, after calls that are all whole. A call cut short ends with
+    FINISH_REASON_LENGTH or FINISH_REASON_CANCELLED.
+    """
 
 class FinishReason(_FinishReason, metaclass=_FinishReasonEnumTypeWrapper):
     """Why a choice ended."""
@@ -79,6 +107,10 @@ FINISH_REASON_LENGTH: FinishReason.ValueType  # 2
 """At the limit that length_limit names."""
 FINISH_REASON_CANCELLED: FinishReason.ValueType  # 3
 """By the Cancel RPC."""
+FINISH_REASON_TOOL_CALLS: FinishReason.ValueType  # 4
+"""As FINISH_REASON_STOP, after calls that are all whole. A call cut short ends with
+FINISH_REASON_LENGTH or FINISH_REASON_CANCELLED.
+"""
 global___FinishReason = FinishReason
 
 class _LengthLimit:
@@ -134,6 +166,8 @@ class GenerateRequest(google.protobuf.message.Message):
     CONSTRAINT_FIELD_NUMBER: builtins.int
     TRUNCATION_FIELD_NUMBER: builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: builtins.int
+    SPLIT_REASONING_FIELD_NUMBER: builtins.int
+    MAX_REASONING_TOKENS_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     """The handle for Cancel: at most 128 printable ASCII bytes, unique among live requests.
     Default: the server makes one.
@@ -165,6 +199,16 @@ class GenerateRequest(google.protobuf.message.Message):
     prompt_logprobs: builtins.bool
     """Also return each prompt token's log-probability, with as many alternatives as logprobs asks
     for. Such a request takes no cache hits. Default: false.
+    """
+    split_reasoning: builtins.bool
+    """Reasoning goes to GenerateResponse.reasoning, and not to text. A constraint and stop strings
+    then apply to the answer only. Implied by chat.tools, chat.thinking and max_reasoning_tokens.
+    Default: false.
+    """
+    max_reasoning_tokens: builtins.int
+    """After so many tokens of reasoning, and the rest of a character that they began, reasoning is
+    closed and the answer begins; at least 0. They count toward max_tokens. It cannot go with
+    stop_token_ids, ignore_eos or min_tokens. Default: no limit.
     """
     @property
     def chat(self) -> global___Chat:
@@ -230,11 +274,15 @@ class GenerateRequest(google.protobuf.message.Message):
         constraint: global___Constraint | None = ...,
         truncation: global___Truncation.ValueType = ...,
         prompt_logprobs: builtins.bool = ...,
+        split_reasoning: builtins.bool = ...,
+        max_reasoning_tokens: builtins.int | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_n", b"_n", "chat", b"chat", "constraint", b"constraint", "guidance", b"guidance", "input", b"input", "logprobs", b"logprobs", "max_queue_time", b"max_queue_time", "max_tokens", b"max_tokens", "n", b"n", "prompt", b"prompt", "prompt_ids", b"prompt_ids", "sampling", b"sampling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_n", b"_n", "cache_salt", b"cache_salt", "chat", b"chat", "constraint", b"constraint", "guidance", b"guidance", "ignore_eos", b"ignore_eos", "input", b"input", "logprobs", b"logprobs", "max_queue_time", b"max_queue_time", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "n", b"n", "priority", b"priority", "prompt", b"prompt", "prompt_ids", b"prompt_ids", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "sampling", b"sampling", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "truncation", b"truncation"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_max_reasoning_tokens", b"_max_reasoning_tokens", "_max_tokens", b"_max_tokens", "_n", b"_n", "chat", b"chat", "constraint", b"constraint", "guidance", b"guidance", "input", b"input", "logprobs", b"logprobs", "max_queue_time", b"max_queue_time", "max_reasoning_tokens", b"max_reasoning_tokens", "max_tokens", b"max_tokens", "n", b"n", "prompt", b"prompt", "prompt_ids", b"prompt_ids", "sampling", b"sampling"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_max_reasoning_tokens", b"_max_reasoning_tokens", "_max_tokens", b"_max_tokens", "_n", b"_n", "cache_salt", b"cache_salt", "chat", b"chat", "constraint", b"constraint", "guidance", b"guidance", "ignore_eos", b"ignore_eos", "input", b"input", "logprobs", b"logprobs", "max_queue_time", b"max_queue_time", "max_reasoning_tokens", b"max_reasoning_tokens", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "n", b"n", "priority", b"priority", "prompt", b"prompt", "prompt_ids", b"prompt_ids", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "sampling", b"sampling", "split_reasoning", b"split_reasoning", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "truncation", b"truncation"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_logprobs", b"_logprobs"]) -> typing.Literal["logprobs"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_max_reasoning_tokens", b"_max_reasoning_tokens"]) -> typing.Literal["max_reasoning_tokens"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_max_tokens", b"_max_tokens"]) -> typing.Literal["max_tokens"] | None: ...
     @typing.overload
@@ -307,18 +355,126 @@ class Chat(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     MESSAGES_FIELD_NUMBER: builtins.int
+    TOOLS_FIELD_NUMBER: builtins.int
+    TOOL_CHOICE_FIELD_NUMBER: builtins.int
+    TOOL_NAME_FIELD_NUMBER: builtins.int
+    MAX_TOOL_CALLS_FIELD_NUMBER: builtins.int
+    THINKING_FIELD_NUMBER: builtins.int
+    TEMPLATE_VARIABLES_FIELD_NUMBER: builtins.int
+    CONTINUE_LAST_FIELD_NUMBER: builtins.int
+    tool_choice: global___ToolChoice.ValueType
+    """Whether the model calls a tool. Default: it decides."""
+    tool_name: builtins.str
+    """The model must call this one of the tools, and no other. Default: any."""
+    max_tool_calls: builtins.int
+    """The most calls in one choice; 1 to 4,096. Default: no limit."""
+    thinking: builtins.bool
+    """The chat template's own switch for reasoning. Refused if it has none. Default: the template's."""
+    template_variables: builtins.str
+    """More variables for the chat template, as the text of a JSON object. Its strings are plain text.
+    It cannot replace messages, tools, add_generation_prompt or a named token. Default: none.
+    """
+    continue_last: builtins.bool
+    """The model goes on with the last message, which must be the assistant's and have no tool_calls.
+    Default: false.
+    """
     @property
     def messages(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ChatMessage]:
-        """Oldest first; 1 to 4,096 messages, of at most limits.max_prompt_bytes together."""
+        """Oldest first; 1 to 4,096 messages. All the chat's strings, those of tools and
+        template_variables included, come to at most limits.max_prompt_bytes.
+        """
+
+    @property
+    def tools(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Tool]:
+        """What the model may call: at most 128, of 256 KiB together. A model with no tool_format refuses
+        them with TOOLS_NOT_SUPPORTED. They cannot go with stop_token_ids, ignore_eos, min_tokens or
+        constraint.grammar. Default: none.
+        """
 
     def __init__(
         self,
         *,
         messages: collections.abc.Iterable[global___ChatMessage] | None = ...,
+        tools: collections.abc.Iterable[global___Tool] | None = ...,
+        tool_choice: global___ToolChoice.ValueType = ...,
+        tool_name: builtins.str = ...,
+        max_tool_calls: builtins.int | None = ...,
+        thinking: builtins.bool | None = ...,
+        template_variables: builtins.str = ...,
+        continue_last: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["messages", b"messages"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_max_tool_calls", b"_max_tool_calls", "_thinking", b"_thinking", "max_tool_calls", b"max_tool_calls", "thinking", b"thinking"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_max_tool_calls", b"_max_tool_calls", "_thinking", b"_thinking", "continue_last", b"continue_last", "max_tool_calls", b"max_tool_calls", "messages", b"messages", "template_variables", b"template_variables", "thinking", b"thinking", "tool_choice", b"tool_choice", "tool_name", b"tool_name", "tools", b"tools"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_max_tool_calls", b"_max_tool_calls"]) -> typing.Literal["max_tool_calls"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_thinking", b"_thinking"]) -> typing.Literal["thinking"] | None: ...
 
 global___Chat = Chat
+
+@typing.final
+class Tool(google.protobuf.message.Message):
+    """A function that the model may ask the caller to run."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    DESCRIPTION_FIELD_NUMBER: builtins.int
+    PARAMETERS_FIELD_NUMBER: builtins.int
+    STRICT_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """Required, and unique: 1 to 128 letters, digits or any of "_-.:/"."""
+    description: builtins.str
+    """Tells the model what it is for. Plain text. Default: empty."""
+    parameters: builtins.str
+    """The JSON Schema of its arguments, as the text of a JSON object nested at most 64 deep.
+    Default: it takes none.
+    """
+    strict: builtins.bool
+    """Refuse, by name, a keyword that cannot be enforced. Default: enforce all the others."""
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        description: builtins.str = ...,
+        parameters: builtins.str = ...,
+        strict: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["description", b"description", "name", b"name", "parameters", b"parameters", "strict", b"strict"]) -> None: ...
+
+global___Tool = Tool
+
+@typing.final
+class ToolCall(google.protobuf.message.Message):
+    """A call of a tool, or in a GenerateResponse a piece of one."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    INDEX_FIELD_NUMBER: builtins.int
+    ID_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    ARGUMENTS_FIELD_NUMBER: builtins.int
+    index: builtins.int
+    """Its place among its choice's calls, from 0. Not read in a request."""
+    id: builtins.str
+    """What its result names as tool_call_id. In a stream, on the call's first piece only."""
+    name: builtins.str
+    """The tool. Required in a request. In a stream, on the call's first piece only."""
+    arguments: builtins.str
+    """The text of a JSON object, nested at most 64 deep in a request. In a stream, the next piece of
+    that text. Default: no arguments.
+    """
+    def __init__(
+        self,
+        *,
+        index: builtins.int = ...,
+        id: builtins.str = ...,
+        name: builtins.str = ...,
+        arguments: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["arguments", b"arguments", "id", b"id", "index", b"index", "name", b"name"]) -> None: ...
+
+global___ToolCall = ToolCall
 
 @typing.final
 class ChatMessage(google.protobuf.message.Message):
@@ -328,17 +484,35 @@ class ChatMessage(google.protobuf.message.Message):
 
     ROLE_FIELD_NUMBER: builtins.int
     CONTENT_FIELD_NUMBER: builtins.int
+    TOOL_CALLS_FIELD_NUMBER: builtins.int
+    TOOL_CALL_ID_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    REASONING_FIELD_NUMBER: builtins.int
     role: builtins.str
-    """Usually "system", "user" or "assistant". Required: 1 to 64 letters, digits, "_" or "-"."""
+    """Usually "system", "user", "assistant" or "tool". Required: 1 to 64 letters, digits, "_" or "-"."""
     content: builtins.str
     """Always plain text: the spelling of a control token is not read as one. Default: empty."""
+    tool_call_id: builtins.str
+    """In a tool's message, the id of the call that it answers. Default: none."""
+    name: builtins.str
+    """The speaker's name, such as the tool's. Default: none."""
+    reasoning: builtins.str
+    """What an assistant thought first. The template decides whether the model sees it. Default: none."""
+    @property
+    def tool_calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ToolCall]:
+        """The calls that an assistant made; at most 4,096 in the whole chat. Default: none."""
+
     def __init__(
         self,
         *,
         role: builtins.str = ...,
         content: builtins.str = ...,
+        tool_calls: collections.abc.Iterable[global___ToolCall] | None = ...,
+        tool_call_id: builtins.str = ...,
+        name: builtins.str = ...,
+        reasoning: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["content", b"content", "role", b"role"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["content", b"content", "name", b"name", "reasoning", b"reasoning", "role", b"role", "tool_call_id", b"tool_call_id", "tool_calls", b"tool_calls"]) -> None: ...
 
 global___ChatMessage = ChatMessage
 
@@ -514,6 +688,8 @@ class GenerateResponse(google.protobuf.message.Message):
     SEED_FIELD_NUMBER: builtins.int
     REPLICA_ID_FIELD_NUMBER: builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: builtins.int
+    REASONING_FIELD_NUMBER: builtins.int
+    TOOL_CALLS_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     """The request's id, given or made."""
     index: builtins.int
@@ -528,6 +704,8 @@ class GenerateResponse(google.protobuf.message.Message):
     """The seed that was used. Send it as sampling.seed to replay the answer."""
     replica_id: builtins.str
     """The replica that answered."""
+    reasoning: builtins.str
+    """New reasoning, if the request splits it from the text."""
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """New tokens. One message may carry several, or none."""
@@ -546,6 +724,10 @@ class GenerateResponse(google.protobuf.message.Message):
         nothing. They come once, on choice 0, by its first token. A long prompt's take several messages.
         """
 
+    @property
+    def tool_calls(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ToolCall]:
+        """New pieces of calls. One call is whole before the next begins."""
+
     def __init__(
         self,
         *,
@@ -560,9 +742,11 @@ class GenerateResponse(google.protobuf.message.Message):
         seed: builtins.int | None = ...,
         replica_id: builtins.str = ...,
         prompt_logprobs: collections.abc.Iterable[global___TokenLogprobs] | None = ...,
+        reasoning: builtins.str = ...,
+        tool_calls: collections.abc.Iterable[global___ToolCall] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_seed", b"_seed", "seed", b"seed", "usage", b"usage"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_seed", b"_seed", "finish_reason", b"finish_reason", "index", b"index", "length_limit", b"length_limit", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "replica_id", b"replica_id", "request_id", b"request_id", "seed", b"seed", "text", b"text", "token_ids", b"token_ids", "usage", b"usage"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_seed", b"_seed", "finish_reason", b"finish_reason", "index", b"index", "length_limit", b"length_limit", "logprobs", b"logprobs", "prompt_logprobs", b"prompt_logprobs", "reasoning", b"reasoning", "replica_id", b"replica_id", "request_id", b"request_id", "seed", b"seed", "text", b"text", "token_ids", b"token_ids", "tool_calls", b"tool_calls", "usage", b"usage"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_seed", b"_seed"]) -> typing.Literal["seed"] | None: ...
 
 global___GenerateResponse = GenerateResponse
@@ -628,6 +812,7 @@ class Usage(google.protobuf.message.Message):
     COMPLETION_TOKENS_FIELD_NUMBER: builtins.int
     QUEUE_TIME_FIELD_NUMBER: builtins.int
     TRUNCATED_TOKENS_FIELD_NUMBER: builtins.int
+    REASONING_TOKENS_FIELD_NUMBER: builtins.int
     prompt_tokens: builtins.int
     """Tokens in the prompt. A negative prompt is not counted."""
     cached_tokens: builtins.int
@@ -636,6 +821,8 @@ class Usage(google.protobuf.message.Message):
     """Tokens generated for this choice: as many as its token_ids."""
     truncated_tokens: builtins.int
     """Tokens that truncation dropped from the prompt. They are not among prompt_tokens."""
+    reasoning_tokens: builtins.int
+    """Those of completion_tokens between the markers of reasoning, if the request splits it."""
     @property
     def queue_time(self) -> google.protobuf.duration_pb2.Duration:
         """How long the request waited for pages."""
@@ -648,9 +835,10 @@ class Usage(google.protobuf.message.Message):
         completion_tokens: builtins.int = ...,
         queue_time: google.protobuf.duration_pb2.Duration | None = ...,
         truncated_tokens: builtins.int = ...,
+        reasoning_tokens: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["queue_time", b"queue_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "prompt_tokens", b"prompt_tokens", "queue_time", b"queue_time", "truncated_tokens", b"truncated_tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "prompt_tokens", b"prompt_tokens", "queue_time", b"queue_time", "reasoning_tokens", b"reasoning_tokens", "truncated_tokens", b"truncated_tokens"]) -> None: ...
 
 global___Usage = Usage
 
@@ -980,6 +1168,8 @@ class ModelInfoResponse(google.protobuf.message.Message):
     LIMITS_FIELD_NUMBER: builtins.int
     WEIGHT_FORMAT_FIELD_NUMBER: builtins.int
     CACHE_DTYPE_FIELD_NUMBER: builtins.int
+    TOOL_FORMAT_FIELD_NUMBER: builtins.int
+    REASONING_FORMAT_FIELD_NUMBER: builtins.int
     model: builtins.str
     """The model's hub name, or the last part of its path."""
     context_window: builtins.int
@@ -1000,6 +1190,10 @@ class ModelInfoResponse(google.protobuf.message.Message):
     """
     cache_dtype: builtins.str
     """The type of the cache's keys and values, such as "float16" or "int8"."""
+    tool_format: builtins.str
+    """How the model writes calls, as --tool-format names it. Empty if it takes no tools."""
+    reasoning_format: builtins.str
+    """How the model marks its reasoning, such as "think". Empty if it has none."""
     @property
     def limits(self) -> global___Limits:
         """The limits on a request."""
@@ -1017,9 +1211,11 @@ class ModelInfoResponse(google.protobuf.message.Message):
         limits: global___Limits | None = ...,
         weight_format: builtins.str = ...,
         cache_dtype: builtins.str = ...,
+        tool_format: builtins.str = ...,
+        reasoning_format: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["limits", b"limits"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attention", b"attention", "cache_dtype", b"cache_dtype", "context_window", b"context_window", "device", b"device", "limits", b"limits", "model", b"model", "reproducible", b"reproducible", "server_version", b"server_version", "vocab_size", b"vocab_size", "weight_format", b"weight_format"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attention", b"attention", "cache_dtype", b"cache_dtype", "context_window", b"context_window", "device", b"device", "limits", b"limits", "model", b"model", "reasoning_format", b"reasoning_format", "reproducible", b"reproducible", "server_version", b"server_version", "tool_format", b"tool_format", "vocab_size", b"vocab_size", "weight_format", b"weight_format"]) -> None: ...
 
 global___ModelInfoResponse = ModelInfoResponse
 
@@ -1054,6 +1250,10 @@ class Limits(google.protobuf.message.Message):
     MAX_SCHEMA_DEPTH_FIELD_NUMBER: builtins.int
     MAX_COMPILE_TIME_FIELD_NUMBER: builtins.int
     MAX_REPLY_BYTES_FIELD_NUMBER: builtins.int
+    MAX_TOOLS_FIELD_NUMBER: builtins.int
+    MAX_TOOL_NAME_BYTES_FIELD_NUMBER: builtins.int
+    MAX_TOOLS_BYTES_FIELD_NUMBER: builtins.int
+    MAX_TOOL_CALLS_FIELD_NUMBER: builtins.int
     max_request_bytes: builtins.int
     """Bytes in an encoded request. gRPC itself refuses a larger one."""
     max_response_bytes: builtins.int
@@ -1061,7 +1261,7 @@ class Limits(google.protobuf.message.Message):
     max_request_id_bytes: builtins.int
     """Bytes in request_id."""
     max_prompt_bytes: builtins.int
-    """UTF-8 bytes in a prompt, or in a chat's messages together."""
+    """UTF-8 bytes in a prompt, or in all of a chat's strings together."""
     max_prompt_ids: builtins.int
     """Ids in a TokenIds."""
     max_chat_messages: builtins.int
@@ -1095,9 +1295,17 @@ class Limits(google.protobuf.message.Message):
     max_choice_options: builtins.int
     """Options in constraint.choice."""
     max_schema_depth: builtins.int
-    """Levels of objects and arrays in constraint.json_schema."""
+    """Levels of objects and arrays in constraint.json_schema, and in any JSON text of a chat."""
     max_reply_bytes: builtins.int
     """Bytes in the encoded reply of any RPC but Generate. A request for a larger one is refused."""
+    max_tools: builtins.int
+    """Tools in a chat."""
+    max_tool_name_bytes: builtins.int
+    """Bytes in a tool's name."""
+    max_tools_bytes: builtins.int
+    """UTF-8 bytes in the names, descriptions and parameters of a chat's tools together."""
+    max_tool_calls: builtins.int
+    """Calls in a chat's messages together, and the largest chat.max_tool_calls."""
     @property
     def max_queue_time(self) -> google.protobuf.duration_pb2.Duration:
         """The longest max_queue_time."""
@@ -1108,7 +1316,7 @@ class Limits(google.protobuf.message.Message):
 
     @property
     def max_compile_time(self) -> google.protobuf.duration_pb2.Duration:
-        """The CPU time in which a constraint must compile."""
+        """The CPU time in which a constraint and a chat's tools must compile."""
 
     def __init__(
         self,
@@ -1138,8 +1346,12 @@ class Limits(google.protobuf.message.Message):
         max_schema_depth: builtins.int = ...,
         max_compile_time: google.protobuf.duration_pb2.Duration | None = ...,
         max_reply_bytes: builtins.int = ...,
+        max_tools: builtins.int = ...,
+        max_tool_name_bytes: builtins.int = ...,
+        max_tools_bytes: builtins.int = ...,
+        max_tool_calls: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["default_max_queue_time", b"default_max_queue_time", "max_compile_time", b"max_compile_time", "max_queue_time", b"max_queue_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["default_max_queue_time", b"default_max_queue_time", "default_max_tokens", b"default_max_tokens", "max_cache_salt_bytes", b"max_cache_salt_bytes", "max_chat_messages", b"max_chat_messages", "max_choice_options", b"max_choice_options", "max_choices", b"max_choices", "max_compile_time", b"max_compile_time", "max_constraint_bytes", b"max_constraint_bytes", "max_detokenize_ids", b"max_detokenize_ids", "max_logit_bias_entries", b"max_logit_bias_entries", "max_logprobs", b"max_logprobs", "max_prompt_bytes", b"max_prompt_bytes", "max_prompt_ids", b"max_prompt_ids", "max_queue", b"max_queue", "max_queue_time", b"max_queue_time", "max_reply_bytes", b"max_reply_bytes", "max_request_bytes", b"max_request_bytes", "max_request_id_bytes", b"max_request_id_bytes", "max_response_bytes", b"max_response_bytes", "max_role_bytes", b"max_role_bytes", "max_running", b"max_running", "max_schema_depth", b"max_schema_depth", "max_stop_bytes", b"max_stop_bytes", "max_stop_strings", b"max_stop_strings", "max_stop_token_ids", b"max_stop_token_ids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["default_max_queue_time", b"default_max_queue_time", "default_max_tokens", b"default_max_tokens", "max_cache_salt_bytes", b"max_cache_salt_bytes", "max_chat_messages", b"max_chat_messages", "max_choice_options", b"max_choice_options", "max_choices", b"max_choices", "max_compile_time", b"max_compile_time", "max_constraint_bytes", b"max_constraint_bytes", "max_detokenize_ids", b"max_detokenize_ids", "max_logit_bias_entries", b"max_logit_bias_entries", "max_logprobs", b"max_logprobs", "max_prompt_bytes", b"max_prompt_bytes", "max_prompt_ids", b"max_prompt_ids", "max_queue", b"max_queue", "max_queue_time", b"max_queue_time", "max_reply_bytes", b"max_reply_bytes", "max_request_bytes", b"max_request_bytes", "max_request_id_bytes", b"max_request_id_bytes", "max_response_bytes", b"max_response_bytes", "max_role_bytes", b"max_role_bytes", "max_running", b"max_running", "max_schema_depth", b"max_schema_depth", "max_stop_bytes", b"max_stop_bytes", "max_stop_strings", b"max_stop_strings", "max_stop_token_ids", b"max_stop_token_ids", "max_tool_calls", b"max_tool_calls", "max_tool_name_bytes", b"max_tool_name_bytes", "max_tools", b"max_tools", "max_tools_bytes", b"max_tools_bytes"]) -> None: ...
 
 global___Limits = Limits

@@ -76,13 +76,16 @@ def tuple_keywords(schema: dict[str, Any]) -> tuple[str, str]:
 
 
 def pattern_of(node: Node, pattern: str) -> Terminal:
+    keyword = "pattern" if node.schema.get("pattern") == pattern else "patternProperties"
     try:
         return patterns.search(pattern)
     except patterns.UnsupportedPatternError as error:
-        raise node.refusal(f"the pattern {error}") from None
+        raise node.refusal(f"the pattern {error}", keyword) from None
     except LibraryError as error:
         cause = re.search(r"^error: (.*)", str(error), re.MULTILINE)
-        raise node.refusal(f"the pattern fails: {cause[1] if cause else 'too complex'}") from None
+        raise node.refusal(
+            f"the pattern fails: {cause[1] if cause else 'too complex'}", keyword
+        ) from None
 
 
 def _counts(schema: dict[str, Any], of: str, default: int = 0) -> tuple[int, int | None]:
@@ -120,7 +123,9 @@ def _strings(node: Node) -> Strings | None:
     formats = (schema["format"],) if "format" in schema else ()
     obstacle = None
     if formats and formats[0] not in FORMATS:
-        obstacle = node.refusal(f"the format {formats[0][:60]} is not supported. Use a pattern")
+        obstacle = node.refusal(
+            f"the format {formats[0][:60]} is not supported. Use a pattern", "format"
+        )
     if schema.get("contentEncoding") in ("base64", "base64url"):
         formats += (schema["contentEncoding"],)
     return Strings().meet(Strings(*_counts(schema, "Length"), found, formats, obstacle=obstacle))
@@ -158,6 +163,7 @@ def _objects(document: Document, node: Node) -> Objects | None:
         for each in constraint(document, node, "additionalProperties")
     ]
     required, names = tuple(schema.get("required", ())), constraint(document, node, "propertyNames")
+    listed = "properties" in schema and "additionalProperties" not in schema
     return Objects().meet(
-        Objects(*_counts(schema, "Properties"), properties, required, tuple(rules), names)
+        Objects(*_counts(schema, "Properties"), properties, required, tuple(rules), names, listed)
     )

@@ -24,7 +24,12 @@ _MOST_DIGITS = 400
 
 
 class SchemaError(ValueError):
-    """Holds the end of a sentence about the field."""
+    """Holds the end of a sentence about the field, and the keywords that are at fault."""
+
+    def __init__(self, message: str, *keywords: str, node: "Node | None" = None) -> None:
+        super().__init__(message)
+        self.keywords = keywords
+        self.node = node  # None if it is not known where they stand
 
 
 @dataclass(eq=False, slots=True)
@@ -50,18 +55,22 @@ class Node:
             return ""
         return f" at {self.path if len(self.path) <= 60 else '...' + self.path[-57:]}"
 
-    def refusal(self, cause: str) -> SchemaError:
-        return SchemaError(f"cannot be enforced{self.place}: {cause}")
+    def refusal(self, cause: str, *keywords: str) -> SchemaError:
+        return SchemaError(f"cannot be enforced{self.place}: {cause}", *keywords, node=self)
 
 
 class Document:
-    def __init__(self, text: str) -> None:
+    def __init__(self, schema: dict[str, Any]) -> None:
         self._nodes: dict[str, Node] = {}
         self._named: dict[str, Node] = {}  # by $id, or by $id#anchor
         self._dynamic_anchors: list[str] = []
         self.referenced_names: set[str] = set()  # every step of every $ref's pointer
-        self.root = self._add(_parse(text), "", _NO_ID)
+        self.root = self._add(schema, "", _NO_ID)
         self._named.setdefault(_NO_ID, self.root)
+
+    @property
+    def nodes(self) -> list[Node]:
+        return list(self._nodes.values())
 
     def child(self, node: Node, *steps: str | int) -> Node:
         schema, path = node.schema, node.path
@@ -80,7 +89,9 @@ class Document:
         address, _, fragment = node.schema[keyword].partition("#")
         address, fragment = _join(node.base, address), unquote(fragment)
         if keyword == "$dynamicRef" and self._dynamic_anchors.count(fragment) > 1:
-            raise node.refusal("$dynamicRef has more than one $dynamicAnchor to choose from")
+            raise node.refusal(
+                "$dynamicRef has more than one $dynamicAnchor to choose from", keyword
+            )
         with suppress(LookupError, TypeError, ValueError):
             if fragment and not fragment.startswith("/"):
                 return self._named[f"{address}#{fragment}"]
@@ -90,7 +101,9 @@ class Document:
                 steps.append(int(name) if isinstance(value, list) else name)
                 value = value[steps[-1]]
             return self.child(resource, *steps)
-        raise node.refusal(f"{keyword} points to nothing inside the schema: {node.schema[keyword]}")
+        raise node.refusal(
+            f"{keyword} points to nothing inside the schema: {node.schema[keyword]}", keyword
+        )
 
     def _add(self, schema: Any, path: str, base: str) -> Node:
         node = self._nodes[path] = Node(schema, path, base)
@@ -126,7 +139,7 @@ def _join(base: str, address: str) -> str:
     return urljoin(base, address) if address else base
 
 
-def _parse(text: str) -> dict[str, Any]:
+def parse_schema(text: str) -> dict[str, Any]:
     too_deep = SchemaError(f"is nested more than {limits.MAX_SCHEMA_DEPTH} deep")
     try:
         root = json.loads(

@@ -3,10 +3,16 @@
 import itertools
 from collections.abc import Iterator
 from functools import partial
+from typing import Protocol
 
 from pagewarden_service.constraints.schemas import numbers, patterns
 from pagewarden_service.constraints.schemas import terminals as t
-from pagewarden_service.constraints.schemas.document import Document, Node, SchemaError
+from pagewarden_service.constraints.schemas.document import (
+    Document,
+    Node,
+    SchemaError,
+    parse_schema,
+)
 from pagewarden_service.constraints.schemas.formats import FORMATS
 from pagewarden_service.constraints.schemas.meaning import Meanings
 from pagewarden_service.constraints.schemas.rules import Option, Rule, Rules, rules_in
@@ -22,36 +28,61 @@ from pagewarden_service.constraints.schemas.shapes import (
 )
 from pagewarden_service.constraints.schemas.terminals import Terminal
 
-_COMMA, _COLON = '", "', '": "'
 _MOST_OPTIONAL = 400  # each takes four of the 2,000 items that llguidance holds at one place
 _MOST_UNIQUE = 8  # there is a rule for each subset of the values
 
 
 def schema_grammar(text: str) -> str:
     """Lark that matches only valid values. Raises SchemaError."""
-    document = Document(text)
-    writer = _Writer(Meanings(document))
-    start = writer.value((document.root,))
-    writer.rules.finish()
-    if not start.live:
-        node = writer.culprit(start) or document.root
-        keywords = f" ({', '.join(node.schema)})" if isinstance(node.schema, dict) else ""
-        raise SchemaError(f"allows no value that can be written{node.place}{keywords}")
-    return writer.rules.lark(start)
+    document = Document(parse_schema(text))
+    writer = Writer(document, "start")
+    return writer.lark(writer.value((document.root,)))
 
 
-class _Writer:
-    def __init__(self, meanings: Meanings) -> None:
-        self.meanings, self.rules = meanings, Rules()
+class Writer:
+    """Writes JSON. A subclass spells strings and members in another notation."""
+
+    comma = '", "'
+
+    def __init__(self, document: Document, name: str) -> None:
+        self.root, self.meanings, self.rules = document.root, Meanings(document), Rules(name)
         self._sources: dict[Rule, AllOf] = {}
-        self._scalars: dict[Shape, Terminal | str] = {}
+        self._scalars: dict[Shape, Terminal | Rule | str] = {}
 
     def value(self, nodes: AllOf) -> Rule:
         rule = self.rules.rule(nodes, partial(self._options, nodes))
         self._sources[rule] = nodes
         return rule
 
-    def culprit(self, rule: Rule) -> Node | None:
+    def lark(self, start: Rule) -> str:
+        self.rules.finish()
+        if start.live:
+            return self.rules.lark(start)
+        node = self._culprit(start) or self.root
+        keywords = list(node.schema) if isinstance(node.schema, dict) else []
+        listed = f" ({', '.join(keywords)})" if keywords else ""
+        problem = f"allows no value that can be written{node.place}{listed}"
+        raise SchemaError(problem, *reversed(keywords), node=node)
+
+    def string(self, shape: Strings) -> Terminal | Rule:
+        return t.quoted(spellings(shape))
+
+    def member(self, name: str, nodes: AllOf) -> Option:
+        return t.lark_string(f'"{patterns.spelling(name)}"'), '": "', self.value(nodes)
+
+    def own_member(self, key: Terminal, nodes: AllOf) -> Option:
+        """One whose key the model chooses, of these spellings."""
+        return t.quoted(key), '": "', self.value(nodes)
+
+    def objects(self, shape: Objects) -> Iterator[Option]:
+        return ObjectWriter(self, self, shape).options('"{"', '"}"')
+
+    def containers(self, shape: Arrays | Objects) -> Iterator[Option]:
+        if isinstance(shape, Arrays):
+            return _ArrayWriter(self, shape).options()
+        return self.objects(shape)
+
+    def _culprit(self, rule: Rule) -> Node | None:
         """The innermost schema on a path of rules that match nothing."""
         seen, node = {rule}, None
         while True:
@@ -66,10 +97,8 @@ class _Writer:
         for shape in self.meanings.of_all(nodes):
             if shape.obstacle:
                 raise shape.obstacle
-            if isinstance(shape, Arrays):
-                yield from _ArrayWriter(self, shape).options()
-            elif isinstance(shape, Objects):
-                yield from _ObjectWriter(self, shape).options()
+            if isinstance(shape, Arrays | Objects):
+                yield from self.containers(shape)
             elif isinstance(spelled := self._scalar(shape), Terminal):
                 scalars.append(spelled)
             else:
@@ -77,7 +106,7 @@ class _Writer:
         if (scalar := t.either(*scalars)) != t.NOTHING:
             yield (scalar,)
 
-    def _scalar(self, shape: Shape) -> Terminal | str:
+    def _scalar(self, shape: Shape) -> Terminal | Rule | str:
         if shape not in self._scalars:
             match shape:
                 case Words():
@@ -85,11 +114,22 @@ class _Writer:
                 case Numbers():
                     self._scalars[shape] = numbers.number_symbol(shape)
                 case Strings():
-                    self._scalars[shape] = t.quoted(_text(shape))
+                    self._scalars[shape] = self.string(shape)
         return self._scalars[shape]
 
 
-def _text(shape: Strings) -> Terminal:
+class Members(Protocol):
+    """How an object's members are spelled."""
+
+    comma: str
+
+    def member(self, name: str, nodes: AllOf) -> Option: ...
+
+    def own_member(self, key: Terminal, nodes: AllOf) -> Option: ...
+
+
+def spellings(shape: Strings) -> Terminal:
+    """What may stand between JSON's quotes."""
     if shape.obstacle:
         raise shape.obstacle
     conditions = [patterns.search(f"^({FORMATS[name]})$") for name in shape.formats]
@@ -102,16 +142,16 @@ def _text(shape: Strings) -> Terminal:
     return t.NOTHING if conditions and t.is_empty(text) else text
 
 
-def _list_of(item: Rule, least: int, most: int | None) -> Option:
+def _list_of(item: Rule, comma: str, least: int, most: int | None) -> Option:
     """At least one. llguidance repeats without a rule for each count."""
     more = patterns.repeats(max(least - 1, 0), None if most is None else most - 1)
-    return (item,) if most == 1 else (item, "(", _COMMA, item, f"){more}")
+    return (item,) if most == 1 else (item, "(", comma, item, f"){more}")
 
 
 class _ArrayWriter:
     """A state is the number of items written, and how many of them each `contains` has counted."""
 
-    def __init__(self, writer: _Writer, shape: Arrays) -> None:
+    def __init__(self, writer: Writer, shape: Arrays) -> None:
         self._writer, self._shape = writer, shape
         # From this index on, one item is like another.
         self._uniform = max([len(shape.prefix), *(wanted.start for wanted in shape.contains)])
@@ -147,9 +187,10 @@ class _ArrayWriter:
             item = self._writer.value(merged(shape.item(index), *(nodes for nodes, _ in way)))
             after = tuple(count for _, count in way)
             if settled and index >= self._uniform:
-                yield _list_of(item, shape.least - index, None if most is None else most - index)
+                room = None if most is None else most - index
+                yield _list_of(item, self._writer.comma, shape.least - index, room)
                 continue
-            yield (item, _COMMA, self._items(index + 1, after))
+            yield (item, self._writer.comma, self._items(index + 1, after))
             if self._may_end(index + 1, after):
                 yield (item,)
 
@@ -160,13 +201,14 @@ class _ArrayWriter:
         if index >= start and count < (least if most is None else most):
             yield (node,), count + 1
 
-    def _few_values(self) -> tuple[Terminal, ...]:
-        shape, values = self._shape, list[Terminal]()
+    def _few_values(self) -> tuple[Terminal | Rule, ...]:
+        shape, values = self._shape, list[Terminal | Rule]()
         assert shape.unique
-        refusal = shape.unique.refusal(f"uniqueItems needs an enum of at most {_MOST_UNIQUE} items")
+        need = f"uniqueItems needs an enum of at most {_MOST_UNIQUE} items"
+        refusal = shape.unique.refusal(need, "uniqueItems")
         for each in self._writer.meanings.of_all(shape.rest):
             if isinstance(each, Strings) and each.values and not each.formats:
-                values += [t.quoted(patterns.one_of((text,))) for text in each.values]
+                values += [self._writer.string(Strings(values=(text,))) for text in each.values]
             elif isinstance(each, Numbers) and each.integer and each.only_value is not None:
                 values.append(numbers.number_terminal(each))
             elif isinstance(each, Words):
@@ -177,28 +219,28 @@ class _ArrayWriter:
             raise refusal
         return tuple(value for value in dict.fromkeys(values) if value != t.NOTHING)
 
-    def _unique_items(self, index: int, unused: tuple[Terminal, ...]) -> Rule:
+    def _unique_items(self, index: int, unused: tuple[Terminal | Rule, ...]) -> Rule:
         def options() -> Iterator[Option]:
             for value in unused if self._most is None or index < self._most else ():
                 others = tuple(each for each in unused if each != value)
-                yield (value, _COMMA, self._unique_items(index + 1, others))
+                yield (value, self._writer.comma, self._unique_items(index + 1, others))
                 if self._may_end(index + 1, ()):
                     yield (value,)
 
         return self._writer.rules.rule((self, unused), options)
 
 
-class _ObjectWriter:
+class ObjectWriter:
     """Named keys come in order, then the model's own. A state counts the optional ones written."""
 
-    def __init__(self, writer: _Writer, shape: Objects) -> None:
-        self._writer, self._shape = writer, shape
+    def __init__(self, writer: Writer, notation: Members, shape: Objects) -> None:
+        self._writer, self._notation, self._shape = writer, notation, shape
         self._required = set(shape.required)
         self._least = max(shape.least - len(self._required), 0)
         self._most = None if shape.most is None else shape.most - len(self._required)
 
         keys = [each for each in writer.meanings.of_all(shape.names) if isinstance(each, Strings)]
-        self._keys = t.either(*map(_text, keys))
+        self._keys = t.either(*map(spellings, keys))
         self._names = merged(tuple(shape.properties), shape.required)
         if self._least > 1:
             self._names = merged(self._names, *(each.values or () for each in keys))
@@ -207,7 +249,7 @@ class _ObjectWriter:
         )
         self._own = writer.rules.rule((self, "own"), self._own_members)
 
-    def options(self) -> Iterator[Option]:
+    def options(self, opening: str, closing: str) -> Iterator[Option]:
         optional = len(self._names) - len(self._required)
         if optional > _MOST_OPTIONAL:
             raise SchemaError(f"has an object with more than {_MOST_OPTIONAL} optional properties")
@@ -215,11 +257,12 @@ class _ObjectWriter:
         if self._least > optional + 1:
             raise SchemaError(
                 "cannot be enforced: minProperties, or the negation of maxProperties or of an "
-                "object's const, counts on keys that it does not name"
+                "object's const, counts on keys that it does not name",
+                "minProperties",
             )
         if self._may_end(0, 0):
-            yield ('"{"', '"}"')
-        yield ('"{"', self._members(0, 0), '"}"')
+            yield (opening, closing)
+        yield (opening, self._members(0, 0), closing)
 
     def _may_end(self, index: int, count: int) -> bool:
         return index >= self._end_from and count >= self._least
@@ -230,7 +273,7 @@ class _ObjectWriter:
     def _after(self, index: int, count: int) -> Rule:
         if self._most is None:
             count = min(count, self._least)
-        options: list[Option] = [(_COMMA, self._members(index, count))]
+        options: list[Option] = [(self._notation.comma, self._members(index, count))]
         options += [()] * self._may_end(index, count)
         return self._writer.rules.rule((self, "after", index, count), lambda: options)
 
@@ -238,7 +281,7 @@ class _ObjectWriter:
         room = None if self._most is None else self._most - count
         if index == len(self._names):
             if room != 0 and count + 1 >= self._least:
-                yield _list_of(self._own, 1, room)
+                yield _list_of(self._own, self._notation.comma, 1, room)
             return
         run = list(itertools.takewhile(self._required.__contains__, self._names[index:]))
         if not run:
@@ -248,10 +291,9 @@ class _ObjectWriter:
             run, count = [self._names[index]], count + 1
         if self._shape.names and not all(t.matches(self._keys, patterns.spelling(n)) for n in run):
             return
-        parts: list[Rule | str] = []
+        parts: list[Rule | Terminal | str] = []
         for name in run:
-            key = t.lark_string(f'"{patterns.spelling(name)}"')
-            parts += [_COMMA, key, _COLON, self._writer.value(self._shape.value(name))]
+            parts += [self._notation.comma, *self._notation.member(name, self._shape.value(name))]
         yield (*parts[1:], self._after(index + len(run), count))
 
     def _own_members(self) -> Iterator[Option]:
@@ -273,4 +315,4 @@ class _ObjectWriter:
                 conditions.append(t.other_than(patterns.one_of(self._names)))
             key = t.both(*conditions)
             if not ((shape.names or shape.key_patterns()) and t.is_empty(key)):
-                yield (t.quoted(key), _COLON, self._writer.value(nodes))
+                yield self._notation.own_member(key, nodes)

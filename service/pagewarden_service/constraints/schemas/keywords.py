@@ -107,12 +107,30 @@ def check_keywords(node: Node, referenced_names: Collection[str]) -> None:
     for keyword, value in schema.items():
         if form := _ENFORCED.get(keyword):
             if not form.fits(value):
-                raise node.refusal(f"{keyword} must be {form.description}")
+                raise node.refusal(f"{keyword} must be {form.description}", keyword)
         elif keyword in _UNENFORCED:
-            raise node.refusal(f"{keyword} is not supported")
+            raise node.refusal(f"{keyword} is not supported", keyword)
         elif not (keyword in _ANNOTATIONS or keyword.lower().startswith("x-")):
             _check_unknown(node, keyword, holds_definitions=keyword in referenced_names)
     _refuse_misplaced(node)
+
+
+def drop_unusable_keywords(schema: dict[str, Any], referenced_names: Collection[str]) -> None:
+    """Those that are unknown or malformed. What stands for a schema and is none allows anything."""
+
+    def as_schema(value: Any) -> Any:
+        return value if _SCHEMA.fits(value) else True
+
+    for keyword, value in list(schema.items()):
+        form = _ENFORCED.get(keyword)
+        if not (
+            form.fits(value) if form else keyword in _ANNOTATIONS or keyword in referenced_names
+        ):
+            del schema[keyword]
+        elif keyword in ("properties", "patternProperties", "dependentSchemas"):
+            schema[keyword] = {name: as_schema(each) for name, each in value.items()}
+        elif form and isinstance(value, list) and keyword.endswith(("Of", "Items", "items")):
+            schema[keyword] = list(map(as_schema, value))
 
 
 def _refuse_wrapping(schema: dict[str, Any], referenced_names: Collection[str]) -> None:
@@ -139,7 +157,9 @@ def _check_unknown(node: Node, keyword: str, *, holds_definitions: bool) -> None
         advice = "Nothing beside it limits the value."
     else:
         return
-    raise node.refusal(f"{keyword[:60]} is no keyword. {advice} Begin a note's name with x-")
+    raise node.refusal(
+        f"{keyword[:60]} is no keyword. {advice} Begin a note's name with x-", keyword
+    )
 
 
 def _looks_like_a_schema(value: Any) -> bool:
@@ -160,17 +180,21 @@ def _refuse_misplaced(node: Node) -> None:
     if types := [each for each in types_of(schema) if each != "null"]:
         for keyword in schema:
             if (meant := _ONLY_FOR.get(keyword)) and not any(each in types for each in meant):
-                raise node.refusal(f"{keyword} has no effect on type {types[0]}, only {meant[0]}")
+                raise node.refusal(
+                    f"{keyword} has no effect on type {types[0]}, only {meant[0]}", keyword
+                )
     for flag, bound in (("exclusiveMinimum", "minimum"), ("exclusiveMaximum", "maximum")):
         if schema.get(flag) is True and bound not in schema:
-            raise node.refusal(f"{flag} is true, and there is no {bound}")
+            raise node.refusal(f"{flag} is true, and there is no {bound}", flag)
     for keyword, partner in _ONLY_WITH.items():
         if keyword in schema and partner not in schema:
-            raise node.refusal(f"{keyword} has no effect without {partner}")
+            raise node.refusal(f"{keyword} has no effect without {partner}", keyword)
     if "prefixItems" in schema and (
         "additionalItems" in schema or type(schema.get("items")) is list
     ):
-        raise node.refusal("prefixItems leaves the other items to one schema, under items")
+        raise node.refusal(
+            "prefixItems leaves the other items to one schema, under items", "prefixItems"
+        )
     defines = schema.get("$defs") or schema.get("definitions")
     if defines and not node.path and not schema.keys() & _ENFORCED.keys():
         raise node.refusal("it only defines schemas. Name the one for the answer with $ref")

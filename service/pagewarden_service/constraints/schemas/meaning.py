@@ -56,7 +56,8 @@ class Meanings:
                 del self._known[node]
                 raise
         if (shapes := self._known[node]) is None:
-            raise _CircularError(f"has a $ref{node.place} that leads back to itself")
+            problem = f"has a $ref{node.place} that leads back to itself"
+            raise _CircularError(problem, *REFERENCES, "allOf", "anyOf", "oneOf", node=node)
         return shapes
 
     def _passing(self, node: Node) -> list[Shape]:

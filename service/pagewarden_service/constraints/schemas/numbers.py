@@ -167,7 +167,8 @@ def _scale(step: Fraction) -> int:
 
 def _too_many(step: Fraction) -> _TooManyRemaindersError:
     return _TooManyRemaindersError(
-        f"cannot be enforced: multipleOf {_digits(step)[:40]} has too many digits for its range"
+        f"cannot be enforced: multipleOf {_digits(step)[:40]} has too many digits for its range",
+        "multipleOf",
     )
 
 

@@ -19,14 +19,16 @@ Option = tuple[Rule | Terminal | str, ...]  # a string is Lark as it stands
 
 
 class Rules:
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
+        """Its first rule has this name, and the others' names begin with it."""
+        self._name = name
         self._by_key: dict[Hashable, Rule] = {}
         self._unwritten: list[tuple[Rule, Callable[[], Iterable[Option]]]] = []
 
     def rule(self, key: Hashable, options: Callable[[], Iterable[Option]]) -> Rule:
         """The one rule for this key. `options` is called later, so rules can refer in a circle."""
         if key not in self._by_key:
-            self._by_key[key] = Rule(f"r{len(self._by_key)}", key)
+            self._by_key[key] = Rule(f"{self._name}_{len(self._by_key)}", key)
             self._unwritten.append((self._by_key[key], options))
         return self._by_key[key]
 
@@ -52,7 +54,7 @@ class Rules:
                     proven.append(user)
 
     def lark(self, start: Rule) -> str:
-        lines, terminals = [f"start: {start.name}"], []
+        lines, terminals = [f"{self._name}: {start.name}"], []
         for rule in self._by_key.values():
             live = [option for option in rule.options if all(r.live for r in rules_in(option))]
             if live:
@@ -66,4 +68,4 @@ def rules_in(option: Option) -> list[Rule]:
 
 
 def _spelled(option: Option) -> str:
-    return " ".join(part if isinstance(part, str) else part.name for part in option) or '""'
+    return " ".join(p if isinstance(p, str) else p.name for p in option).strip() or '""'

@@ -44,7 +44,8 @@ class Shape:
 
 
 def _unknown_opposite(node: Node, keyword: str) -> SchemaError:
-    return node.refusal(f"not, if or a oneOf whose branches overlap would have to negate {keyword}")
+    cause = f"not, if or a oneOf whose branches overlap would have to negate {keyword}"
+    return SchemaError(str(node.refusal(cause)), "oneOf", "not", "if")
 
 
 @dataclass(frozen=True, slots=True)
@@ -233,6 +234,7 @@ class Objects(Shape):
     required: tuple[str, ...] = ()
     rules: tuple[KeyRule, ...] = ()
     names: AllOf = ()
+    listed: bool = False  # a schema lists properties, and says nothing of others
 
     def key_patterns(self) -> tuple[Terminal, ...]:
         return merged(*((r.pattern,) if r.pattern else r.spared_patterns for r in self.rules))
@@ -253,8 +255,10 @@ class Objects(Shape):
         for name, nodes in other.properties.items():
             properties[name] = merged(properties[name], nodes) if name in properties else nodes
         rules, names = merged(self.rules, other.rules), merged(self.names, other.names)
-        obstacle = self.obstacle or other.obstacle
-        return type(self)(least, most, properties, required, rules, names, obstacle=obstacle)
+        listed, obstacle = self.listed or other.listed, self.obstacle or other.obstacle
+        return type(self)(
+            least, most, properties, required, rules, names, listed, obstacle=obstacle
+        )
 
     def violations(self, node: Node) -> Iterator[Shape]:
         if self.least:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from pagewarden_service.constraints.schemas.assertions import constraint, pattern_of, tuple_keywords
-from pagewarden_service.constraints.schemas.document import REFERENCES, Document, Node
+from pagewarden_service.constraints.schemas.document import REFERENCES, Document, Node, SchemaError
 from pagewarden_service.constraints.schemas.keywords import check_keywords
 from pagewarden_service.constraints.schemas.shapes import (
     Arrays,
@@ -47,7 +47,7 @@ def _always_applied(document: Document, node: Node, asker: str) -> Iterator[Node
     yield node
     for keyword in node.schema:
         if keyword in _CONDITIONAL:
-            raise node.refusal(f"{asker} cannot go with {keyword}")
+            raise SchemaError(str(node.refusal(f"{asker} cannot go with {keyword}")), asker)
         if keyword == "allOf" or keyword in REFERENCES:
             for branch in document.branches(node, keyword):
                 yield from _always_applied(document, branch, asker)
