@@ -40,9 +40,13 @@ class Edits:
     suppressed: Cells | None = None  # assigned
     ceilings: dict[int, NDArray[np.float32]] = field(default_factory=dict)  # by draw: +-inf
 
+    @property
+    def cells(self) -> list[Cells]:
+        kinds = self.biases, self.repetition, self.penalties, self.suppressed
+        return [each for each in kinds if each]
+
     def __bool__(self) -> bool:
-        cells = self.biases or self.repetition or self.penalties or self.suppressed
-        return bool(self.guidance or cells or self.ceilings)
+        return bool(self.guidance or self.cells or self.ceilings)
 
 
 def gather_edits(

@@ -1,5 +1,8 @@
 """Draws tokens on the C++ kernels. A draw's bits depend on no other draw, nor on the threads."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -21,14 +24,19 @@ class CpuChooser:
             settings[:, column] = options[name]
         settings[:, 4:] = batch.uniforms
 
-        scores, rows, sums = logits, batch.rows, None
-        if batch.edits:
-            scores, rows = logits[batch.rows], np.arange(count, dtype=np.int32)
-            sums = self._apply(batch.edits, scores, logits)
         tokens, checks = np.empty(count, np.int32), np.empty((count, 2), np.float32)
-        _kernels.draw(self._device, scores, rows, self._ceilings, settings, tokens, checks)
-        if sums is not None:
+        if batch.edits:
+            in_order = np.arange(count, dtype=np.int32)
+            with _editable(logits, batch) as scores:
+                sums = self._apply(batch.edits, scores, logits)
+                _kernels.draw(
+                    self._device, scores, in_order, self._ceilings, settings, tokens, checks
+                )
             checks[:, 0] = sums  # those of the edited scores would count a mask's -inf
+        else:
+            _kernels.draw(
+                self._device, logits, batch.rows, self._ceilings, settings, tokens, checks
+            )
 
         ranking = None
         if reporting := list(batch.reporting):
@@ -89,3 +97,16 @@ class CpuChooser:
         for draw, ceilings in edits.ceilings.items():
             np.minimum(scores[draw], ceilings, out=scores[draw])
         return sums
+
+
+@contextmanager
+def _editable(logits: Floats, batch: DrawBatch) -> Iterator[Floats]:
+    """The draws' rows. Where few scores change, putting those back is quicker than a copy."""
+    edits, count = batch.edits, len(batch.rows)
+    if edits.guidance or edits.ceilings or batch.rows.tolist() != [*range(count)]:
+        yield logits[batch.rows]
+        return
+    places = np.concatenate([cells.places for cells in edits.cells])
+    before = logits.take(places)
+    yield logits[:count]
+    logits.put(places, before)
