@@ -8,6 +8,7 @@ from pagewarden_engine.host.engine import Engine
 from pagewarden_engine.host.policy import Policy
 from pagewarden_engine.protocol.messages import Ready, Tokens, WorkerConfig
 from pagewarden_engine.protocol.options import Closing, RequestSpec, SamplingOptions
+from pagewarden_engine.protocol.rolling import Rolling
 from pagewarden_engine.protocol.step import TokenLogprobs
 from pagewarden_engine.scheduling.request import Choice, Finish, Request
 
@@ -23,6 +24,7 @@ __all__ = [
     "Ready",
     "Request",
     "RequestSpec",
+    "Rolling",
     "SamplingOptions",
     "TemplateSource",
     "TokenLogprobs",

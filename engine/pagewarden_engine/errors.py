@@ -29,6 +29,8 @@ class ExceedsCapacityError(RequestError):
     choices: int
     guided: bool
     budget_that_fits: int  # 0 if the prompts alone are too big
+    rolls: bool = False
+    scores: bool = False  # its choices are continuations
 
 
 class BusyCause(StrEnum):

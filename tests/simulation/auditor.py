@@ -21,7 +21,11 @@ class Auditor:
         assert sorted([*held, *free, *cached]) == list(range(config.total_pages)), "pages add up"
         assert (ledger.used, ledger.free, ledger.cached) == (len(held), len(free), len(cached))
         assert ledger._holders == held
-        assert ledger.reserved == sum(r.lease.reserved for r in admitted)
+        # At worst, every request that can roll trades in its pages while the others keep theirs.
+        rolling = [r for r in admitted if r.spec.may_roll]
+        for_good = {page for r in admitted if r not in rolling for page in r.lease.pages}
+        at_worst = len(for_good) + sum(len(r.lease.pages) for r in rolling)
+        assert ledger.reserved == sum(r.lease.reserved for r in admitted) + at_worst - len(held)
         assert 0 <= ledger.reserved <= len(free) + len(cached), "every promise can be kept"
         published = set(ledger._page_by_digest.values())
         assert set(cached) <= published
@@ -30,6 +34,9 @@ class Auditor:
             promised = len(request.lease.pages) + request.lease.reserved
             assert promised <= request.required_pages
             assert promised == request.required_pages or config.overcommit > 1
+            if request.spec.rolling:
+                window_pages = -(-request.spec.rolling.window // config.cache.page_size)
+                assert promised <= request.spec.sequences * window_pages
 
         assert sum(r.spec.sequences for r in admitted) <= config.max_running
         assert sum(r.state is State.QUEUED for r in requests) <= config.max_queue

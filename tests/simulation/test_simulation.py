@@ -16,6 +16,7 @@ def test_the_ledger_balances_after_every_step_and_every_stream_is_right():
         *("ended", "too_big", "no_wait", "queue_full", "queue_timeout", "would_be_late"),
         *("evicted", "cached_tokens", "crashes", "resumed", "at_fault", "guesses"),
         *("cancel_queued", "cancel_running", "cancel_paused", "cancel_ending"),
+        *("rolled", "rolled_and_resumed", "scored"),
     ):
         assert seen[event] > 0, event
 
@@ -59,12 +60,17 @@ def a_digest_ignores_the_scope(original, sequence, tokens, cache_scope, cache):
     original(sequence, tokens, b"", cache)
 
 
+def a_roll_counts_on_a_shared_page_coming_free(original, ledger, page):
+    return 0
+
+
 PLANTED_BUGS = [
     (Ledger, "cost", cached_hits_are_free),
     (Ledger, "_evict", eviction_leaves_the_index),
     (Ledger, "pin", a_pinned_page_stays_evictable),
     (Ledger, "settle", settling_keeps_the_reservation),
     (Ledger, "forget_contents", the_index_survives_a_crash),
+    (Ledger, "_stand_ins", a_roll_counts_on_a_shared_page_coming_free),
     (Scheduler, "_end", pages_return_before_their_step_does),
     (TokenSequence, "digest", a_digest_ignores_earlier_pages),
     (TokenSequence, "__init__", a_digest_ignores_the_scope),

@@ -6,7 +6,7 @@ sequence that reads a page written for other tokens is caught, and draws a wrong
 
 from array import array
 
-from pagewarden_engine.protocol.step import NO_SPAN, StepResult, pending_token
+from pagewarden_engine.protocol.step import NO_SPAN, StepResult, TokenLogprobs, pending_token
 
 VOCABULARY = 3  # small, so that drafts are found and are often right
 SLOW = "a grammar that is known to be slow"
@@ -30,15 +30,19 @@ def _draw(states, sampling, choice, position):
 
 def expected_output(spec, choice):
     """What a choice says, worked out with no pages at all."""
-    states, output = [_state(prompt) for prompt in spec.prompts], []
+    seen, output = [list(prompt) for prompt in spec.prompts], []
     while len(output) < spec.budget and not (output and output[-1] in spec.sampling.stop_ids):
-        output.append(_draw(states, spec.sampling, choice, len(output)))
-        states = [hash((state, output[-1])) for state in states]
+        for tokens in seen:
+            if spec.rolling and len(tokens) == spec.rolling.window:
+                rest = tokens[spec.rolling.keep :]
+                tokens[spec.rolling.keep :] = rest[-(len(rest) // 2) :]
+        output.append(_draw(map(_state, seen), spec.sampling, choice, len(output)))
+        seen = [[*tokens, output[-1]] for tokens in seen]
     return output
 
 
 def expected_scores(prompt):
-    return [_state(prompt[:end]) for end in range(2, len(prompt) + 1)]
+    return [TokenLogprobs(_state(prompt[:end]), [], []) for end in range(2, len(prompt) + 1)]
 
 
 class StandInWorker:
@@ -77,7 +81,8 @@ class StandInWorker:
         result, draws = StepResult(array("i")), plan.draws
         for span, targets, rows_after, _ in plan.scorings:
             rows = states[span][: len(states[span]) - rows_after][-len(targets) :]
-            result.scores.append([hash(each) for each in zip(rows, targets, strict=True)])
+            scores = map(hash, zip(rows, targets, strict=True))
+            result.scores.append([TokenLogprobs(score, [], []) for score in scores])
         for draw, key in enumerate(draws.requests):
             spans = [s for s in (draws.spans[draw], draws.negative_spans[draw]) if s != NO_SPAN]
             choice, position = draws.choices[draw], draws.positions[draw]

@@ -3,10 +3,12 @@
 import math
 import random
 from collections import Counter, deque
+from dataclasses import replace
 
 from pagewarden_engine.errors import CacheBusyError, ExceedsCapacityError, RequestFaultError
 from pagewarden_engine.protocol.cache import CacheSpec
 from pagewarden_engine.protocol.options import RequestSpec, SamplingOptions
+from pagewarden_engine.protocol.rolling import Rolling
 from pagewarden_engine.protocol.step import NO_SPAN
 from pagewarden_engine.scheduling.config import SchedulerConfig
 from pagewarden_engine.scheduling.request import Finish, State
@@ -101,6 +103,29 @@ class World:
         return (rng.choice(self.prefixes)[:shared] + self.tokens(length))[:length]
 
     def spec(self):
+        kind = self.rng.choice([self.plain] * 4 + [self.rolling, self.scoring])
+        return kind()
+
+    def rolling(self):
+        rng, spec = self.rng, self.plain()
+        window = max(map(len, spec.prompts)) + rng.randint(1, 6)
+        rolling = Rolling(window, keep=rng.choice([0, window - 2, rng.randint(0, window - 2)]))
+        return replace(spec, rolling=rolling, budget=rng.randint(1, 2 * MAX_BUDGET))
+
+    def scoring(self):
+        rng, spec = self.rng, self.plain()
+        continuations = tuple(self.tokens(rng.randint(1, MAX_BUDGET)) for _ in range(spec.choices))
+        return replace(
+            spec,
+            prompts=spec.prompts[:1],
+            continuations=continuations,
+            budget=max(map(len, continuations)),
+            sampling=SamplingOptions(),
+            prompt_logprobs=False,
+            has_stop_strings=False,
+        )
+
+    def plain(self):
         rng = self.rng
         return RequestSpec(
             prompts=tuple(self.prompt() for _ in range(rng.choice([1, 1, 1, 2]))),
@@ -192,8 +217,16 @@ class World:
                 self.check_ending(self.live.pop(key))
         assert all(r.state is not State.SETTLED for r in self.live.values()), "nobody is told"
 
-    def check_ending(self, request):
-        self.counts["resumed"] += request.pauses > 0
+    def check_scores(self, request):
+        [context] = request.spec.prompts
+        for choice, tokens in zip(request.choices, request.spec.continuations, strict=True):
+            expected = expected_scores(context + tokens)[len(context) - 1 :]
+            assert choice.logprobs == expected[: len(choice.logprobs)], "a score is wrong"
+            if not request.error and request.key not in self.cut_short:
+                assert choice.logprobs == expected, "a score is cut short"
+                self.counts["scored"] += 1
+
+    def check_outputs(self, request):
         if request.spec.prompt_logprobs and request.generated:
             assert request.prompt_logprobs == expected_scores(request.spec.prompts[0])
             assert request.cached_tokens == 0
@@ -205,6 +238,15 @@ class World:
                 assert choice.output == expected, "a stream is cut short"
                 stopped = expected[-1] in request.spec.sampling.stop_ids
                 assert choice.finish is (Finish.STOP if stopped else Finish.LENGTH)
+
+    def check_ending(self, request):
+        self.counts["resumed"] += request.pauses > 0
+        self.counts["rolled"] += request.rolled_at > 0
+        self.counts["rolled_and_resumed"] += request.rolled_at > 0 and request.pauses > 0
+        if request.spec.continuations:
+            self.check_scores(request)
+        else:
+            self.check_outputs(request)
 
         if isinstance(request.error, RequestFaultError):
             assert request.key in self.poisons.keys() | self.suspects, "a bystander is blamed"

@@ -211,7 +211,7 @@ class Engine:
                     raise WorkerLostError("the worker cannot take even the simplest step")
             else:
                 scheduler.apply(reply, time.monotonic())
-                if reply.tokens:
+                if reply.tokens or reply.scores:
                     self._supervisor.note_progress()
 
     def _recover(self, detail: str, *, pool_lost: bool) -> Request | None:

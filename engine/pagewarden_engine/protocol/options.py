@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from pagewarden_engine.protocol.rolling import Rolling
+
 
 class Closing(NamedTuple):
     """Bounds a part of a grammar, which begins where the grammar first allows its closing token."""
@@ -58,7 +60,15 @@ class RequestSpec:
     priority: int = 0
     name: str = ""  # for the log
     has_stop_strings: bool = False  # so its caller may stop a choice before the budget
+    rolling: Rolling | None = None
+    # With these, nothing is drawn: each choice's output is given, and gets its log-probabilities.
+    continuations: tuple[Sequence[int], ...] = ()
 
     @property
     def sequences(self) -> int:
         return self.choices * len(self.prompts)
+
+    @property
+    def may_roll(self) -> bool:
+        longest = max(map(len, self.prompts)) + self.budget
+        return self.rolling is not None and longest > self.rolling.window

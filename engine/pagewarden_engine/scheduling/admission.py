@@ -1,6 +1,7 @@
 """Decides whether a request gets its pages now, and if not, how long it would wait for them."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -41,11 +42,15 @@ class Admission:
         """Raises if the whole pool has fewer."""
         required, total = self._pages(spec, spec.budget), self.ledger.total
         if required > total:
-            # With a smaller budget, a prompt that was cut to make room for this one would grow.
-            lengths = spec.uncut_lengths or [len(prompt) for prompt in spec.prompts]
-            cache, window = self._config.cache, self._config.context_window
-            fits = cache.largest_budget(lengths, spec.choices, spec.budget, total, window)
-            raise ExceedsCapacityError(required, total, spec.choices, len(lengths) > 1, fits)
+            raise ExceedsCapacityError(
+                required,
+                total,
+                spec.choices,
+                guided=len(spec.prompts) > 1,
+                budget_that_fits=self._budget_that_fits(spec),
+                rolls=spec.may_roll,
+                scores=bool(spec.continuations),
+            )
         return required
 
     def reserve(self, request: Request) -> list[list[int]] | None:
@@ -54,7 +59,8 @@ class Admission:
             return None
         hits, budget = self._hits(request), self._budget_to_cover(request)
         pages = self._pages(request.spec, budget)
-        request.lease = self.ledger.reserve(pages, [page for each in hits for page in each])
+        pinned = [page for each in hits for page in each]
+        request.lease = self.ledger.reserve(pages, pinned, renewable=request.spec.may_roll)
         if request.lease is None:
             return None
         request.covered_budget = budget
@@ -118,8 +124,9 @@ class Admission:
 
     def _need(self, request: Request) -> Room:
         pages = self._pages(request.spec, self._budget_to_cover(request))
-        hits = (page for each in self._hits(request) for page in each)
-        return Room(self.ledger.cost(pages, hits), request.spec.sequences)
+        if not request.spec.may_roll:
+            pages = self.ledger.cost(pages, (page for each in self._hits(request) for page in each))
+        return Room(pages, request.spec.sequences)
 
     def _hits(self, request: Request) -> list[list[int]]:
         return [self.ledger.find(trunk.wanted_digests()) for trunk in request.trunks]
@@ -128,6 +135,21 @@ class Admission:
         done = request.generated
         return done + math.ceil((request.spec.budget - done) / self._config.overcommit)
 
+    def _budget_that_fits(self, spec: RequestSpec) -> int:
+        if spec.continuations:
+            return 0
+        cache, total = self._config.cache, self.ledger.total
+        lengths: Sequence[int] = [len(prompt) for prompt in spec.prompts]
+        if spec.rolling:
+            return cache.largest_budget(
+                lengths, spec.choices, spec.budget, total, rolling=spec.rolling
+            )
+        # With a smaller budget, a prompt that was cut to make room for this one would grow.
+        lengths, window = spec.uncut_lengths or lengths, self._config.context_window
+        return cache.largest_budget(lengths, spec.choices, spec.budget, total, window)
+
     def _pages(self, spec: RequestSpec, budget: int) -> int:
         lengths = [len(prompt) for prompt in spec.prompts]
-        return self._config.cache.required_pages(lengths, spec.choices, budget)
+        if spec.continuations:
+            return self._config.cache.scoring_pages(lengths[0], map(len, spec.continuations))
+        return self._config.cache.required_pages(lengths, spec.choices, budget, spec.rolling)

@@ -31,15 +31,20 @@ class Room(NamedTuple):
 def steps_at_most(request: Request, config: SchedulerConfig) -> int:
     """Steps that the request has left if it uses its whole budget."""
     unread = sum(len(trunk.tokens) - trunk.planned for trunk in request.trunks)
-    step_tokens = config.step_tokens
-    if request.tokens_to_score:
-        step_tokens = min(step_tokens, max(config.scoring_rows, 1))
-    return unread // step_tokens + request.spec.budget - request.generated
+    spec, step_tokens = request.spec, config.step_tokens
+    scoring_tokens = min(step_tokens, max(config.scoring_rows, 1))
+    if spec.continuations:
+        unscored = sum(map(len, spec.continuations)) - sum(each.drawn for each in request.choices)
+        return unread // step_tokens + unscored // scoring_tokens + 1
+    reading = unread // (scoring_tokens if request.tokens_to_score else step_tokens)
+    return reading + spec.budget - request.generated
 
 
 def steps_at_least(request: Request, draft_length: int) -> int:
     """Steps that it has left if it stops as soon as it may, and every draft is right."""
     spec = request.spec
+    if spec.continuations:
+        return 0
     can_stop = spec.sampling.stop_ids or spec.has_stop_strings
     tokens = (spec.sampling.min_tokens if can_stop else spec.budget) - request.generated
     return max(tokens, 0) // (1 + draft_length)

@@ -1,6 +1,6 @@
 """The page ledger: who holds each page, what is promised, and which pages can be reused."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -12,6 +12,7 @@ class Lease:
     """One admission's claim on the pool. It is reserved once, drawn on, and settled once."""
 
     reserved: int  # promised and not yet drawn
+    renewable: bool = False  # it may trade the pages that it holds for as many promised ones
     pages: list[int] = field(default_factory=list)  # held, in the order they were taken
     settled: bool = False
 
@@ -20,6 +21,9 @@ class Ledger:
     """Every page is free, cached (published and held by nobody) or used (held by a lease).
 
     `reserved` never exceeds `free + cached`, which is why a draw cannot fail.
+
+    A shared page is not freed when a renewable lease trades it in. So while such a lease shares a
+    page, `reserved` counts a stand-in for it, and sharing saves that lease work but no room.
     """
 
     def __init__(self, total: int) -> None:
@@ -30,6 +34,7 @@ class Ledger:
         self._free = list(reversed(range(total)))
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._holders: dict[int, int] = {}
+        self._renewable_holders: Counter[int] = Counter()
         self._page_by_digest: dict[bytes, int] = {}
         self._digest_by_page: dict[int, bytes] = {}
 
@@ -62,15 +67,15 @@ class Ledger:
     def cost(self, required: int, hits: Iterable[int]) -> int:
         """What a request takes from `available`.
 
-        Only a hit that is already held comes free: pinning a cached page stops it being reclaimed.
+        Only a hit that is held for good comes free: pinning a cached page stops it being reclaimed.
         """
-        return required - sum(page in self._holders for page in hits)
+        return required - sum(map(self._is_held_for_good, hits))
 
-    def reserve(self, required: int, hits: list[int]) -> Lease | None:
+    def reserve(self, required: int, hits: list[int], *, renewable: bool = False) -> Lease | None:
         """Promises `required` pages, the hits among them, or changes nothing and returns None."""
-        if self.cost(required, hits) > self.available:
+        if self.cost(required, () if renewable else hits) > self.available:
             return None
-        lease = Lease(required)
+        lease = Lease(required, renewable)
         self.reserved += required
         self.pin(lease, hits)
         return lease
@@ -88,15 +93,13 @@ class Ledger:
         for page in hits:
             self._spend(lease)
             self._cached.pop(page, None)
-            self._holders[page] = self._holders.get(page, 0) + 1
-            lease.pages.append(page)
+            self._hold(lease, page)
 
     def draw(self, lease: Lease) -> int:
         """Takes one promised page, to write."""
         self._spend(lease)
         page = self._free.pop() if self._free else self._evict()
-        self._holders[page] = 1
-        lease.pages.append(page)
+        self._hold(lease, page)
         return page
 
     def publish(self, page: int, digest: bytes) -> None:
@@ -113,6 +116,18 @@ class Ledger:
             if (digest := self._digest_by_page.pop(page, None)) is not None:
                 del self._page_by_digest[digest]
 
+    def renew(self, lease: Lease, *, worth_keeping: bool) -> None:
+        """Trades in all of a lease's pages. Unless worth keeping, they are evicted first."""
+        if not lease.renewable:
+            raise InvariantError("a lease that is not renewable is renewed")
+        pages = lease.pages.copy()
+        self._let_go(lease)
+        lease.reserved += len(pages)
+        self.reserved += len(pages)
+        if not worth_keeping:
+            for page in filter(self._cached.__contains__, pages):
+                self._cached.move_to_end(page, last=False)
+
     def settle(self, lease: Lease) -> int:
         """Gives back all that the lease has. Returns how many pages that makes available."""
         if lease.settled:
@@ -121,16 +136,7 @@ class Ledger:
         before = self.available
         self.reserved -= lease.reserved
         lease.reserved = 0
-        # Tail first: a page is no use once the one before it is evicted.
-        for page in reversed(lease.pages):
-            self._holders[page] -= 1
-            if self._holders[page] == 0:
-                del self._holders[page]
-                if page in self._digest_by_page:
-                    self._cached[page] = None
-                else:
-                    self._free.append(page)
-        lease.pages.clear()
+        self._let_go(lease)
         return self.available - before
 
     def forget_contents(self) -> None:
@@ -141,6 +147,38 @@ class Ledger:
         self._cached.clear()
         self._page_by_digest.clear()
         self._digest_by_page.clear()
+
+    def _is_held_for_good(self, page: int) -> bool:
+        return self._holders.get(page, 0) > self._renewable_holders.get(page, 0)
+
+    def _stand_ins(self, page: int) -> int:
+        """One for each renewable holder, less the one that would free the page by leaving last."""
+        renewable = self._renewable_holders.get(page, 0)
+        return renewable and renewable - (not self._is_held_for_good(page))
+
+    def _count_holder(self, lease: Lease, page: int, change: int) -> None:
+        self.reserved -= self._stand_ins(page)
+        self._holders[page] = self._holders.get(page, 0) + change
+        if lease.renewable:
+            self._renewable_holders[page] += change
+        self.reserved += self._stand_ins(page)
+
+    def _hold(self, lease: Lease, page: int) -> None:
+        self._count_holder(lease, page, 1)
+        lease.pages.append(page)
+
+    def _let_go(self, lease: Lease) -> None:
+        # Tail first: a page is no use once the one before it is evicted.
+        for page in reversed(lease.pages):
+            self._count_holder(lease, page, -1)
+            if self._holders[page] == 0:
+                del self._holders[page]
+                self._renewable_holders.pop(page, None)
+                if page in self._digest_by_page:
+                    self._cached[page] = None
+                else:
+                    self._free.append(page)
+        lease.pages.clear()
 
     def _spend(self, lease: Lease) -> None:
         if lease.reserved == 0:

@@ -31,7 +31,8 @@ class Step:
     # The pages that it completes, each by its index in a sequence.
     fills: list[tuple[Request, TokenSequence, int]] = field(default_factory=list)
     prefill_digests: set[bytes] = field(default_factory=set)  # of the fills that prefill makes
-    scorings: list[Request] = field(default_factory=list)
+    # Whose tokens each of its scorings is of: a continuation's, or with no choice the prompt's.
+    scorings: list[tuple[Request, Choice | None]] = field(default_factory=list)
     guesses: dict[int, int] = field(default_factory=dict)  # draw: the token assumed before it
 
 
@@ -58,11 +59,11 @@ class Planner:
                     self._include(request)
                     self._open(request)
                 continue
-            if request.trunks:
+            if request.trunks or request.spec.continuations:
                 behind.append((request, None))
                 continue
             for choice in request.choices:
-                if choice.finish is not None or choice.drawn == request.spec.budget:
+                if choice.finish is not None or choice.drawn == request.horizon:
                     continue
                 if _remaining(choice.sequences[0], choice) == 1 and (
                     len(choice.sequences) == 1 or _remaining(choice.sequences[1], choice) == 1
@@ -85,9 +86,14 @@ class Planner:
         for request, lagging in behind:
             if min(room, most) <= 0:
                 break
-            length = max(map(len, request.spec.prompts))
+            sequences = request.trunks or (lagging or request.choices[0]).sequences
+            length = max(len(sequence.tokens) for sequence in sequences)
             weight = min(1 + length // _LONG_PROMPT, _MAX_PROMPT_WEIGHT) if decodes else 1
-            used = self._prefill(request, lagging, min(max(room // weight, 1), most))
+            share = min(max(room // weight, 1), most)
+            if request.spec.continuations:
+                used = self._score(request, share)
+            else:
+                used = self._prefill(request, lagging, share)
             room, most = room - weight * used, most - used
 
     def _guess(self, request: Request, choice: Choice, most: int) -> None:
@@ -95,9 +101,8 @@ class Planner:
 
         Each draw is the one that its position would get anyway, so the output cannot change.
         """
-        most = min(
-            most, request.covered_budget - choice.drawn, self._spare_rows // len(choice.sequences)
-        )
+        left = min(request.covered_budget, request.horizon) - choice.drawn
+        most = min(most, left, self._spare_rows // len(choice.sequences))
         if most <= 0 or request.spec.sampling.depends_on_output:
             return
         for token in draft(choice.sequences[0].tokens, most):
@@ -136,6 +141,38 @@ class Planner:
                 self._add_chunk(request, sequence, length, choice)
                 used += length
         return used
+
+    def _score(self, request: Request, room: int) -> int:
+        """Advances the pages that continuations share, and then each. Returns the tokens used."""
+        if request.trunks:
+            [context] = request.trunks
+            limit = self._take_hits(request, context)
+            shared = (len(context.tokens) - 1) // context.page_size * context.page_size
+            if left := shared - context.planned:
+                if length := min(left, limit, room):
+                    self._add_chunk(request, context, length, None)
+                return length
+            request.branch()
+        used = 0
+        for choice in request.choices:
+            if used < room and choice.drawn < len(request.spec.continuations[choice.index]):
+                used += self._score_continuation(request, choice, room - used)
+        return used
+
+    def _score_continuation(self, request: Request, choice: Choice, room: int) -> int:
+        [sequence] = choice.sequences
+        first_row = len(request.spec.prompts[0]) - 1 + choice.drawn
+        rows = 1 + self._spare_rows  # it has a sequence's own row, since it draws nothing
+        end = min(len(sequence.tokens) - 1, first_row + rows, sequence.planned + room)
+        length = end - sequence.planned
+        span = self._add_chunk(request, sequence, length, None)
+        if targets := sequence.tokens[first_row + 1 : end + 1]:
+            self._spare_rows -= len(targets) - 1
+            choice.drawn += len(targets)
+            alternatives = request.spec.sampling.logprobs or 0
+            self.step.plan.scorings.append(Scoring(span, targets, 0, alternatives))
+            self.step.scorings.append((request, choice))
+        return length
 
     def _take_hits(self, request: Request, sequence: TokenSequence) -> int:
         """Takes pages published since admission. Returns the most tokens worth computing now.
@@ -177,7 +214,7 @@ class Planner:
                 request.spec.sampling.logprobs,
             )
             self.step.plan.scorings.append(Scoring(span, targets, rows_after, alternatives or 0))
-            self.step.scorings.append(request)
+            self.step.scorings.append((request, None))
 
     def _add_span(self, request: Request, sequence: TokenSequence, tokens: "array[int]") -> int:
         step, spans = self.step, self.step.plan.spans

@@ -48,7 +48,7 @@ class Verdict(NamedTuple):
 class Choice:
     index: int
     output: list[int] = field(default_factory=list)
-    logprobs: list[TokenLogprobs] = field(default_factory=list)  # beside output, if asked for
+    logprobs: list[TokenLogprobs] = field(default_factory=list)  # if asked for, until they are sent
     finish: Finish | None = None
     sequences: list[TokenSequence] = field(default_factory=list)  # one for each prompt
     drawn: int = 0  # the output's length once the steps in flight return
@@ -72,6 +72,8 @@ class Request:
     trunks: list[TokenSequence] = field(default_factory=list)
     lease: Lease | None = None
     covered_budget: int = 0  # the output that its lease has pages for
+    rolled_at: int = 0  # the length of its outputs at its latest roll
+    horizon: int = 0  # their length at its next roll, or else its budget
     last_step: int = 0  # the number of the latest step that touches its pages
     known_to_worker: bool = False
     awaits_grammar: bool = False  # it sits steps out until the worker has its masks
@@ -115,6 +117,13 @@ class Request:
         return len(self.spec.prompts[0]) - 1 - self.scored if self.spec.prompt_logprobs else 0
 
     @property
+    def is_due_to_roll(self) -> bool:
+        """Its choices roll together, since they share a lease. So each waits for the others."""
+        return self.horizon < self.spec.budget and all(
+            choice.finish or len(choice.output) == self.horizon for choice in self.choices
+        )
+
+    @property
     def promised_pages(self) -> int:
         return len(self.held_lease.pages) + self.held_lease.reserved
 
@@ -132,14 +141,24 @@ class Request:
     def rewind(self, cache: CacheSpec) -> None:
         """Leaves the request with its tokens and nothing computed."""
         spec = self.spec
-        self.trunks = [TokenSequence(ids, spec.cache_scope, cache) for ids in spec.prompts]
         self.awaits_grammar = spec.sampling.grammar is not None
         self.scored = len(self.prompt_logprobs)
-        for trunk in self.trunks:
-            trunk.takes_hits = not self.tokens_to_score  # a cached page has no logits
         for choice in self.choices:
             choice.sequences = []
             choice.drawn = len(choice.output)
+        self._set_horizon()
+        if self.rolled_at:
+            self._start_from_kept_tokens(cache)
+        else:
+            self.trunks = [TokenSequence(ids, spec.cache_scope, cache) for ids in spec.prompts]
+        for trunk in self.trunks:
+            trunk.takes_hits = not self.tokens_to_score  # a cached page has no logits
+
+    def roll(self, cache: CacheSpec) -> None:
+        """Like rewind, with fewer tokens. The worker goes on with its penalties and its grammar."""
+        self.rolled_at = self.horizon
+        self._set_horizon()
+        self._start_from_kept_tokens(cache)
 
     def branch(self) -> None:
         """Gives each choice its own sequences, once the trunks are planned to their ends."""
@@ -147,9 +166,10 @@ class Request:
         for choice in others:
             choice.sequences = [trunk.branch() for trunk in self.trunks]
         first.sequences, self.trunks = self.trunks, []
+        given = self.spec.continuations
         for choice in self.choices:
             for sequence in choice.sequences:
-                sequence.tokens.extend(choice.output)
+                sequence.tokens.extend(given[choice.index] if given else choice.output)
 
     def count_hits(self, sequence: TokenSequence, pages: int) -> int:
         """Notes cache hits for the usage report. Returns the prompt tokens that they save."""
@@ -158,3 +178,21 @@ class Request:
         saved = pages * sequence.page_size
         self.cached_tokens += saved
         return saved
+
+    def _set_horizon(self) -> None:
+        spec, done = self.spec, self.rolled_at
+        self.horizon = spec.budget
+        if spec.rolling:
+            room = min(spec.rolling.room_after(len(prompt) + done) for prompt in spec.prompts)
+            self.horizon = min(done + room, spec.budget)
+
+    def _start_from_kept_tokens(self, cache: CacheSpec) -> None:
+        """There are no trunks: what the choices still share, they find in the prefix cache."""
+        spec, done = self.spec, self.rolled_at
+        assert spec.rolling
+        self.trunks = []
+        for choice in self.choices:
+            choice.sequences = []
+            for prompt in () if choice.finish else spec.prompts:
+                kept = spec.rolling.kept(prompt, choice.output, done)
+                choice.sequences.append(TokenSequence(kept, spec.cache_scope, cache))

@@ -13,7 +13,7 @@ from pagewarden_engine.errors import (
     RequestFaultError,
 )
 from pagewarden_engine.protocol.options import RequestSpec
-from pagewarden_engine.protocol.step import Plan, StepResult
+from pagewarden_engine.protocol.step import Plan, StepResult, TokenLogprobs
 from pagewarden_engine.scheduling.admission import Admission, Quote
 from pagewarden_engine.scheduling.config import SchedulerConfig
 from pagewarden_engine.scheduling.planner import Planner, Step
@@ -103,6 +103,9 @@ class Scheduler:
         if self.config.overcommit > 1 and not self._make_room():
             return None
         requests = [r for r in self.running.values() if r.state is State.RUNNING]
+        for request in requests:
+            if request.is_due_to_roll and not self._is_in_flight(request):
+                self._roll(request)
         # After two failed steps a request runs apart, until it gets a token or fails alone.
         suspect = next((r for r in requests if r.strikes >= 2), None)
         # The worker has room for a row of logits for each sequence that may run.
@@ -130,8 +133,11 @@ class Scheduler:
         if step.plan.spans.tokens:
             self._admission.pace.observe(now - self._busy_since)
         self._busy_since = now
-        for request, scores in zip(step.scorings, result.scores, strict=True):
-            request.prompt_logprobs += scores
+        for (request, choice), scores in zip(step.scorings, result.scores, strict=True):
+            if choice is None:
+                request.prompt_logprobs += scores
+            elif request.state is State.RUNNING:
+                self._take_scores(request, choice, scores, now)
         self._take_tokens(step, result, now)
 
         for request, sequence, index in step.fills:
@@ -212,6 +218,27 @@ class Scheduler:
                 self._pause(self.running[max(self.running)])
         return True
 
+    def _roll(self, request: Request) -> None:
+        # Another request may begin as this one did, but hardly as one of its later windows.
+        self.ledger.renew(request.held_lease, worth_keeping=not request.rolled_at)
+        request.roll(self.config.cache)
+
+    def _is_in_flight(self, request: Request) -> bool:
+        return bool(self.in_flight) and request.last_step >= self.in_flight[0].number
+
+    def _take_scores(
+        self, request: Request, choice: Choice, scores: list[TokenLogprobs], now: float
+    ) -> None:
+        if not all(math.isfinite(score.logprob) for score in scores):
+            self._end_broken(request, now)
+            return
+        continuation = request.spec.continuations[choice.index]
+        choice.logprobs += scores
+        choice.output += continuation[len(choice.output) : len(choice.logprobs)]
+        request.strikes = 0
+        if len(choice.output) == len(continuation):
+            self._finish(request, choice, Finish.LENGTH, now)
+
     def _take_tokens(self, step: Step, result: StepResult, now: float) -> None:
         guesses, positions = step.guesses, step.plan.draws.positions
         for draw, (request, choice) in enumerate(step.draws):
@@ -222,9 +249,7 @@ class Scheduler:
                 continue
             self.totals.accepted_drafts += draw in guesses
             if draw in result.broken:
-                self.ledger.retract(request.held_lease)  # the NaN may have come from any page
-                request.error = RequestFaultError("the logits hold a NaN or an infinity")
-                self._end(request, now)
+                self._end_broken(request, now)
             elif draw in result.stuck:
                 request.error = GrammarStuckError()
                 self._end(request, now)
@@ -256,10 +281,15 @@ class Scheduler:
         if all(each.finish for each in request.choices):
             self._end(request, now)
 
+    def _end_broken(self, request: Request, now: float) -> None:
+        self.ledger.retract(request.held_lease)  # the NaN may have come from any page
+        request.error = RequestFaultError("the logits hold a NaN or an infinity")
+        self._end(request, now)
+
     def _end(self, request: Request, now: float) -> None:
         if request.state is State.RUNNING:
             request.become(State.ENDING)
-            if not self.in_flight or request.last_step < self.in_flight[0].number:
+            if not self._is_in_flight(request):
                 self._settle(request, now)
         else:
             self.waiting.leave(request)

@@ -1,19 +1,22 @@
 """Scheduling policy, step by step. The simulation covers the books."""
 
+import math
 from array import array
 
 import pytest
 
-from pagewarden_engine.errors import CacheBusyError, InvariantError
+from pagewarden_engine.errors import CacheBusyError, InvariantError, RequestFaultError
 from pagewarden_engine.protocol.cache import CacheSpec
 from pagewarden_engine.protocol.options import RequestSpec
+from pagewarden_engine.protocol.rolling import Rolling
+from pagewarden_engine.protocol.step import TokenLogprobs
 from pagewarden_engine.scheduling.config import SchedulerConfig
 from pagewarden_engine.scheduling.drafts import draft
 from pagewarden_engine.scheduling.ledger import Ledger
 from pagewarden_engine.scheduling.request import State
 from pagewarden_engine.scheduling.scheduler import Scheduler
 from pagewarden_engine.scheduling.waiting import MAX_OVERTAKES, SECONDS_PER_PRIORITY
-from tests.simulation.worker import StandInWorker
+from tests.simulation.worker import StandInWorker, expected_output
 
 
 class Rig:
@@ -51,6 +54,50 @@ def test_decodes_come_first_and_prefill_takes_the_rest_of_the_budget():
     rig.step()
     rig.submit(range(100, 140))
     assert [rig.step() for _ in range(4)] == [[1, 15], [1, 15], [1, 10], [1, 1]]
+
+
+def test_a_roll_computes_all_that_stays_but_the_full_pages_of_its_first_tokens():
+    rig = Rig()
+    rig.submit(range(100, 118), budget=4, rolling=Rolling(window=20, keep=9))
+    assert [rig.step() for _ in range(5)] == [[16], [2], [1], [9 + 5 - 8], [1]]
+
+
+def test_a_request_that_is_paused_with_a_full_window_rolls_when_it_resumes():
+    rig = Rig()
+    request = rig.submit(range(100, 110), budget=30, rolling=Rolling(window=12, keep=1))
+    rig.step(), rig.step()
+    rig.scheduler.recover("a planted fault", pool_lost=False, now=rig.now)
+    assert rig.step() == [1 + 5]
+    rig.finish()
+    assert request.choices[0].output == expected_output(request.spec, 0)
+
+
+def test_a_long_rolling_answer_does_not_flush_the_prefix_cache():
+    rig = Rig(total_pages=16)
+    rig.submit(range(100, 121), budget=1)
+    rig.finish()
+    rig.submit([1], budget=300, rolling=Rolling(window=16, keep=0))
+    rig.finish()
+    assert rig.ledger.evicted > 16
+    assert rig.submit(range(100, 121), budget=1).cached_tokens == 20
+
+
+def test_continuations_share_their_context_and_are_scored_in_one_step():
+    rig = Rig()
+    rig.submit(range(100, 134), budget=3, choices=3, continuations=([1], [1, 2], [2, 0, 1]))
+    assert [rig.step() for _ in range(3)] == [[16], [16], [2, 3, 4]]
+    assert not rig.scheduler.running
+
+
+def test_a_score_that_is_no_number_fails_its_request_and_withdraws_its_pages():
+    rig = Rig()
+    request = rig.submit(range(100, 110), budget=1, continuations=([1],))
+    rig.step()
+    result = rig.worker.run(rig.scheduler.plan(rig.now), {})
+    result.scores = [[TokenLogprobs(math.nan, [], [])]]
+    rig.scheduler.apply(result, rig.now)
+    assert isinstance(request.error, RequestFaultError)
+    assert rig.ledger.free == rig.ledger.total
 
 
 def test_a_scored_prompt_is_read_in_chunks_on_a_full_server():
