@@ -124,6 +124,24 @@ func TestStream(t *testing.T) {
 	}
 }
 
+func TestRollingAndScore(t *testing.T) {
+	client, ctx := connect(t, first), t.Context()
+	sent := request(600)
+	sent.Rolling = &pb.Rolling{Window: new(int32(64)), KeepTokens: 4}
+	if usage := must(client.Complete(ctx, sent))[0].Usage; usage.CompletionTokens != 600 || usage.Rolls != 18 {
+		t.Errorf("got %v, want 600 tokens and 18 rolls", usage)
+	}
+
+	scoring := &pb.ScoreRequest{Input: &pb.ScoreRequest_Prompt{Prompt: "Hi"}}
+	_, err := client.Score(ctx, scoring)
+	refusal[*pagewarden.InvalidRequestError](t, err, codes.InvalidArgument)
+	scoring.Continuations = pagewarden.Continuations("#", "##")
+	scores := must(client.Score(ctx, scoring)).Scores
+	if len(scores) != 2 || scores[1].TokenCount != 2 || scores[1].Logprob >= scores[0].Logprob {
+		t.Errorf("got %v, want the longer text to be the less likely", scores)
+	}
+}
+
 func TestQuoteAndTokenize(t *testing.T) {
 	client, ctx := connect(t, first), t.Context()
 	ids := must(client.Tokenize(ctx, &pb.TokenizeRequest{Input: &pb.TokenizeRequest_Prompt{Prompt: "Hi"}}))

@@ -107,12 +107,23 @@ def invalid_request(*violations: Violation) -> ApiError:
     return ApiError("INVALID_REQUEST", message, violations=listed)
 
 
-def prompt_too_long(prompt_tokens: int, context_window: int, *, what: str, remedy: str) -> ApiError:
+def prompt_too_long(
+    prompt_tokens: int, context_window: int, what: str, window_name: str, remedy: str
+) -> ApiError:
     return ApiError(
         "PROMPT_TOO_LONG",
-        f"{what} has {prompt_tokens} tokens, and the context window holds {context_window}, the "
+        f"{what} has {prompt_tokens} tokens, and the {window_name} holds {context_window}, the "
         f"answer included. Shorten it to {context_window - 1} tokens or fewer, {remedy}.",
         {"prompt_tokens": prompt_tokens, "context_window": context_window},
+    )
+
+
+def continuation_too_long(tokens: int, context_window: int, path: str) -> ApiError:
+    return ApiError(
+        "PROMPT_TOO_LONG",
+        f"The context and {path} have {tokens} tokens together, and the context window holds "
+        f"{context_window}. Shorten either.",
+        {"prompt_tokens": tokens, "context_window": context_window},
     )
 
 
@@ -195,7 +206,11 @@ def exceeds_capacity(error: engine.ExceedsCapacityError) -> ApiError:
     causes, remedies = [], ["shorten the prompts" if error.guided else "shorten the prompt"]
     if error.budget_that_fits:
         remedies.insert(0, f"set max_tokens to {error.budget_that_fits} or less")
-    if error.choices > 1:
+    if error.rolls:
+        remedies = ["lower rolling.window", *remedies[:-1]]  # a shorter prompt fills it as well
+    if error.scores:
+        remedies = ["shorten the context", "score fewer or shorter continuations"]
+    elif error.choices > 1:
         causes.append(f"n is {error.choices}")
         remedies.append("lower n")
     if error.guided:

@@ -41,6 +41,16 @@ def test_choices_of_a_guided_chat(client):
     assert found == [(0, 8), (1, 8), (2, 8)]
 
 
+def test_a_text_scores_as_its_ids_do(client):
+    as_text, as_ids = client.score("Hello", [" there", client.tokenize(" there")]).scores
+    assert as_text == as_ids
+    assert as_text.logprob < 0
+    with pytest.raises(TypeError, match="continuations"):
+        client.score("Hello", " there")
+    with pytest.raises(TypeError, match="max_tokens"):
+        client.score("Hello", [" there"], max_tokens=1)
+
+
 def test_the_server_names_the_bad_field(client):
     with pytest.raises(pagewarden.InvalidRequestError) as caught:
         client.complete("Hello", top_p=0)
@@ -120,6 +130,22 @@ def test_the_generate_command_reports_a_refusal(server):
     error = json.loads(result.stderr)["error"]
     assert (result.returncode, result.stdout) == (1, "")
     assert (error["reason"], list(error["violations"])) == ("INVALID_REQUEST", ["sampling.top_p"])
+
+
+def test_the_generate_command_rolls(server):
+    flags = ["--prompt-ids=5", "--window=4", "--keep-tokens=2", "--json"]
+    result = run(server.address, "generate", *flags, *FLAGS)
+    assert json.loads(result.stdout.splitlines()[-1])["usage"]["rolls"] == 5
+
+
+def test_the_score_command(server):
+    result = run(server.address, "score", "Hello", "-c", "Hi", "-c", "No")
+    scores = server.client.score(None, ["Hi", "No"], chat=[{"role": "user", "content": "Hello"}])
+    rows = [line.split() for line in result.stdout.splitlines()[1:]]
+    assert [(row[0], row[-1]) for row in rows] == [
+        (f"{each.logprob:.3f}", text)
+        for each, text in zip(scores.scores, ["Hi", "No"], strict=True)
+    ]
 
 
 def test_the_stats_command(server):

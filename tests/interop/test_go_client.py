@@ -112,6 +112,7 @@ def test_with_no_real_server(go_test, name):
     [
         "Stream",
         "ConstraintsTruncationAndPromptLogprobs",
+        "RollingAndScore",
         "QuoteAndTokenize",
         "Refusals",
         "ToolsNotSupported",

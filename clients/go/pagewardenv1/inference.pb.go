@@ -24,7 +24,7 @@ const (
 
 // How a prompt is cut to the context window less max_tokens. An unset max_tokens counts here as
 // limits.default_max_tokens or half the window, whichever is less, and a prompt that leaves a
-// quarter of that is not cut.
+// quarter of that is not cut. With rolling, it is cut to that window as if max_tokens were unset.
 type Truncation int32
 
 const (
@@ -36,6 +36,9 @@ const (
 	// system messages and the last turn stay. If they fill the window, the request is refused with
 	// PROMPT_TOO_LONG.
 	Truncation_TRUNCATION_DROP_OLDEST_TURNS Truncation = 2
+	// The same, but two thirds of the room for turns is cleared at once. Until it is full again, a
+	// growing chat begins with the same turn, and comes from the prefix cache.
+	Truncation_TRUNCATION_DROP_OLDEST_TURNS_IN_STEPS Truncation = 3
 )
 
 // Enum value maps for Truncation.
@@ -44,11 +47,13 @@ var (
 		0: "TRUNCATION_UNSPECIFIED",
 		1: "TRUNCATION_KEEP_END",
 		2: "TRUNCATION_DROP_OLDEST_TURNS",
+		3: "TRUNCATION_DROP_OLDEST_TURNS_IN_STEPS",
 	}
 	Truncation_value = map[string]int32{
-		"TRUNCATION_UNSPECIFIED":       0,
-		"TRUNCATION_KEEP_END":          1,
-		"TRUNCATION_DROP_OLDEST_TURNS": 2,
+		"TRUNCATION_UNSPECIFIED":                0,
+		"TRUNCATION_KEEP_END":                   1,
+		"TRUNCATION_DROP_OLDEST_TURNS":          2,
+		"TRUNCATION_DROP_OLDEST_TURNS_IN_STEPS": 3,
 	}
 )
 
@@ -314,8 +319,11 @@ type GenerateRequest struct {
 	// closed and the answer begins; at least 0. They count toward max_tokens. It cannot go with
 	// stop_token_ids, ignore_eos or min_tokens. Default: no limit.
 	MaxReasoningTokens *int32 `protobuf:"varint,21,opt,name=max_reasoning_tokens,json=maxReasoningTokens,proto3,oneof" json:"max_reasoning_tokens,omitempty"`
-	unknownFields      protoimpl.UnknownFields
-	sizeCache          protoimpl.SizeCache
+	// The answer goes on past the window, and pages are reserved for the window only. It needs
+	// max_tokens, within limits.max_rolling_tokens and limits.max_rolling_logprobs. Default: off.
+	Rolling       *Rolling `protobuf:"bytes,22,opt,name=rolling,proto3" json:"rolling,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *GenerateRequest) Reset() {
@@ -508,6 +516,13 @@ func (x *GenerateRequest) GetMaxReasoningTokens() int32 {
 	return 0
 }
 
+func (x *GenerateRequest) GetRolling() *Rolling {
+	if x != nil {
+		return x.Rolling
+	}
+	return nil
+}
+
 type isGenerateRequest_Input interface {
 	isGenerateRequest_Input()
 }
@@ -533,6 +548,63 @@ func (*GenerateRequest_Chat) isGenerateRequest_Input() {}
 
 func (*GenerateRequest_PromptIds) isGenerateRequest_Input() {}
 
+// When a prompt and its answer fill the window, the first keep_tokens and the newer half of the
+// rest, rounded down, stay and are computed afresh. Penalties, stop strings and a constraint still
+// see the whole answer. A negative prompt rolls by its own length.
+type Rolling struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Tokens; from 2 to the context window, and more than the prompt. Default: the context window.
+	Window *int32 `protobuf:"varint,1,opt,name=window,proto3,oneof" json:"window,omitempty"`
+	// The first tokens, which always stay; 0 to window - 2. Default: 0.
+	KeepTokens    int32 `protobuf:"varint,2,opt,name=keep_tokens,json=keepTokens,proto3" json:"keep_tokens,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Rolling) Reset() {
+	*x = Rolling{}
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Rolling) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Rolling) ProtoMessage() {}
+
+func (x *Rolling) ProtoReflect() protoreflect.Message {
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Rolling.ProtoReflect.Descriptor instead.
+func (*Rolling) Descriptor() ([]byte, []int) {
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *Rolling) GetWindow() int32 {
+	if x != nil && x.Window != nil {
+		return *x.Window
+	}
+	return 0
+}
+
+func (x *Rolling) GetKeepTokens() int32 {
+	if x != nil {
+		return x.KeepTokens
+	}
+	return 0
+}
+
 // What the output must be. It applies before top_k and top_p. At most 256 KiB, which must compile
 // in half a second of CPU time. A feature that cannot be enforced is refused by name.
 type Constraint struct {
@@ -552,7 +624,7 @@ type Constraint struct {
 
 func (x *Constraint) Reset() {
 	*x = Constraint{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[1]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -564,7 +636,7 @@ func (x *Constraint) String() string {
 func (*Constraint) ProtoMessage() {}
 
 func (x *Constraint) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[1]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -577,7 +649,7 @@ func (x *Constraint) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Constraint.ProtoReflect.Descriptor instead.
 func (*Constraint) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{1}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *Constraint) GetKind() isConstraint_Kind {
@@ -666,7 +738,7 @@ type Choice struct {
 
 func (x *Choice) Reset() {
 	*x = Choice{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[2]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -678,7 +750,7 @@ func (x *Choice) String() string {
 func (*Choice) ProtoMessage() {}
 
 func (x *Choice) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[2]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -691,7 +763,7 @@ func (x *Choice) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Choice.ProtoReflect.Descriptor instead.
 func (*Choice) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{2}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *Choice) GetOptions() []string {
@@ -731,7 +803,7 @@ type Chat struct {
 
 func (x *Chat) Reset() {
 	*x = Chat{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[3]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -743,7 +815,7 @@ func (x *Chat) String() string {
 func (*Chat) ProtoMessage() {}
 
 func (x *Chat) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[3]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -756,7 +828,7 @@ func (x *Chat) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Chat.ProtoReflect.Descriptor instead.
 func (*Chat) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{3}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Chat) GetMessages() []*ChatMessage {
@@ -833,7 +905,7 @@ type Tool struct {
 
 func (x *Tool) Reset() {
 	*x = Tool{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[4]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -845,7 +917,7 @@ func (x *Tool) String() string {
 func (*Tool) ProtoMessage() {}
 
 func (x *Tool) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[4]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -858,7 +930,7 @@ func (x *Tool) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Tool.ProtoReflect.Descriptor instead.
 func (*Tool) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{4}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Tool) GetName() string {
@@ -907,7 +979,7 @@ type ToolCall struct {
 
 func (x *ToolCall) Reset() {
 	*x = ToolCall{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[5]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -919,7 +991,7 @@ func (x *ToolCall) String() string {
 func (*ToolCall) ProtoMessage() {}
 
 func (x *ToolCall) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[5]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -932,7 +1004,7 @@ func (x *ToolCall) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ToolCall.ProtoReflect.Descriptor instead.
 func (*ToolCall) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{5}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *ToolCall) GetIndex() int32 {
@@ -984,7 +1056,7 @@ type ChatMessage struct {
 
 func (x *ChatMessage) Reset() {
 	*x = ChatMessage{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[6]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -996,7 +1068,7 @@ func (x *ChatMessage) String() string {
 func (*ChatMessage) ProtoMessage() {}
 
 func (x *ChatMessage) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[6]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1009,7 +1081,7 @@ func (x *ChatMessage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ChatMessage.ProtoReflect.Descriptor instead.
 func (*ChatMessage) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{6}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *ChatMessage) GetRole() string {
@@ -1065,7 +1137,7 @@ type TokenIds struct {
 
 func (x *TokenIds) Reset() {
 	*x = TokenIds{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[7]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1077,7 +1149,7 @@ func (x *TokenIds) String() string {
 func (*TokenIds) ProtoMessage() {}
 
 func (x *TokenIds) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[7]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1090,7 +1162,7 @@ func (x *TokenIds) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TokenIds.ProtoReflect.Descriptor instead.
 func (*TokenIds) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{7}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *TokenIds) GetIds() []int32 {
@@ -1132,7 +1204,7 @@ type Sampling struct {
 
 func (x *Sampling) Reset() {
 	*x = Sampling{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[8]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1144,7 +1216,7 @@ func (x *Sampling) String() string {
 func (*Sampling) ProtoMessage() {}
 
 func (x *Sampling) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[8]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1157,7 +1229,7 @@ func (x *Sampling) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Sampling.ProtoReflect.Descriptor instead.
 func (*Sampling) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{8}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Sampling) GetTemperature() float32 {
@@ -1243,7 +1315,7 @@ type Guidance struct {
 
 func (x *Guidance) Reset() {
 	*x = Guidance{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[9]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1255,7 +1327,7 @@ func (x *Guidance) String() string {
 func (*Guidance) ProtoMessage() {}
 
 func (x *Guidance) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[9]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1268,7 +1340,7 @@ func (x *Guidance) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Guidance.ProtoReflect.Descriptor instead.
 func (*Guidance) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{9}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Guidance) GetScale() float32 {
@@ -1373,7 +1445,7 @@ type GenerateResponse struct {
 
 func (x *GenerateResponse) Reset() {
 	*x = GenerateResponse{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[10]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1385,7 +1457,7 @@ func (x *GenerateResponse) String() string {
 func (*GenerateResponse) ProtoMessage() {}
 
 func (x *GenerateResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[10]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1398,7 +1470,7 @@ func (x *GenerateResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GenerateResponse.ProtoReflect.Descriptor instead.
 func (*GenerateResponse) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{10}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *GenerateResponse) GetRequestId() string {
@@ -1507,7 +1579,7 @@ type TokenLogprobs struct {
 
 func (x *TokenLogprobs) Reset() {
 	*x = TokenLogprobs{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[11]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1519,7 +1591,7 @@ func (x *TokenLogprobs) String() string {
 func (*TokenLogprobs) ProtoMessage() {}
 
 func (x *TokenLogprobs) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[11]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1532,7 +1604,7 @@ func (x *TokenLogprobs) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TokenLogprobs.ProtoReflect.Descriptor instead.
 func (*TokenLogprobs) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{11}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *TokenLogprobs) GetTokenId() int32 {
@@ -1569,7 +1641,7 @@ type TopLogprob struct {
 
 func (x *TopLogprob) Reset() {
 	*x = TopLogprob{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[12]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1581,7 +1653,7 @@ func (x *TopLogprob) String() string {
 func (*TopLogprob) ProtoMessage() {}
 
 func (x *TopLogprob) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[12]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1594,7 +1666,7 @@ func (x *TopLogprob) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TopLogprob.ProtoReflect.Descriptor instead.
 func (*TopLogprob) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{12}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *TopLogprob) GetTokenId() int32 {
@@ -1626,13 +1698,15 @@ type Usage struct {
 	TruncatedTokens int32 `protobuf:"varint,5,opt,name=truncated_tokens,json=truncatedTokens,proto3" json:"truncated_tokens,omitempty"`
 	// Those of completion_tokens between the markers of reasoning, if the request splits it.
 	ReasoningTokens int32 `protobuf:"varint,6,opt,name=reasoning_tokens,json=reasoningTokens,proto3" json:"reasoning_tokens,omitempty"`
-	unknownFields   protoimpl.UnknownFields
-	sizeCache       protoimpl.SizeCache
+	// Times that the prompt and this choice's answer rolled.
+	Rolls         int32 `protobuf:"varint,7,opt,name=rolls,proto3" json:"rolls,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Usage) Reset() {
 	*x = Usage{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[13]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1644,7 +1718,7 @@ func (x *Usage) String() string {
 func (*Usage) ProtoMessage() {}
 
 func (x *Usage) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[13]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1657,7 +1731,7 @@ func (x *Usage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Usage.ProtoReflect.Descriptor instead.
 func (*Usage) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{13}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Usage) GetPromptTokens() int32 {
@@ -1702,6 +1776,372 @@ func (x *Usage) GetReasoningTokens() int32 {
 	return 0
 }
 
+func (x *Usage) GetRolls() int32 {
+	if x != nil {
+		return x.Rolls
+	}
+	return 0
+}
+
+// A context, and what might follow it.
+type ScoreRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The context. Required, with the limits of GenerateRequest's. With any one continuation, it must
+	// fit in the context window.
+	//
+	// Types that are valid to be assigned to Input:
+	//
+	//	*ScoreRequest_Prompt
+	//	*ScoreRequest_Chat
+	//	*ScoreRequest_PromptIds
+	Input isScoreRequest_Input `protobuf_oneof:"input"`
+	// 1 to limits.max_continuations of them, of at most limits.max_prompt_bytes together. An id
+	// counts as four bytes.
+	Continuations []*Continuation `protobuf:"bytes,4,rep,name=continuations,proto3" json:"continuations,omitempty"`
+	// The longest wait for pages, like GenerateRequest.max_queue_time.
+	// Default: limits.default_max_queue_time.
+	MaxQueueTime *durationpb.Duration `protobuf:"bytes,5,opt,name=max_queue_time,json=maxQueueTime,proto3" json:"max_queue_time,omitempty"`
+	// Like GenerateRequest.cache_salt, with whose requests it shares pages. Default: empty.
+	CacheSalt string `protobuf:"bytes,6,opt,name=cache_salt,json=cacheSalt,proto3" json:"cache_salt,omitempty"`
+	// Like GenerateRequest.priority. Default: 0.
+	Priority      int32 `protobuf:"varint,7,opt,name=priority,proto3" json:"priority,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ScoreRequest) Reset() {
+	*x = ScoreRequest{}
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[15]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ScoreRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ScoreRequest) ProtoMessage() {}
+
+func (x *ScoreRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[15]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ScoreRequest.ProtoReflect.Descriptor instead.
+func (*ScoreRequest) Descriptor() ([]byte, []int) {
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{15}
+}
+
+func (x *ScoreRequest) GetInput() isScoreRequest_Input {
+	if x != nil {
+		return x.Input
+	}
+	return nil
+}
+
+func (x *ScoreRequest) GetPrompt() string {
+	if x != nil {
+		if x, ok := x.Input.(*ScoreRequest_Prompt); ok {
+			return x.Prompt
+		}
+	}
+	return ""
+}
+
+func (x *ScoreRequest) GetChat() *Chat {
+	if x != nil {
+		if x, ok := x.Input.(*ScoreRequest_Chat); ok {
+			return x.Chat
+		}
+	}
+	return nil
+}
+
+func (x *ScoreRequest) GetPromptIds() *TokenIds {
+	if x != nil {
+		if x, ok := x.Input.(*ScoreRequest_PromptIds); ok {
+			return x.PromptIds
+		}
+	}
+	return nil
+}
+
+func (x *ScoreRequest) GetContinuations() []*Continuation {
+	if x != nil {
+		return x.Continuations
+	}
+	return nil
+}
+
+func (x *ScoreRequest) GetMaxQueueTime() *durationpb.Duration {
+	if x != nil {
+		return x.MaxQueueTime
+	}
+	return nil
+}
+
+func (x *ScoreRequest) GetCacheSalt() string {
+	if x != nil {
+		return x.CacheSalt
+	}
+	return ""
+}
+
+func (x *ScoreRequest) GetPriority() int32 {
+	if x != nil {
+		return x.Priority
+	}
+	return 0
+}
+
+type isScoreRequest_Input interface {
+	isScoreRequest_Input()
+}
+
+type ScoreRequest_Prompt struct {
+	// Raw text, like GenerateRequest.prompt.
+	Prompt string `protobuf:"bytes,1,opt,name=prompt,proto3,oneof"`
+}
+
+type ScoreRequest_Chat struct {
+	// A conversation, like GenerateRequest.chat. A continuation is the start of the next turn.
+	Chat *Chat `protobuf:"bytes,2,opt,name=chat,proto3,oneof"`
+}
+
+type ScoreRequest_PromptIds struct {
+	// Token ids, like GenerateRequest.prompt_ids.
+	PromptIds *TokenIds `protobuf:"bytes,3,opt,name=prompt_ids,json=promptIds,proto3,oneof"`
+}
+
+func (*ScoreRequest_Prompt) isScoreRequest_Input() {}
+
+func (*ScoreRequest_Chat) isScoreRequest_Input() {}
+
+func (*ScoreRequest_PromptIds) isScoreRequest_Input() {}
+
+// What might follow a context.
+type Continuation struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Required. It must come to at least one token.
+	//
+	// Types that are valid to be assigned to Content:
+	//
+	//	*Continuation_Text
+	//	*Continuation_Ids
+	Content       isContinuation_Content `protobuf_oneof:"content"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Continuation) Reset() {
+	*x = Continuation{}
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[16]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Continuation) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Continuation) ProtoMessage() {}
+
+func (x *Continuation) ProtoReflect() protoreflect.Message {
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[16]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Continuation.ProtoReflect.Descriptor instead.
+func (*Continuation) Descriptor() ([]byte, []int) {
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{16}
+}
+
+func (x *Continuation) GetContent() isContinuation_Content {
+	if x != nil {
+		return x.Content
+	}
+	return nil
+}
+
+func (x *Continuation) GetText() string {
+	if x != nil {
+		if x, ok := x.Content.(*Continuation_Text); ok {
+			return x.Text
+		}
+	}
+	return ""
+}
+
+func (x *Continuation) GetIds() *TokenIds {
+	if x != nil {
+		if x, ok := x.Content.(*Continuation_Ids); ok {
+			return x.Ids
+		}
+	}
+	return nil
+}
+
+type isContinuation_Content interface {
+	isContinuation_Content()
+}
+
+type Continuation_Text struct {
+	// Raw text, in which control tokens count. It is tokenized apart from the context, with no BOS
+	// or space added, so a word's leading space belongs here.
+	Text string `protobuf:"bytes,1,opt,name=text,proto3,oneof"`
+}
+
+type Continuation_Ids struct {
+	// Token ids, used exactly as given.
+	Ids *TokenIds `protobuf:"bytes,2,opt,name=ids,proto3,oneof"`
+}
+
+func (*Continuation_Text) isContinuation_Content() {}
+
+func (*Continuation_Ids) isContinuation_Content() {}
+
+// How likely each continuation is.
+type ScoreResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// One for each continuation, in their order.
+	Scores []*ContinuationScore `protobuf:"bytes,1,rep,name=scores,proto3" json:"scores,omitempty"`
+	// Its prompt_tokens are the context's, and its completion_tokens those of all the continuations.
+	Usage *Usage `protobuf:"bytes,2,opt,name=usage,proto3" json:"usage,omitempty"`
+	// The replica that answered.
+	ReplicaId     string `protobuf:"bytes,3,opt,name=replica_id,json=replicaId,proto3" json:"replica_id,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ScoreResponse) Reset() {
+	*x = ScoreResponse{}
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[17]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ScoreResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ScoreResponse) ProtoMessage() {}
+
+func (x *ScoreResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[17]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ScoreResponse.ProtoReflect.Descriptor instead.
+func (*ScoreResponse) Descriptor() ([]byte, []int) {
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{17}
+}
+
+func (x *ScoreResponse) GetScores() []*ContinuationScore {
+	if x != nil {
+		return x.Scores
+	}
+	return nil
+}
+
+func (x *ScoreResponse) GetUsage() *Usage {
+	if x != nil {
+		return x.Usage
+	}
+	return nil
+}
+
+func (x *ScoreResponse) GetReplicaId() string {
+	if x != nil {
+		return x.ReplicaId
+	}
+	return ""
+}
+
+// How likely one continuation is, by the model's own distribution.
+type ContinuationScore struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The sum of its tokens' natural log-probabilities.
+	Logprob float64 `protobuf:"fixed64,1,opt,name=logprob,proto3" json:"logprob,omitempty"`
+	// Its tokens.
+	TokenCount int32 `protobuf:"varint,2,opt,name=token_count,json=tokenCount,proto3" json:"token_count,omitempty"`
+	// Whether each of them is the likeliest at its position.
+	IsGreedy      bool `protobuf:"varint,3,opt,name=is_greedy,json=isGreedy,proto3" json:"is_greedy,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ContinuationScore) Reset() {
+	*x = ContinuationScore{}
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[18]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ContinuationScore) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ContinuationScore) ProtoMessage() {}
+
+func (x *ContinuationScore) ProtoReflect() protoreflect.Message {
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[18]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ContinuationScore.ProtoReflect.Descriptor instead.
+func (*ContinuationScore) Descriptor() ([]byte, []int) {
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{18}
+}
+
+func (x *ContinuationScore) GetLogprob() float64 {
+	if x != nil {
+		return x.Logprob
+	}
+	return 0
+}
+
+func (x *ContinuationScore) GetTokenCount() int32 {
+	if x != nil {
+		return x.TokenCount
+	}
+	return 0
+}
+
+func (x *ContinuationScore) GetIsGreedy() bool {
+	if x != nil {
+		return x.IsGreedy
+	}
+	return false
+}
+
 // Names the request to end.
 type CancelRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1713,7 +2153,7 @@ type CancelRequest struct {
 
 func (x *CancelRequest) Reset() {
 	*x = CancelRequest{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[14]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1725,7 +2165,7 @@ func (x *CancelRequest) String() string {
 func (*CancelRequest) ProtoMessage() {}
 
 func (x *CancelRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[14]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1738,7 +2178,7 @@ func (x *CancelRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CancelRequest.ProtoReflect.Descriptor instead.
 func (*CancelRequest) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{14}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *CancelRequest) GetRequestId() string {
@@ -1764,7 +2204,7 @@ type CancelResponse struct {
 
 func (x *CancelResponse) Reset() {
 	*x = CancelResponse{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[15]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1776,7 +2216,7 @@ func (x *CancelResponse) String() string {
 func (*CancelResponse) ProtoMessage() {}
 
 func (x *CancelResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[15]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1789,7 +2229,7 @@ func (x *CancelResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CancelResponse.ProtoReflect.Descriptor instead.
 func (*CancelResponse) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{15}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *CancelResponse) GetFound() bool {
@@ -1822,7 +2262,7 @@ type CacheStatsRequest struct {
 
 func (x *CacheStatsRequest) Reset() {
 	*x = CacheStatsRequest{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[16]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1834,7 +2274,7 @@ func (x *CacheStatsRequest) String() string {
 func (*CacheStatsRequest) ProtoMessage() {}
 
 func (x *CacheStatsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[16]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1847,7 +2287,7 @@ func (x *CacheStatsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CacheStatsRequest.ProtoReflect.Descriptor instead.
 func (*CacheStatsRequest) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{16}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{21}
 }
 
 // The page ledger. Always, free + cached + used = total. A new request can count on
@@ -1895,7 +2335,7 @@ type CacheStatsResponse struct {
 
 func (x *CacheStatsResponse) Reset() {
 	*x = CacheStatsResponse{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[17]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1907,7 +2347,7 @@ func (x *CacheStatsResponse) String() string {
 func (*CacheStatsResponse) ProtoMessage() {}
 
 func (x *CacheStatsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[17]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1920,7 +2360,7 @@ func (x *CacheStatsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CacheStatsResponse.ProtoReflect.Descriptor instead.
 func (*CacheStatsResponse) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{17}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *CacheStatsResponse) GetPageSize() int32 {
@@ -2053,7 +2493,7 @@ type QuoteRequest struct {
 
 func (x *QuoteRequest) Reset() {
 	*x = QuoteRequest{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[18]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2065,7 +2505,7 @@ func (x *QuoteRequest) String() string {
 func (*QuoteRequest) ProtoMessage() {}
 
 func (x *QuoteRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[18]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2078,7 +2518,7 @@ func (x *QuoteRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use QuoteRequest.ProtoReflect.Descriptor instead.
 func (*QuoteRequest) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{18}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *QuoteRequest) GetRequest() *GenerateRequest {
@@ -2112,7 +2552,7 @@ type QuoteResponse struct {
 
 func (x *QuoteResponse) Reset() {
 	*x = QuoteResponse{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[19]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2124,7 +2564,7 @@ func (x *QuoteResponse) String() string {
 func (*QuoteResponse) ProtoMessage() {}
 
 func (x *QuoteResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[19]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2137,7 +2577,7 @@ func (x *QuoteResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use QuoteResponse.ProtoReflect.Descriptor instead.
 func (*QuoteResponse) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{19}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *QuoteResponse) GetPromptTokens() int32 {
@@ -2205,7 +2645,7 @@ type TokenizeRequest struct {
 
 func (x *TokenizeRequest) Reset() {
 	*x = TokenizeRequest{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[20]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2217,7 +2657,7 @@ func (x *TokenizeRequest) String() string {
 func (*TokenizeRequest) ProtoMessage() {}
 
 func (x *TokenizeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[20]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2230,7 +2670,7 @@ func (x *TokenizeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TokenizeRequest.ProtoReflect.Descriptor instead.
 func (*TokenizeRequest) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{20}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *TokenizeRequest) GetInput() isTokenizeRequest_Input {
@@ -2287,7 +2727,7 @@ type TokenizeResponse struct {
 
 func (x *TokenizeResponse) Reset() {
 	*x = TokenizeResponse{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[21]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2299,7 +2739,7 @@ func (x *TokenizeResponse) String() string {
 func (*TokenizeResponse) ProtoMessage() {}
 
 func (x *TokenizeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[21]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2312,7 +2752,7 @@ func (x *TokenizeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TokenizeResponse.ProtoReflect.Descriptor instead.
 func (*TokenizeResponse) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{21}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *TokenizeResponse) GetTokenIds() []int32 {
@@ -2333,7 +2773,7 @@ type DetokenizeRequest struct {
 
 func (x *DetokenizeRequest) Reset() {
 	*x = DetokenizeRequest{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[22]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2345,7 +2785,7 @@ func (x *DetokenizeRequest) String() string {
 func (*DetokenizeRequest) ProtoMessage() {}
 
 func (x *DetokenizeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[22]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2358,7 +2798,7 @@ func (x *DetokenizeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DetokenizeRequest.ProtoReflect.Descriptor instead.
 func (*DetokenizeRequest) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{22}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *DetokenizeRequest) GetTokenIds() []int32 {
@@ -2380,7 +2820,7 @@ type DetokenizeResponse struct {
 
 func (x *DetokenizeResponse) Reset() {
 	*x = DetokenizeResponse{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[23]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2392,7 +2832,7 @@ func (x *DetokenizeResponse) String() string {
 func (*DetokenizeResponse) ProtoMessage() {}
 
 func (x *DetokenizeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[23]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2405,7 +2845,7 @@ func (x *DetokenizeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DetokenizeResponse.ProtoReflect.Descriptor instead.
 func (*DetokenizeResponse) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{23}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *DetokenizeResponse) GetText() string {
@@ -2424,7 +2864,7 @@ type ModelInfoRequest struct {
 
 func (x *ModelInfoRequest) Reset() {
 	*x = ModelInfoRequest{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[24]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2436,7 +2876,7 @@ func (x *ModelInfoRequest) String() string {
 func (*ModelInfoRequest) ProtoMessage() {}
 
 func (x *ModelInfoRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[24]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2449,7 +2889,7 @@ func (x *ModelInfoRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ModelInfoRequest.ProtoReflect.Descriptor instead.
 func (*ModelInfoRequest) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{24}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{29}
 }
 
 // The model, and how this replica runs it.
@@ -2486,7 +2926,7 @@ type ModelInfoResponse struct {
 
 func (x *ModelInfoResponse) Reset() {
 	*x = ModelInfoResponse{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[25]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2498,7 +2938,7 @@ func (x *ModelInfoResponse) String() string {
 func (*ModelInfoResponse) ProtoMessage() {}
 
 func (x *ModelInfoResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[25]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2511,7 +2951,7 @@ func (x *ModelInfoResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ModelInfoResponse.ProtoReflect.Descriptor instead.
 func (*ModelInfoResponse) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{25}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *ModelInfoResponse) GetModel() string {
@@ -2658,14 +3098,20 @@ type Limits struct {
 	// UTF-8 bytes in the names, descriptions and parameters of a chat's tools together.
 	MaxToolsBytes int32 `protobuf:"varint,28,opt,name=max_tools_bytes,json=maxToolsBytes,proto3" json:"max_tools_bytes,omitempty"`
 	// Calls in a chat's messages together, and the largest chat.max_tool_calls.
-	MaxToolCalls  int32 `protobuf:"varint,29,opt,name=max_tool_calls,json=maxToolCalls,proto3" json:"max_tool_calls,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	MaxToolCalls int32 `protobuf:"varint,29,opt,name=max_tool_calls,json=maxToolCalls,proto3" json:"max_tool_calls,omitempty"`
+	// With rolling: n times max_tokens.
+	MaxRollingTokens int32 `protobuf:"varint,30,opt,name=max_rolling_tokens,json=maxRollingTokens,proto3" json:"max_rolling_tokens,omitempty"`
+	// With rolling and logprobs: n times max_tokens times (1 + logprobs).
+	MaxRollingLogprobs int32 `protobuf:"varint,31,opt,name=max_rolling_logprobs,json=maxRollingLogprobs,proto3" json:"max_rolling_logprobs,omitempty"`
+	// Continuations in a ScoreRequest. Each is a sequence, so this is at most max_running.
+	MaxContinuations int32 `protobuf:"varint,32,opt,name=max_continuations,json=maxContinuations,proto3" json:"max_continuations,omitempty"`
+	unknownFields    protoimpl.UnknownFields
+	sizeCache        protoimpl.SizeCache
 }
 
 func (x *Limits) Reset() {
 	*x = Limits{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[26]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2677,7 +3123,7 @@ func (x *Limits) String() string {
 func (*Limits) ProtoMessage() {}
 
 func (x *Limits) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[26]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2690,7 +3136,7 @@ func (x *Limits) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Limits.ProtoReflect.Descriptor instead.
 func (*Limits) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{26}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *Limits) GetMaxRequestBytes() int32 {
@@ -2896,11 +3342,32 @@ func (x *Limits) GetMaxToolCalls() int32 {
 	return 0
 }
 
+func (x *Limits) GetMaxRollingTokens() int32 {
+	if x != nil {
+		return x.MaxRollingTokens
+	}
+	return 0
+}
+
+func (x *Limits) GetMaxRollingLogprobs() int32 {
+	if x != nil {
+		return x.MaxRollingLogprobs
+	}
+	return 0
+}
+
+func (x *Limits) GetMaxContinuations() int32 {
+	if x != nil {
+		return x.MaxContinuations
+	}
+	return 0
+}
+
 var File_pagewarden_v1_inference_proto protoreflect.FileDescriptor
 
 const file_pagewarden_v1_inference_proto_rawDesc = "" +
 	"\n" +
-	"\x1dpagewarden/v1/inference.proto\x12\rpagewarden.v1\x1a\x1egoogle/protobuf/duration.proto\"\xa8\a\n" +
+	"\x1dpagewarden/v1/inference.proto\x12\rpagewarden.v1\x1a\x1egoogle/protobuf/duration.proto\"\xda\a\n" +
 	"\x0fGenerateRequest\x12\x1d\n" +
 	"\n" +
 	"request_id\x18\x01 \x01(\tR\trequestId\x12\x18\n" +
@@ -2933,12 +3400,18 @@ const file_pagewarden_v1_inference_proto_rawDesc = "" +
 	"truncation\x12'\n" +
 	"\x0fprompt_logprobs\x18\x13 \x01(\bR\x0epromptLogprobs\x12'\n" +
 	"\x0fsplit_reasoning\x18\x14 \x01(\bR\x0esplitReasoning\x125\n" +
-	"\x14max_reasoning_tokens\x18\x15 \x01(\x05H\x04R\x12maxReasoningTokens\x88\x01\x01B\a\n" +
+	"\x14max_reasoning_tokens\x18\x15 \x01(\x05H\x04R\x12maxReasoningTokens\x88\x01\x01\x120\n" +
+	"\arolling\x18\x16 \x01(\v2\x16.pagewarden.v1.RollingR\arollingB\a\n" +
 	"\x05inputB\r\n" +
 	"\v_max_tokensB\x04\n" +
 	"\x02_nB\v\n" +
 	"\t_logprobsB\x17\n" +
-	"\x15_max_reasoning_tokens\"\x9c\x01\n" +
+	"\x15_max_reasoning_tokens\"R\n" +
+	"\aRolling\x12\x1b\n" +
+	"\x06window\x18\x01 \x01(\x05H\x00R\x06window\x88\x01\x01\x12\x1f\n" +
+	"\vkeep_tokens\x18\x02 \x01(\x05R\n" +
+	"keepTokensB\t\n" +
+	"\a_window\"\x9c\x01\n" +
 	"\n" +
 	"Constraint\x12!\n" +
 	"\vjson_schema\x18\x01 \x01(\tH\x00R\n" +
@@ -3040,7 +3513,7 @@ const file_pagewarden_v1_inference_proto_rawDesc = "" +
 	"\n" +
 	"TopLogprob\x12\x19\n" +
 	"\btoken_id\x18\x01 \x01(\x05R\atokenId\x12\x18\n" +
-	"\alogprob\x18\x02 \x01(\x02R\alogprob\"\x8e\x02\n" +
+	"\alogprob\x18\x02 \x01(\x02R\alogprob\"\xa4\x02\n" +
 	"\x05Usage\x12#\n" +
 	"\rprompt_tokens\x18\x01 \x01(\x05R\fpromptTokens\x12#\n" +
 	"\rcached_tokens\x18\x02 \x01(\x05R\fcachedTokens\x12+\n" +
@@ -3048,7 +3521,33 @@ const file_pagewarden_v1_inference_proto_rawDesc = "" +
 	"\n" +
 	"queue_time\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\tqueueTime\x12)\n" +
 	"\x10truncated_tokens\x18\x05 \x01(\x05R\x0ftruncatedTokens\x12)\n" +
-	"\x10reasoning_tokens\x18\x06 \x01(\x05R\x0freasoningTokens\".\n" +
+	"\x10reasoning_tokens\x18\x06 \x01(\x05R\x0freasoningTokens\x12\x14\n" +
+	"\x05rolls\x18\a \x01(\x05R\x05rolls\"\xd5\x02\n" +
+	"\fScoreRequest\x12\x18\n" +
+	"\x06prompt\x18\x01 \x01(\tH\x00R\x06prompt\x12)\n" +
+	"\x04chat\x18\x02 \x01(\v2\x13.pagewarden.v1.ChatH\x00R\x04chat\x128\n" +
+	"\n" +
+	"prompt_ids\x18\x03 \x01(\v2\x17.pagewarden.v1.TokenIdsH\x00R\tpromptIds\x12A\n" +
+	"\rcontinuations\x18\x04 \x03(\v2\x1b.pagewarden.v1.ContinuationR\rcontinuations\x12?\n" +
+	"\x0emax_queue_time\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\fmaxQueueTime\x12\x1d\n" +
+	"\n" +
+	"cache_salt\x18\x06 \x01(\tR\tcacheSalt\x12\x1a\n" +
+	"\bpriority\x18\a \x01(\x05R\bpriorityB\a\n" +
+	"\x05input\"\\\n" +
+	"\fContinuation\x12\x14\n" +
+	"\x04text\x18\x01 \x01(\tH\x00R\x04text\x12+\n" +
+	"\x03ids\x18\x02 \x01(\v2\x17.pagewarden.v1.TokenIdsH\x00R\x03idsB\t\n" +
+	"\acontent\"\x94\x01\n" +
+	"\rScoreResponse\x128\n" +
+	"\x06scores\x18\x01 \x03(\v2 .pagewarden.v1.ContinuationScoreR\x06scores\x12*\n" +
+	"\x05usage\x18\x02 \x01(\v2\x14.pagewarden.v1.UsageR\x05usage\x12\x1d\n" +
+	"\n" +
+	"replica_id\x18\x03 \x01(\tR\treplicaId\"k\n" +
+	"\x11ContinuationScore\x12\x18\n" +
+	"\alogprob\x18\x01 \x01(\x01R\alogprob\x12\x1f\n" +
+	"\vtoken_count\x18\x02 \x01(\x05R\n" +
+	"tokenCount\x12\x1b\n" +
+	"\tis_greedy\x18\x03 \x01(\bR\bisGreedy\".\n" +
 	"\rCancelRequest\x12\x1d\n" +
 	"\n" +
 	"request_id\x18\x01 \x01(\tR\trequestId\"l\n" +
@@ -3120,8 +3619,7 @@ const file_pagewarden_v1_inference_proto_rawDesc = "" +
 	"cacheDtype\x12\x1f\n" +
 	"\vtool_format\x18\v \x01(\tR\n" +
 	"toolFormat\x12)\n" +
-	"\x10reasoning_format\x18\f \x01(\tR\x0freasoningFormat\"\x98\n" +
-	"\n" +
+	"\x10reasoning_format\x18\f \x01(\tR\x0freasoningFormat\"\xa5\v\n" +
 	"\x06Limits\x12*\n" +
 	"\x11max_request_bytes\x18\x01 \x01(\x05R\x0fmaxRequestBytes\x12,\n" +
 	"\x12max_response_bytes\x18\x02 \x01(\x05R\x10maxResponseBytes\x12/\n" +
@@ -3154,12 +3652,16 @@ const file_pagewarden_v1_inference_proto_rawDesc = "" +
 	"\tmax_tools\x18\x1a \x01(\x05R\bmaxTools\x12-\n" +
 	"\x13max_tool_name_bytes\x18\x1b \x01(\x05R\x10maxToolNameBytes\x12&\n" +
 	"\x0fmax_tools_bytes\x18\x1c \x01(\x05R\rmaxToolsBytes\x12$\n" +
-	"\x0emax_tool_calls\x18\x1d \x01(\x05R\fmaxToolCalls*c\n" +
+	"\x0emax_tool_calls\x18\x1d \x01(\x05R\fmaxToolCalls\x12,\n" +
+	"\x12max_rolling_tokens\x18\x1e \x01(\x05R\x10maxRollingTokens\x120\n" +
+	"\x14max_rolling_logprobs\x18\x1f \x01(\x05R\x12maxRollingLogprobs\x12+\n" +
+	"\x11max_continuations\x18  \x01(\x05R\x10maxContinuations*\x8e\x01\n" +
 	"\n" +
 	"Truncation\x12\x1a\n" +
 	"\x16TRUNCATION_UNSPECIFIED\x10\x00\x12\x17\n" +
 	"\x13TRUNCATION_KEEP_END\x10\x01\x12 \n" +
-	"\x1cTRUNCATION_DROP_OLDEST_TURNS\x10\x02*Y\n" +
+	"\x1cTRUNCATION_DROP_OLDEST_TURNS\x10\x02\x12)\n" +
+	"%TRUNCATION_DROP_OLDEST_TURNS_IN_STEPS\x10\x03*Y\n" +
 	"\n" +
 	"ToolChoice\x12\x1b\n" +
 	"\x17TOOL_CHOICE_UNSPECIFIED\x10\x00\x12\x14\n" +
@@ -3175,9 +3677,10 @@ const file_pagewarden_v1_inference_proto_rawDesc = "" +
 	"\x18LENGTH_LIMIT_UNSPECIFIED\x10\x00\x12\x1b\n" +
 	"\x17LENGTH_LIMIT_MAX_TOKENS\x10\x01\x12\x1f\n" +
 	"\x1bLENGTH_LIMIT_CONTEXT_WINDOW\x10\x02\x12\x1f\n" +
-	"\x1bLENGTH_LIMIT_CACHE_CAPACITY\x10\x032\xaf\x04\n" +
+	"\x1bLENGTH_LIMIT_CACHE_CAPACITY\x10\x032\xf3\x04\n" +
 	"\x10InferenceService\x12M\n" +
-	"\bGenerate\x12\x1e.pagewarden.v1.GenerateRequest\x1a\x1f.pagewarden.v1.GenerateResponse0\x01\x12E\n" +
+	"\bGenerate\x12\x1e.pagewarden.v1.GenerateRequest\x1a\x1f.pagewarden.v1.GenerateResponse0\x01\x12B\n" +
+	"\x05Score\x12\x1b.pagewarden.v1.ScoreRequest\x1a\x1c.pagewarden.v1.ScoreResponse\x12E\n" +
 	"\x06Cancel\x12\x1c.pagewarden.v1.CancelRequest\x1a\x1d.pagewarden.v1.CancelResponse\x12Q\n" +
 	"\n" +
 	"CacheStats\x12 .pagewarden.v1.CacheStatsRequest\x1a!.pagewarden.v1.CacheStatsResponse\x12B\n" +
@@ -3200,92 +3703,107 @@ func file_pagewarden_v1_inference_proto_rawDescGZIP() []byte {
 }
 
 var file_pagewarden_v1_inference_proto_enumTypes = make([]protoimpl.EnumInfo, 4)
-var file_pagewarden_v1_inference_proto_msgTypes = make([]protoimpl.MessageInfo, 28)
+var file_pagewarden_v1_inference_proto_msgTypes = make([]protoimpl.MessageInfo, 33)
 var file_pagewarden_v1_inference_proto_goTypes = []any{
 	(Truncation)(0),             // 0: pagewarden.v1.Truncation
 	(ToolChoice)(0),             // 1: pagewarden.v1.ToolChoice
 	(FinishReason)(0),           // 2: pagewarden.v1.FinishReason
 	(LengthLimit)(0),            // 3: pagewarden.v1.LengthLimit
 	(*GenerateRequest)(nil),     // 4: pagewarden.v1.GenerateRequest
-	(*Constraint)(nil),          // 5: pagewarden.v1.Constraint
-	(*Choice)(nil),              // 6: pagewarden.v1.Choice
-	(*Chat)(nil),                // 7: pagewarden.v1.Chat
-	(*Tool)(nil),                // 8: pagewarden.v1.Tool
-	(*ToolCall)(nil),            // 9: pagewarden.v1.ToolCall
-	(*ChatMessage)(nil),         // 10: pagewarden.v1.ChatMessage
-	(*TokenIds)(nil),            // 11: pagewarden.v1.TokenIds
-	(*Sampling)(nil),            // 12: pagewarden.v1.Sampling
-	(*Guidance)(nil),            // 13: pagewarden.v1.Guidance
-	(*GenerateResponse)(nil),    // 14: pagewarden.v1.GenerateResponse
-	(*TokenLogprobs)(nil),       // 15: pagewarden.v1.TokenLogprobs
-	(*TopLogprob)(nil),          // 16: pagewarden.v1.TopLogprob
-	(*Usage)(nil),               // 17: pagewarden.v1.Usage
-	(*CancelRequest)(nil),       // 18: pagewarden.v1.CancelRequest
-	(*CancelResponse)(nil),      // 19: pagewarden.v1.CancelResponse
-	(*CacheStatsRequest)(nil),   // 20: pagewarden.v1.CacheStatsRequest
-	(*CacheStatsResponse)(nil),  // 21: pagewarden.v1.CacheStatsResponse
-	(*QuoteRequest)(nil),        // 22: pagewarden.v1.QuoteRequest
-	(*QuoteResponse)(nil),       // 23: pagewarden.v1.QuoteResponse
-	(*TokenizeRequest)(nil),     // 24: pagewarden.v1.TokenizeRequest
-	(*TokenizeResponse)(nil),    // 25: pagewarden.v1.TokenizeResponse
-	(*DetokenizeRequest)(nil),   // 26: pagewarden.v1.DetokenizeRequest
-	(*DetokenizeResponse)(nil),  // 27: pagewarden.v1.DetokenizeResponse
-	(*ModelInfoRequest)(nil),    // 28: pagewarden.v1.ModelInfoRequest
-	(*ModelInfoResponse)(nil),   // 29: pagewarden.v1.ModelInfoResponse
-	(*Limits)(nil),              // 30: pagewarden.v1.Limits
-	nil,                         // 31: pagewarden.v1.Sampling.LogitBiasEntry
-	(*durationpb.Duration)(nil), // 32: google.protobuf.Duration
+	(*Rolling)(nil),             // 5: pagewarden.v1.Rolling
+	(*Constraint)(nil),          // 6: pagewarden.v1.Constraint
+	(*Choice)(nil),              // 7: pagewarden.v1.Choice
+	(*Chat)(nil),                // 8: pagewarden.v1.Chat
+	(*Tool)(nil),                // 9: pagewarden.v1.Tool
+	(*ToolCall)(nil),            // 10: pagewarden.v1.ToolCall
+	(*ChatMessage)(nil),         // 11: pagewarden.v1.ChatMessage
+	(*TokenIds)(nil),            // 12: pagewarden.v1.TokenIds
+	(*Sampling)(nil),            // 13: pagewarden.v1.Sampling
+	(*Guidance)(nil),            // 14: pagewarden.v1.Guidance
+	(*GenerateResponse)(nil),    // 15: pagewarden.v1.GenerateResponse
+	(*TokenLogprobs)(nil),       // 16: pagewarden.v1.TokenLogprobs
+	(*TopLogprob)(nil),          // 17: pagewarden.v1.TopLogprob
+	(*Usage)(nil),               // 18: pagewarden.v1.Usage
+	(*ScoreRequest)(nil),        // 19: pagewarden.v1.ScoreRequest
+	(*Continuation)(nil),        // 20: pagewarden.v1.Continuation
+	(*ScoreResponse)(nil),       // 21: pagewarden.v1.ScoreResponse
+	(*ContinuationScore)(nil),   // 22: pagewarden.v1.ContinuationScore
+	(*CancelRequest)(nil),       // 23: pagewarden.v1.CancelRequest
+	(*CancelResponse)(nil),      // 24: pagewarden.v1.CancelResponse
+	(*CacheStatsRequest)(nil),   // 25: pagewarden.v1.CacheStatsRequest
+	(*CacheStatsResponse)(nil),  // 26: pagewarden.v1.CacheStatsResponse
+	(*QuoteRequest)(nil),        // 27: pagewarden.v1.QuoteRequest
+	(*QuoteResponse)(nil),       // 28: pagewarden.v1.QuoteResponse
+	(*TokenizeRequest)(nil),     // 29: pagewarden.v1.TokenizeRequest
+	(*TokenizeResponse)(nil),    // 30: pagewarden.v1.TokenizeResponse
+	(*DetokenizeRequest)(nil),   // 31: pagewarden.v1.DetokenizeRequest
+	(*DetokenizeResponse)(nil),  // 32: pagewarden.v1.DetokenizeResponse
+	(*ModelInfoRequest)(nil),    // 33: pagewarden.v1.ModelInfoRequest
+	(*ModelInfoResponse)(nil),   // 34: pagewarden.v1.ModelInfoResponse
+	(*Limits)(nil),              // 35: pagewarden.v1.Limits
+	nil,                         // 36: pagewarden.v1.Sampling.LogitBiasEntry
+	(*durationpb.Duration)(nil), // 37: google.protobuf.Duration
 }
 var file_pagewarden_v1_inference_proto_depIdxs = []int32{
-	7,  // 0: pagewarden.v1.GenerateRequest.chat:type_name -> pagewarden.v1.Chat
-	11, // 1: pagewarden.v1.GenerateRequest.prompt_ids:type_name -> pagewarden.v1.TokenIds
-	12, // 2: pagewarden.v1.GenerateRequest.sampling:type_name -> pagewarden.v1.Sampling
-	13, // 3: pagewarden.v1.GenerateRequest.guidance:type_name -> pagewarden.v1.Guidance
-	32, // 4: pagewarden.v1.GenerateRequest.max_queue_time:type_name -> google.protobuf.Duration
-	5,  // 5: pagewarden.v1.GenerateRequest.constraint:type_name -> pagewarden.v1.Constraint
+	8,  // 0: pagewarden.v1.GenerateRequest.chat:type_name -> pagewarden.v1.Chat
+	12, // 1: pagewarden.v1.GenerateRequest.prompt_ids:type_name -> pagewarden.v1.TokenIds
+	13, // 2: pagewarden.v1.GenerateRequest.sampling:type_name -> pagewarden.v1.Sampling
+	14, // 3: pagewarden.v1.GenerateRequest.guidance:type_name -> pagewarden.v1.Guidance
+	37, // 4: pagewarden.v1.GenerateRequest.max_queue_time:type_name -> google.protobuf.Duration
+	6,  // 5: pagewarden.v1.GenerateRequest.constraint:type_name -> pagewarden.v1.Constraint
 	0,  // 6: pagewarden.v1.GenerateRequest.truncation:type_name -> pagewarden.v1.Truncation
-	6,  // 7: pagewarden.v1.Constraint.choice:type_name -> pagewarden.v1.Choice
-	10, // 8: pagewarden.v1.Chat.messages:type_name -> pagewarden.v1.ChatMessage
-	8,  // 9: pagewarden.v1.Chat.tools:type_name -> pagewarden.v1.Tool
-	1,  // 10: pagewarden.v1.Chat.tool_choice:type_name -> pagewarden.v1.ToolChoice
-	9,  // 11: pagewarden.v1.ChatMessage.tool_calls:type_name -> pagewarden.v1.ToolCall
-	31, // 12: pagewarden.v1.Sampling.logit_bias:type_name -> pagewarden.v1.Sampling.LogitBiasEntry
-	7,  // 13: pagewarden.v1.Guidance.negative_chat:type_name -> pagewarden.v1.Chat
-	11, // 14: pagewarden.v1.Guidance.negative_ids:type_name -> pagewarden.v1.TokenIds
-	15, // 15: pagewarden.v1.GenerateResponse.logprobs:type_name -> pagewarden.v1.TokenLogprobs
-	2,  // 16: pagewarden.v1.GenerateResponse.finish_reason:type_name -> pagewarden.v1.FinishReason
-	3,  // 17: pagewarden.v1.GenerateResponse.length_limit:type_name -> pagewarden.v1.LengthLimit
-	17, // 18: pagewarden.v1.GenerateResponse.usage:type_name -> pagewarden.v1.Usage
-	15, // 19: pagewarden.v1.GenerateResponse.prompt_logprobs:type_name -> pagewarden.v1.TokenLogprobs
-	9,  // 20: pagewarden.v1.GenerateResponse.tool_calls:type_name -> pagewarden.v1.ToolCall
-	16, // 21: pagewarden.v1.TokenLogprobs.top:type_name -> pagewarden.v1.TopLogprob
-	32, // 22: pagewarden.v1.Usage.queue_time:type_name -> google.protobuf.Duration
-	4,  // 23: pagewarden.v1.QuoteRequest.request:type_name -> pagewarden.v1.GenerateRequest
-	32, // 24: pagewarden.v1.QuoteResponse.estimated_wait:type_name -> google.protobuf.Duration
-	7,  // 25: pagewarden.v1.TokenizeRequest.chat:type_name -> pagewarden.v1.Chat
-	30, // 26: pagewarden.v1.ModelInfoResponse.limits:type_name -> pagewarden.v1.Limits
-	32, // 27: pagewarden.v1.Limits.max_queue_time:type_name -> google.protobuf.Duration
-	32, // 28: pagewarden.v1.Limits.default_max_queue_time:type_name -> google.protobuf.Duration
-	32, // 29: pagewarden.v1.Limits.max_compile_time:type_name -> google.protobuf.Duration
-	4,  // 30: pagewarden.v1.InferenceService.Generate:input_type -> pagewarden.v1.GenerateRequest
-	18, // 31: pagewarden.v1.InferenceService.Cancel:input_type -> pagewarden.v1.CancelRequest
-	20, // 32: pagewarden.v1.InferenceService.CacheStats:input_type -> pagewarden.v1.CacheStatsRequest
-	22, // 33: pagewarden.v1.InferenceService.Quote:input_type -> pagewarden.v1.QuoteRequest
-	24, // 34: pagewarden.v1.InferenceService.Tokenize:input_type -> pagewarden.v1.TokenizeRequest
-	26, // 35: pagewarden.v1.InferenceService.Detokenize:input_type -> pagewarden.v1.DetokenizeRequest
-	28, // 36: pagewarden.v1.InferenceService.ModelInfo:input_type -> pagewarden.v1.ModelInfoRequest
-	14, // 37: pagewarden.v1.InferenceService.Generate:output_type -> pagewarden.v1.GenerateResponse
-	19, // 38: pagewarden.v1.InferenceService.Cancel:output_type -> pagewarden.v1.CancelResponse
-	21, // 39: pagewarden.v1.InferenceService.CacheStats:output_type -> pagewarden.v1.CacheStatsResponse
-	23, // 40: pagewarden.v1.InferenceService.Quote:output_type -> pagewarden.v1.QuoteResponse
-	25, // 41: pagewarden.v1.InferenceService.Tokenize:output_type -> pagewarden.v1.TokenizeResponse
-	27, // 42: pagewarden.v1.InferenceService.Detokenize:output_type -> pagewarden.v1.DetokenizeResponse
-	29, // 43: pagewarden.v1.InferenceService.ModelInfo:output_type -> pagewarden.v1.ModelInfoResponse
-	37, // [37:44] is the sub-list for method output_type
-	30, // [30:37] is the sub-list for method input_type
-	30, // [30:30] is the sub-list for extension type_name
-	30, // [30:30] is the sub-list for extension extendee
-	0,  // [0:30] is the sub-list for field type_name
+	5,  // 7: pagewarden.v1.GenerateRequest.rolling:type_name -> pagewarden.v1.Rolling
+	7,  // 8: pagewarden.v1.Constraint.choice:type_name -> pagewarden.v1.Choice
+	11, // 9: pagewarden.v1.Chat.messages:type_name -> pagewarden.v1.ChatMessage
+	9,  // 10: pagewarden.v1.Chat.tools:type_name -> pagewarden.v1.Tool
+	1,  // 11: pagewarden.v1.Chat.tool_choice:type_name -> pagewarden.v1.ToolChoice
+	10, // 12: pagewarden.v1.ChatMessage.tool_calls:type_name -> pagewarden.v1.ToolCall
+	36, // 13: pagewarden.v1.Sampling.logit_bias:type_name -> pagewarden.v1.Sampling.LogitBiasEntry
+	8,  // 14: pagewarden.v1.Guidance.negative_chat:type_name -> pagewarden.v1.Chat
+	12, // 15: pagewarden.v1.Guidance.negative_ids:type_name -> pagewarden.v1.TokenIds
+	16, // 16: pagewarden.v1.GenerateResponse.logprobs:type_name -> pagewarden.v1.TokenLogprobs
+	2,  // 17: pagewarden.v1.GenerateResponse.finish_reason:type_name -> pagewarden.v1.FinishReason
+	3,  // 18: pagewarden.v1.GenerateResponse.length_limit:type_name -> pagewarden.v1.LengthLimit
+	18, // 19: pagewarden.v1.GenerateResponse.usage:type_name -> pagewarden.v1.Usage
+	16, // 20: pagewarden.v1.GenerateResponse.prompt_logprobs:type_name -> pagewarden.v1.TokenLogprobs
+	10, // 21: pagewarden.v1.GenerateResponse.tool_calls:type_name -> pagewarden.v1.ToolCall
+	17, // 22: pagewarden.v1.TokenLogprobs.top:type_name -> pagewarden.v1.TopLogprob
+	37, // 23: pagewarden.v1.Usage.queue_time:type_name -> google.protobuf.Duration
+	8,  // 24: pagewarden.v1.ScoreRequest.chat:type_name -> pagewarden.v1.Chat
+	12, // 25: pagewarden.v1.ScoreRequest.prompt_ids:type_name -> pagewarden.v1.TokenIds
+	20, // 26: pagewarden.v1.ScoreRequest.continuations:type_name -> pagewarden.v1.Continuation
+	37, // 27: pagewarden.v1.ScoreRequest.max_queue_time:type_name -> google.protobuf.Duration
+	12, // 28: pagewarden.v1.Continuation.ids:type_name -> pagewarden.v1.TokenIds
+	22, // 29: pagewarden.v1.ScoreResponse.scores:type_name -> pagewarden.v1.ContinuationScore
+	18, // 30: pagewarden.v1.ScoreResponse.usage:type_name -> pagewarden.v1.Usage
+	4,  // 31: pagewarden.v1.QuoteRequest.request:type_name -> pagewarden.v1.GenerateRequest
+	37, // 32: pagewarden.v1.QuoteResponse.estimated_wait:type_name -> google.protobuf.Duration
+	8,  // 33: pagewarden.v1.TokenizeRequest.chat:type_name -> pagewarden.v1.Chat
+	35, // 34: pagewarden.v1.ModelInfoResponse.limits:type_name -> pagewarden.v1.Limits
+	37, // 35: pagewarden.v1.Limits.max_queue_time:type_name -> google.protobuf.Duration
+	37, // 36: pagewarden.v1.Limits.default_max_queue_time:type_name -> google.protobuf.Duration
+	37, // 37: pagewarden.v1.Limits.max_compile_time:type_name -> google.protobuf.Duration
+	4,  // 38: pagewarden.v1.InferenceService.Generate:input_type -> pagewarden.v1.GenerateRequest
+	19, // 39: pagewarden.v1.InferenceService.Score:input_type -> pagewarden.v1.ScoreRequest
+	23, // 40: pagewarden.v1.InferenceService.Cancel:input_type -> pagewarden.v1.CancelRequest
+	25, // 41: pagewarden.v1.InferenceService.CacheStats:input_type -> pagewarden.v1.CacheStatsRequest
+	27, // 42: pagewarden.v1.InferenceService.Quote:input_type -> pagewarden.v1.QuoteRequest
+	29, // 43: pagewarden.v1.InferenceService.Tokenize:input_type -> pagewarden.v1.TokenizeRequest
+	31, // 44: pagewarden.v1.InferenceService.Detokenize:input_type -> pagewarden.v1.DetokenizeRequest
+	33, // 45: pagewarden.v1.InferenceService.ModelInfo:input_type -> pagewarden.v1.ModelInfoRequest
+	15, // 46: pagewarden.v1.InferenceService.Generate:output_type -> pagewarden.v1.GenerateResponse
+	21, // 47: pagewarden.v1.InferenceService.Score:output_type -> pagewarden.v1.ScoreResponse
+	24, // 48: pagewarden.v1.InferenceService.Cancel:output_type -> pagewarden.v1.CancelResponse
+	26, // 49: pagewarden.v1.InferenceService.CacheStats:output_type -> pagewarden.v1.CacheStatsResponse
+	28, // 50: pagewarden.v1.InferenceService.Quote:output_type -> pagewarden.v1.QuoteResponse
+	30, // 51: pagewarden.v1.InferenceService.Tokenize:output_type -> pagewarden.v1.TokenizeResponse
+	32, // 52: pagewarden.v1.InferenceService.Detokenize:output_type -> pagewarden.v1.DetokenizeResponse
+	34, // 53: pagewarden.v1.InferenceService.ModelInfo:output_type -> pagewarden.v1.ModelInfoResponse
+	46, // [46:54] is the sub-list for method output_type
+	38, // [38:46] is the sub-list for method input_type
+	38, // [38:38] is the sub-list for extension type_name
+	38, // [38:38] is the sub-list for extension extendee
+	0,  // [0:38] is the sub-list for field type_name
 }
 
 func init() { file_pagewarden_v1_inference_proto_init() }
@@ -3298,21 +3816,31 @@ func file_pagewarden_v1_inference_proto_init() {
 		(*GenerateRequest_Chat)(nil),
 		(*GenerateRequest_PromptIds)(nil),
 	}
-	file_pagewarden_v1_inference_proto_msgTypes[1].OneofWrappers = []any{
+	file_pagewarden_v1_inference_proto_msgTypes[1].OneofWrappers = []any{}
+	file_pagewarden_v1_inference_proto_msgTypes[2].OneofWrappers = []any{
 		(*Constraint_JsonSchema)(nil),
 		(*Constraint_Regex)(nil),
 		(*Constraint_Grammar)(nil),
 		(*Constraint_Choice)(nil),
 	}
-	file_pagewarden_v1_inference_proto_msgTypes[3].OneofWrappers = []any{}
-	file_pagewarden_v1_inference_proto_msgTypes[8].OneofWrappers = []any{}
-	file_pagewarden_v1_inference_proto_msgTypes[9].OneofWrappers = []any{
+	file_pagewarden_v1_inference_proto_msgTypes[4].OneofWrappers = []any{}
+	file_pagewarden_v1_inference_proto_msgTypes[9].OneofWrappers = []any{}
+	file_pagewarden_v1_inference_proto_msgTypes[10].OneofWrappers = []any{
 		(*Guidance_NegativePrompt)(nil),
 		(*Guidance_NegativeChat)(nil),
 		(*Guidance_NegativeIds)(nil),
 	}
-	file_pagewarden_v1_inference_proto_msgTypes[10].OneofWrappers = []any{}
-	file_pagewarden_v1_inference_proto_msgTypes[20].OneofWrappers = []any{
+	file_pagewarden_v1_inference_proto_msgTypes[11].OneofWrappers = []any{}
+	file_pagewarden_v1_inference_proto_msgTypes[15].OneofWrappers = []any{
+		(*ScoreRequest_Prompt)(nil),
+		(*ScoreRequest_Chat)(nil),
+		(*ScoreRequest_PromptIds)(nil),
+	}
+	file_pagewarden_v1_inference_proto_msgTypes[16].OneofWrappers = []any{
+		(*Continuation_Text)(nil),
+		(*Continuation_Ids)(nil),
+	}
+	file_pagewarden_v1_inference_proto_msgTypes[25].OneofWrappers = []any{
 		(*TokenizeRequest_Prompt)(nil),
 		(*TokenizeRequest_Chat)(nil),
 	}
@@ -3322,7 +3850,7 @@ func file_pagewarden_v1_inference_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_pagewarden_v1_inference_proto_rawDesc), len(file_pagewarden_v1_inference_proto_rawDesc)),
 			NumEnums:      4,
-			NumMessages:   28,
+			NumMessages:   33,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -20,6 +20,7 @@ const _ = grpc.SupportPackageIsVersion9
 
 const (
 	InferenceService_Generate_FullMethodName   = "/pagewarden.v1.InferenceService/Generate"
+	InferenceService_Score_FullMethodName      = "/pagewarden.v1.InferenceService/Score"
 	InferenceService_Cancel_FullMethodName     = "/pagewarden.v1.InferenceService/Cancel"
 	InferenceService_CacheStats_FullMethodName = "/pagewarden.v1.InferenceService/CacheStats"
 	InferenceService_Quote_FullMethodName      = "/pagewarden.v1.InferenceService/Quote"
@@ -42,6 +43,9 @@ type InferenceServiceClient interface {
 	// Streams the tokens of one request. Nothing is sent before the request is admitted, not even
 	// headers, so every refusal can be retried on another replica. Closing the stream cancels.
 	Generate(ctx context.Context, in *GenerateRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[GenerateResponse], error)
+	// Says how likely each of several continuations of one context is, and generates nothing. It is
+	// admitted, queued or refused as Generate is. Ending the call cancels.
+	Score(ctx context.Context, in *ScoreRequest, opts ...grpc.CallOption) (*ScoreResponse, error)
 	// Ends a request on this replica, in any state, and replies once its pages are settled.
 	// Repeating it is harmless.
 	Cancel(ctx context.Context, in *CancelRequest, opts ...grpc.CallOption) (*CancelResponse, error)
@@ -84,6 +88,16 @@ func (c *inferenceServiceClient) Generate(ctx context.Context, in *GenerateReque
 
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type InferenceService_GenerateClient = grpc.ServerStreamingClient[GenerateResponse]
+
+func (c *inferenceServiceClient) Score(ctx context.Context, in *ScoreRequest, opts ...grpc.CallOption) (*ScoreResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ScoreResponse)
+	err := c.cc.Invoke(ctx, InferenceService_Score_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
 
 func (c *inferenceServiceClient) Cancel(ctx context.Context, in *CancelRequest, opts ...grpc.CallOption) (*CancelResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
@@ -159,6 +173,9 @@ type InferenceServiceServer interface {
 	// Streams the tokens of one request. Nothing is sent before the request is admitted, not even
 	// headers, so every refusal can be retried on another replica. Closing the stream cancels.
 	Generate(*GenerateRequest, grpc.ServerStreamingServer[GenerateResponse]) error
+	// Says how likely each of several continuations of one context is, and generates nothing. It is
+	// admitted, queued or refused as Generate is. Ending the call cancels.
+	Score(context.Context, *ScoreRequest) (*ScoreResponse, error)
 	// Ends a request on this replica, in any state, and replies once its pages are settled.
 	// Repeating it is harmless.
 	Cancel(context.Context, *CancelRequest) (*CancelResponse, error)
@@ -185,6 +202,9 @@ type UnimplementedInferenceServiceServer struct{}
 
 func (UnimplementedInferenceServiceServer) Generate(*GenerateRequest, grpc.ServerStreamingServer[GenerateResponse]) error {
 	return status.Error(codes.Unimplemented, "method Generate not implemented")
+}
+func (UnimplementedInferenceServiceServer) Score(context.Context, *ScoreRequest) (*ScoreResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method Score not implemented")
 }
 func (UnimplementedInferenceServiceServer) Cancel(context.Context, *CancelRequest) (*CancelResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Cancel not implemented")
@@ -235,6 +255,24 @@ func _InferenceService_Generate_Handler(srv interface{}, stream grpc.ServerStrea
 
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type InferenceService_GenerateServer = grpc.ServerStreamingServer[GenerateResponse]
+
+func _InferenceService_Score_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ScoreRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(InferenceServiceServer).Score(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: InferenceService_Score_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(InferenceServiceServer).Score(ctx, req.(*ScoreRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
 
 func _InferenceService_Cancel_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(CancelRequest)
@@ -351,6 +389,10 @@ var InferenceService_ServiceDesc = grpc.ServiceDesc{
 	ServiceName: "pagewarden.v1.InferenceService",
 	HandlerType: (*InferenceServiceServer)(nil),
 	Methods: []grpc.MethodDesc{
+		{
+			MethodName: "Score",
+			Handler:    _InferenceService_Score_Handler,
+		},
 		{
 			MethodName: "Cancel",
 			Handler:    _InferenceService_Cancel_Handler,

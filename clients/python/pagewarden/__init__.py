@@ -4,7 +4,7 @@ from pagewarden._access import Tls
 from pagewarden._async_client import AsyncClient, AsyncStream
 from pagewarden._client import Client, Stream
 from pagewarden._completion import Choice, Completion
-from pagewarden._request import ChatOptions, GenerateOptions
+from pagewarden._request import ChatOptions, GenerateOptions, Rolling, ScoreOptions
 from pagewarden._tools import ToolCall
 from pagewarden.errors import (
     CacheBusyError,
@@ -48,6 +48,8 @@ __all__ = [
     "NoChatTemplateError",
     "PagewardenError",
     "PromptTooLongError",
+    "Rolling",
+    "ScoreOptions",
     "SlowConsumerError",
     "StartingError",
     "Stream",

@@ -17,9 +17,11 @@ from pagewarden._completion import Completion, gather
 from pagewarden._request import (
     ChatOptions,
     GenerateOptions,
+    ScoreOptions,
     cancel_request,
     detokenize_request,
     generate_request,
+    score_request,
     tokenize_request,
 )
 from pagewarden._target import Route
@@ -162,6 +164,18 @@ class AsyncClient(BaseClient[grpc.aio.Channel, "InferenceServiceAsyncStub"]):
         async with self.generate(prompt, timeout=timeout, **options) as stream:
             return gather(stream.request_id, [message async for message in stream])
 
+    async def score(
+        self,
+        prompt: str | None = None,
+        continuations: Sequence[str | Sequence[int]] = (),
+        *,
+        timeout: float | None = None,
+        **options: Unpack[ScoreOptions],
+    ) -> pb.ScoreResponse:
+        """Says how likely each text, or list of ids, is after `prompt`, `chat` or `prompt_ids`."""
+        request = score_request(prompt, continuations, options)
+        return await self._ask_any(lambda stub: stub.Score, request, timeout)
+
     async def quote(
         self,
         prompt: str | None = None,
@@ -249,7 +263,7 @@ class AsyncClient(BaseClient[grpc.aio.Channel, "InferenceServiceAsyncStub"]):
         except PagewardenError as error:
             if not _fleet.another_may_accept(error):
                 raise
-            refusals = [error]
+            request, refusals = _fleet.last_offer(request, error), [error]
         for replica in await self._look(self._others_to_ask, link.route):
             try:
                 return await ask(replica._link())

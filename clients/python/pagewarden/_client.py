@@ -14,9 +14,11 @@ from pagewarden._completion import Completion, gather
 from pagewarden._request import (
     ChatOptions,
     GenerateOptions,
+    ScoreOptions,
     cancel_request,
     detokenize_request,
     generate_request,
+    score_request,
     tokenize_request,
 )
 from pagewarden._target import Route
@@ -144,6 +146,18 @@ class Client(BaseClient[grpc.Channel, InferenceServiceStub]):
         with self.generate(prompt, timeout=timeout, **options) as stream:
             return gather(stream.request_id, stream)
 
+    def score(
+        self,
+        prompt: str | None = None,
+        continuations: Sequence[str | Sequence[int]] = (),
+        *,
+        timeout: float | None = None,
+        **options: Unpack[ScoreOptions],
+    ) -> pb.ScoreResponse:
+        """Says how likely each text, or list of ids, is after `prompt`, `chat` or `prompt_ids`."""
+        request = score_request(prompt, continuations, options)
+        return self._ask_any(lambda stub: stub.Score, request, timeout)
+
     def quote(
         self,
         prompt: str | None = None,
@@ -221,7 +235,7 @@ class Client(BaseClient[grpc.Channel, InferenceServiceStub]):
         except PagewardenError as error:
             if not _fleet.another_may_accept(error):
                 raise
-            refusals = [error]
+            request, refusals = _fleet.last_offer(request, error), [error]
         for replica in self._others_to_ask(link.route):
             try:
                 return ask(replica._link())

@@ -108,6 +108,7 @@ class Completion:
         total.CopyFrom(self.choices[0].usage)
         total.completion_tokens = sum(choice.usage.completion_tokens for choice in self.choices)
         total.reasoning_tokens = sum(choice.usage.reasoning_tokens for choice in self.choices)
+        total.rolls = sum(choice.usage.rolls for choice in self.choices)
         return total
 
 

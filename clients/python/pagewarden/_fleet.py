@@ -1,11 +1,15 @@
 """Makes one answer out of the answers of several replicas."""
 
 from collections.abc import Sequence
+from typing import TypeVar
 
 import grpc
+from google.protobuf.message import Message
 
 from pagewarden.errors import CacheBusyError, PagewardenError
 from pagewarden.v1 import inference_pb2 as pb
+
+_Request = TypeVar("_Request", bound=Message)
 
 # A server that is stopping cancels the calls that have arrived and not yet begun.
 _GONE = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
@@ -35,15 +39,17 @@ def another_may_accept(refusal: PagewardenError) -> bool:
     return isinstance(refusal, CacheBusyError) or refusal.code in _GONE
 
 
-def last_offer(request: pb.GenerateRequest, refusal: PagewardenError) -> pb.GenerateRequest:
+def last_offer(request: _Request, refusal: PagewardenError) -> _Request:
     """What each replica is sent in turn, once gRPC's retries are spent.
 
     round_robin does not remember who refused, and concurrent calls share its rotation, so all its
     attempts can land on the one full replica. A request that has had its wait does not wait again.
     """
-    offer = pb.GenerateRequest()
+    offer = type(request)()
     offer.CopyFrom(request)
-    if isinstance(refusal, CacheBusyError):
+    if isinstance(refusal, CacheBusyError) and isinstance(
+        offer, pb.GenerateRequest | pb.ScoreRequest
+    ):
         offer.max_queue_time.FromSeconds(0)
     return offer
 

@@ -14,6 +14,8 @@ from pagewarden.v1.inference_pb2 import (
     CancelRequest,
     DetokenizeRequest,
     GenerateRequest,
+    ScoreRequest,
+    TokenIds,
     TokenizeRequest,
 )
 
@@ -35,6 +37,23 @@ class ChatOptions(TypedDict, total=False):
     thinking: bool | None
     template_variables: str | Mapping[str, Any] | None
     continue_last: bool | None
+
+
+class Rolling(TypedDict, total=False):
+    """The window that an answer goes on past. `rolling=True` takes both defaults."""
+
+    window: int | None
+    keep_tokens: int | None
+
+
+class ScoreOptions(ChatOptions, total=False):
+    """The keywords of `score`. None leaves a field unset."""
+
+    chat: Sequence[ChatMessage] | None
+    prompt_ids: Sequence[int] | None
+    max_queue_time: float | None  # seconds
+    cache_salt: str | None
+    priority: int | None
 
 
 class GenerateOptions(ChatOptions, total=False):
@@ -69,7 +88,8 @@ class GenerateOptions(ChatOptions, total=False):
     regex: str | None
     grammar: str | None
     choice: Sequence[str] | None
-    truncation: Literal["keep_end", "drop_oldest_turns"] | None
+    truncation: Literal["keep_end", "drop_oldest_turns", "drop_oldest_turns_in_steps"] | None
+    rolling: bool | Rolling | None
     prompt_logprobs: bool | None
     priority: int | None
     split_reasoning: bool | None
@@ -146,6 +166,31 @@ def generate_request(prompt: str | None, options: GenerateOptions) -> GenerateRe
     return request
 
 
+def score_request(
+    prompt: str | None, continuations: Sequence[str | Sequence[int]], options: ScoreOptions
+) -> ScoreRequest:
+    if unknown := options.keys() - ScoreOptions.__optional_keys__:
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    if isinstance(continuations, str):
+        raise TypeError("continuations has the wrong type: expected a list of texts or of id lists")
+    shared = generate_request(prompt, cast("GenerateOptions", options))
+    shared.ClearField("request_id")
+    request = ScoreRequest(**{field.name: value for field, value in shared.ListFields()})
+    try:
+        for each in continuations:
+            if isinstance(each, str):
+                request.continuations.add(text=each)
+            else:
+                request.continuations.add(ids=TokenIds(ids=each))
+    except TypeError as error:
+        raise TypeError(f"continuations has the wrong type: {error}") from None
+    except UnicodeError:
+        raise _unencodable("continuations", "is not valid Unicode") from None
+    except (ValueError, OverflowError) as error:
+        raise _unencodable("continuations", f"cannot be encoded ({error})") from None
+    return request
+
+
 def cancel_request(request_id: str) -> CancelRequest:
     try:
         return CancelRequest(request_id=request_id)
@@ -218,7 +263,13 @@ def _field_value(keyword: str, value: Any) -> Any:
             raise TypeError("expected a list of strings")
         case "truncation" if isinstance(value, str):
             return "TRUNCATION_" + value.upper().removeprefix("TRUNCATION_")
-        case "logit_bias":
+        case "rolling" if isinstance(value, bool):
+            return {} if value else None
+        case "rolling" if (
+            not isinstance(value, Mapping) or value.keys() - Rolling.__optional_keys__
+        ):
+            raise TypeError('expected True, or {"window": ..., "keep_tokens": ...}')
+        case "logit_bias" | "rolling":
             return dict(value)
         case "max_queue_time":
             duration = Duration()

@@ -17,7 +17,12 @@ from pagewarden_service.intake.checks import Checks
 from pagewarden_service.intake.lanes import Lanes
 from pagewarden_service.intake.replies import closing_for, grammar_for, lay_out
 from pagewarden_service.intake.served_model import ServedModel
-from pagewarden_service.intake.truncation import count_turns, drop_oldest_turns, keep_end
+from pagewarden_service.intake.truncation import (
+    count_turns,
+    drop_oldest_turns,
+    keep_end,
+    stepped_room,
+)
 from pagewarden_service.intake.validation import Prompt, ValidRequest, check_token_ids
 from pagewarden_service.settings import Settings
 from pagewarden_service.text.chat_template import ChatRejectedError
@@ -51,11 +56,12 @@ class Preparer:
         wait = request.max_queue_time
         wait = self._settings.max_queue_time if wait is None else wait
         constraint = request.constraint
-        text_size = sum(prompt.size for prompt in request.prompts)
+        text_size = sum(text.size for text in (*request.prompts, *request.continuations))
         constraint_size = sum(map(sys.getsizeof, constraint.sources)) if constraint else 0
         held = text_size + constraint_size + request.options_size
         lane = self._lanes.for_text(text_size)
-        job = await lane.run(lambda: self._prepare(request, wait), text_size, held, wait)
+        prepare = self._prepare_scoring if request.continuations else self._prepare
+        job = await lane.run(lambda: prepare(request, wait), text_size, held, wait)
         wanted: Constraint | Reply | None = constraint
         closing, layout = None, job.layout
         if request.reply and layout:
@@ -105,6 +111,7 @@ class Preparer:
             max_queue_time=max_queue_time,
             priority=request.priority,
             has_stop_strings=bool(request.stop),
+            rolling=request.rolling,
         )
         layout = None
         if request.reply:
@@ -114,6 +121,33 @@ class Preparer:
             )
         return Job(spec, length_limit, StopStrings(request.stop), fitted[0][1], layout)
 
+    def _prepare_scoring(self, request: ValidRequest, max_queue_time: float) -> Job:
+        [prompt], window = request.prompts, self._model.context_window
+        context, continuations = self._tokenize(prompt), []
+        self._check_ids(context, prompt.path)
+        for each in request.continuations:
+            assert not isinstance(each.content, Conversation)
+            ids: Sequence[int] = (
+                self._model.codec.encode_continuation(each.content)
+                if isinstance(each.content, str)
+                else each.content
+            )
+            self._check_ids(ids, each.path)
+            if len(context) + len(ids) > window:
+                raise errors.continuation_too_long(len(context) + len(ids), window, each.path)
+            continuations.append(array("i", ids))
+        spec = RequestSpec(
+            prompts=(array("i", context),),
+            budget=max(map(len, continuations)),
+            choices=request.choices,
+            sampling=request.sampling,
+            cache_scope=request.cache_scope,
+            max_queue_time=max_queue_time,
+            priority=request.priority,
+            continuations=tuple(continuations),
+        )
+        return Job(spec, pb.LENGTH_LIMIT_UNSPECIFIED, StopStrings(()), 0, None)
+
     def _token_ids(self, prompt: Prompt, request: ValidRequest) -> tuple[Sequence[int], int]:
         """The ids to compute, and how many were dropped to make them fit."""
         ids = whole = self._tokenize(prompt)
@@ -121,30 +155,34 @@ class Preparer:
         if len(ids) > room and request.truncation == pb.TRUNCATION_KEEP_END:
             ids = keep_end(ids, room, self._model.codec.bos_id)
         elif len(ids) > room and request.truncation:
-            chat = prompt.chat
-            assert chat
-            ids = drop_oldest_turns(
-                chat.messages,
-                room,
-                lambda kept: self._encode_chat(replace(chat, messages=kept), prompt.path),
-            )
+            assert prompt.chat
+            encode = partial(self._encode_chat, path=prompt.path)
+            if request.truncation == pb.TRUNCATION_DROP_OLDEST_TURNS_IN_STEPS:
+                room = stepped_room(prompt.chat, len(whole), room, encode)
+            ids = drop_oldest_turns(prompt.chat, room, encode)
         # A last turn may be longer than `room`. It then has a shorter answer, like any prompt.
-        if len(ids) >= self._model.context_window:
+        if len(ids) >= self._window(request):
             raise self._too_long(len(ids), prompt, request)
-        check = Checks()
-        check.that(ids, prompt.path, "must come to at least one token")
-        check_token_ids(check, whole, prompt.path, self._model)
-        check.raise_found()
+        self._check_ids(whole if ids else ids, prompt.path)
         return array("i", ids), len(whole) - len(ids)
+
+    def _check_ids(self, ids: Sequence[int], path: str) -> None:
+        check = Checks()
+        check.that(ids, path, "must come to at least one token")
+        check_token_ids(check, ids, path, self._model)
+        check.raise_found()
+
+    def _window(self, request: ValidRequest) -> int:
+        return request.rolling.window if request.rolling else self._model.context_window
 
     def _room_for_prompt(self, length: int, request: ValidRequest) -> int:
         """The length that truncation cuts a prompt to."""
-        window = self._model.context_window
-        if request.max_tokens:
+        window = self._window(request)
+        if request.max_tokens and not request.rolling:
             return window - request.max_tokens
-        least = min(request.sampling.min_tokens, window - 2)
+        least = 0 if request.rolling else min(request.sampling.min_tokens, window - 2)
         answer = max(min(self._settings.default_max_tokens, window // 2), least)
-        # The caller asked for no length, so nothing is lost while a fair answer still fits.
+        # No length must fit in the window, so nothing is lost while a fair answer still fits.
         return length if window - length >= max(answer // 4, least, 1) else window - answer
 
     def _too_long(self, length: int, prompt: Prompt, request: ValidRequest) -> errors.ApiError:
@@ -157,7 +195,8 @@ class Preparer:
         elif count_turns(prompt.chat.messages) > 1 and request.has_only_chats:
             # KEEP_END would cut off its system message, and cut through the template's markers.
             remedy = "or set truncation to TRUNCATION_DROP_OLDEST_TURNS"
-        return errors.prompt_too_long(length, self._model.context_window, what=what, remedy=remedy)
+        name = "rolling window" if request.rolling else "context window"
+        return errors.prompt_too_long(length, self._window(request), what, name, remedy)
 
     def _tokenize(self, prompt: Prompt) -> Sequence[int]:
         if isinstance(prompt.content, array):
@@ -183,7 +222,7 @@ class Preparer:
     ) -> tuple[int, pb.LengthLimit.ValueType]:
         budget = request.max_tokens or self._settings.default_max_tokens
         limit = pb.LENGTH_LIMIT_MAX_TOKENS
-        if (room := self._model.context_window - max(lengths)) < budget:
+        if (room := self._model.context_window - max(lengths)) < budget and not request.rolling:
             budget, limit = room, pb.LENGTH_LIMIT_CONTEXT_WINDOW
         if request.max_tokens is None:
             cache, total = self._pool.cache, self._pool.total_pages

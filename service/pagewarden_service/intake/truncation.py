@@ -1,11 +1,13 @@
-"""The two ways to cut a prompt down to a number of tokens."""
+"""The ways to cut a prompt down to a number of tokens."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
-from pagewarden_service.text.conversation import Message
+from pagewarden_service.text.conversation import Conversation, Message
 
 Messages = tuple[Message, ...]
+Encode = Callable[[Conversation], Sequence[int]]
 
 _INSTRUCTING_ROLES = ("system", "developer")
 
@@ -18,22 +20,30 @@ def count_turns(messages: Messages) -> int:
     return sum(message.role == "user" for message in messages)
 
 
-def drop_oldest_turns(
-    messages: Messages, room: int, encode: Callable[[Messages], Sequence[int]]
-) -> Sequence[int]:
+def stepped_room(chat: Conversation, length: int, room: int, encode: Encode) -> int:
+    """A smaller room, which leaves a chat of `length` tokens the same first turn as it grows.
+
+    The tokens to drop are rounded up to whole steps. That counts from the chat's start, which no
+    later turn changes, so the server need remember nothing. A step of two thirds keeps one third,
+    and so computes half a token again for each new one.
+    """
+    bare = (*chat.messages[: _opening(chat.messages)], Message("user", "?"))
+    for_turns = room - len(encode(replace(chat, messages=bare, continue_last=False)))
+    step = max(2 * for_turns // 3, 1)
+    return room - (room - length) % step
+
+
+def drop_oldest_turns(chat: Conversation, room: int, encode: Encode) -> Sequence[int]:
     """Keeps the opening system messages and as many last turns as fit, but at least one.
 
     A turn is a user's message and the replies to it, so the roles still alternate as templates
     demand. The whole chat is known not to fit.
     """
-    roles = [message.role for message in messages]
-    opening = next(
-        (index for index, role in enumerate(roles) if role not in _INSTRUCTING_ROLES), len(roles)
-    )
-    starts = [index for index, role in enumerate(roles) if role == "user"] or [opening]
+    messages, opening = chat.messages, _opening(chat.messages)
+    starts = [index for index, each in enumerate(messages) if each.role == "user"] or [opening]
 
     def with_last(turns: int) -> Sequence[int]:
-        return encode(messages[:opening] + messages[starts[-turns] :])
+        return encode(replace(chat, messages=messages[:opening] + messages[starts[-turns] :]))
 
     def overflows(turns: int) -> bool:
         return len(with_last(turns)) > room
@@ -44,3 +54,9 @@ def drop_oldest_turns(
         fitting *= 2
     more = range(fitting + 1, min(2 * fitting, len(starts) + 1))
     return with_last(fitting + bisect_left(more, True, key=overflows))
+
+
+def _opening(messages: Messages) -> int:
+    """How many system messages come first."""
+    others = (index for index, each in enumerate(messages) if each.role not in _INSTRUCTING_ROLES)
+    return next(others, len(messages))

@@ -1,4 +1,4 @@
-"""Checks a GenerateRequest, as far as that is possible without tokenizing it."""
+"""Checks a request, as far as that is possible without tokenizing it."""
 
 import secrets
 from array import array
@@ -6,16 +6,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from google.protobuf.duration_pb2 import Duration
-
 from pagewarden.v1 import inference_pb2 as pb
-from pagewarden_engine.api import SamplingOptions
+from pagewarden_engine.api import Rolling, SamplingOptions
 from pagewarden_service import limits
 from pagewarden_service.constraints.compiler import Constraint
 from pagewarden_service.intake.chat_checks import validate_chat
 from pagewarden_service.intake.checks import Checks
 from pagewarden_service.intake.constraint_checks import validate_constraint
 from pagewarden_service.intake.replies import ReplyOptions, validate_reply
+from pagewarden_service.intake.rolling_checks import validate_rolling
 from pagewarden_service.intake.served_model import ServedModel
 from pagewarden_service.text.conversation import Conversation
 
@@ -50,18 +49,20 @@ class Prompt:
 @dataclass(frozen=True, slots=True)
 class ValidRequest:
     prompts: tuple[Prompt, ...]  # the prompt, then the negative one if there is guidance
-    max_tokens: int | None
     choices: int
     sampling: SamplingOptions
-    stop: tuple[str, ...]
     max_queue_time: float | None
-    constraint: Constraint | None
-    reply: ReplyOptions | None
-    truncation: pb.Truncation.ValueType
-    prompt_logprobs: bool
     priority: int
     cache_scope: bytes
-    options_size: int  # bytes that all but the prompts and the constraint take
+    max_tokens: int | None = None
+    stop: tuple[str, ...] = ()
+    constraint: Constraint | None = None
+    reply: ReplyOptions | None = None
+    truncation: pb.Truncation.ValueType = pb.TRUNCATION_UNSPECIFIED
+    rolling: Rolling | None = None
+    prompt_logprobs: bool = False
+    continuations: tuple[Prompt, ...] = ()  # of a ScoreRequest, one for each choice
+    options_size: int = 0  # bytes that all but the texts and the constraint take
 
     @property
     def has_only_chats(self) -> bool:
@@ -88,13 +89,14 @@ def validate(
         sequences = choices * len(prompts)
         rule = f"makes {sequences} sequences, and this server runs at most {max_running} at once"
         check.that(sequences <= max_running, "n" if choices > 1 else "guidance", rule)
-    check.at_most(request.cache_salt.encode(), limits.MAX_CACHE_SALT_BYTES, "cache_salt", "bytes")
+    cache_scope = _cache_scope(check, request.cache_salt, tenant)
+    rolling = validate_rolling(check, request, model.context_window)
 
     if check.that(request.truncation in pb.Truncation.values(), "truncation", "is not known"):
         all_chats = all(prompt is None or prompt.chat for prompt in prompts)
-        drops_turns = request.truncation == pb.TRUNCATION_DROP_OLDEST_TURNS
+        drops_turns = request.truncation not in (pb.TRUNCATION_UNSPECIFIED, pb.TRUNCATION_KEEP_END)
         check.that(all_chats or not drops_turns, "truncation", "can drop turns only from a chat")
-    if request.truncation:
+    if request.truncation and not rolling:
         most = model.context_window - 2
         rule = f"must be at most {most} with truncation, to leave room for a prompt"
         check.that((max_tokens or 0) <= most, "max_tokens", rule)
@@ -102,23 +104,50 @@ def validate(
     sampling, stop = _sampling(check, request, model), _stop_strings(check, request.stop)
     stop_size = sum(len(string.encode()) for string in stop)
     entries = len(request.sampling.logit_bias) + len(request.stop_token_ids)
-    has_queue_time = request.HasField("max_queue_time")
     valid = ValidRequest(
         prompts=tuple(prompt for prompt in prompts if prompt),
         max_tokens=max_tokens,
         choices=choices,
         sampling=sampling,
         stop=stop,
-        max_queue_time=_queue_time(check, request.max_queue_time) if has_queue_time else None,
+        max_queue_time=_queue_time(check, request),
         constraint=validate_constraint(check, request),
         reply=validate_reply(
             check, request, prompts[0].chat if prompts[0] else None, model.formats
         ),
         truncation=request.truncation,
+        rolling=rolling,
         prompt_logprobs=request.prompt_logprobs,
         priority=request.priority,
-        cache_scope=f"{tenant} {request.cache_salt}".encode(),  # a tenant has no space in it
+        cache_scope=cache_scope,
         options_size=stop_size + _ENTRY_BYTES * entries,
+    )
+    check.finish(request)
+    return valid
+
+
+def validate_score(request: pb.ScoreRequest, max_running: int, tenant: str) -> ValidRequest:
+    check = Checks()
+    context, sent = _prompt(check, request, "input", ""), request.continuations
+    check.that(sent, "continuations", "must have at least one")
+    most = min(limits.MAX_CONTINUATIONS, max_running)
+    found = [
+        _prompt(check, each, "content", f"continuations[{index}].")
+        for index, each in enumerate(
+            sent if check.at_most(sent, most, "continuations", "entries") else ()
+        )
+    ]
+    continuations = tuple(filter(None, found))
+    size = sum(each.size for each in continuations)
+    check.at_most(range(size), limits.MAX_PROMPT_BYTES, "continuations", "bytes")
+    valid = ValidRequest(
+        prompts=(context,) if context else (),
+        choices=len(continuations),
+        sampling=SamplingOptions(logprobs=1),  # the likeliest token says whether one is greedy
+        max_queue_time=_queue_time(check, request),
+        priority=request.priority,
+        cache_scope=_cache_scope(check, request.cache_salt, tenant),
+        continuations=continuations,
     )
     check.finish(request)
     return valid
@@ -221,7 +250,15 @@ def _stop_strings(check: Checks, strings: Sequence[str]) -> tuple[str, ...]:
     return tuple(strings)
 
 
-def _queue_time(check: Checks, duration: Duration) -> float:
+def _cache_scope(check: Checks, salt: str, tenant: str) -> bytes:
+    check.at_most(salt.encode(), limits.MAX_CACHE_SALT_BYTES, "cache_salt", "bytes")
+    return f"{tenant} {salt}".encode()  # a tenant has no space in it
+
+
+def _queue_time(check: Checks, request: pb.GenerateRequest | pb.ScoreRequest) -> float | None:
+    if not request.HasField("max_queue_time"):
+        return None
+    duration = request.max_queue_time
     seconds = duration.seconds + duration.nanos / 1e9
     in_range = 0 <= seconds <= limits.MAX_QUEUE_SECONDS and 0 <= duration.nanos < 10**9
     check.that(in_range, "max_queue_time", f"must be from 0 to {limits.MAX_QUEUE_SECONDS} seconds")

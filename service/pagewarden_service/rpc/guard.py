@@ -155,7 +155,8 @@ class Guard(grpc.aio.ServerInterceptor):
         return await Sender(context, self._settings.stall_timeout).send_all(responses, encode)
 
     async def _refuse(self, rpc: _Rpc, context: _Context, error: ApiError) -> None:
-        if rpc.name.endswith("/Generate") or error.reason in ("INTERNAL", "UNAUTHENTICATED"):
+        runs_the_model = rpc.name.endswith(("/Generate", "/Score"))
+        if runs_the_model or error.reason in ("INTERNAL", "UNAUTHENTICATED"):
             self._metrics.count_error(error)
         context.set_code(error.code)
         context.set_details(error.message)

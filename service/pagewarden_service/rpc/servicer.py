@@ -25,6 +25,7 @@ from pagewarden_service.intake.validation import (
     ValidRequest,
     validate,
     validate_detokenize,
+    validate_score,
     validate_tokenize,
 )
 from pagewarden_service.rpc.access import current_tenant
@@ -57,8 +58,7 @@ class InferenceServicer(InferenceServiceServicer):
         self, request: pb.GenerateRequest, context: Any
     ) -> AsyncIterator[pb.GenerateResponse]:
         started = time.monotonic()
-        time_left = context.time_remaining()
-        deadline = math.inf if time_left is None else started + time_left
+        deadline = _deadline(context, started)
         request_id = request.request_id if is_request_id(request.request_id) else uuid.uuid4().hex
         structlog.contextvars.bind_contextvars(request_id=request_id)
         call: Call | None = None
@@ -74,13 +74,24 @@ class InferenceServicer(InferenceServiceServicer):
             ending = to_api_error(exception)
             raise ending from None
         finally:
-            if call:
-                self._close(call)
-            model = self.runtime.model.name if self.runtime else None
-            outcome = Outcome(request_id, model, call, ending, started, time.monotonic())
-            log_outcome(outcome)
-            self._metrics.record(outcome)
-            record_generation(self._tracer, outcome)
+            self._conclude(request_id, call, ending, started, is_score=False)
+
+    async def Score(self, request: pb.ScoreRequest, context: Any) -> pb.ScoreResponse:
+        started, request_id = time.monotonic(), uuid.uuid4().hex
+        structlog.contextvars.bind_contextvars(request_id=request_id)
+        call: Call | None = None
+        ending: ApiError | str = "closed"
+        try:
+            call = self._open_scoring(request_id, request)
+            del request
+            response = await call.scores(_deadline(context, started))
+            ending = "finished"
+        except Exception as exception:
+            ending = to_api_error(exception)
+            raise ending from None
+        finally:
+            self._conclude(request_id, call, ending, started, is_score=True)
+        return response
 
     async def Cancel(self, request: pb.CancelRequest, context: object) -> pb.CancelResponse:
         check = Checks()
@@ -149,10 +160,13 @@ class InferenceServicer(InferenceServiceServicer):
             raise errors.draining() if self.draining else errors.starting()
         return self.runtime
 
-    def _validate(self, request: pb.GenerateRequest) -> ValidRequest:
+    def _accepting(self) -> Runtime:
         if self.draining:
             raise errors.draining()
-        runtime = self._loaded()
+        return self._loaded()
+
+    def _validate(self, request: pb.GenerateRequest) -> ValidRequest:
+        runtime = self._accepting()
         max_running = runtime.engine.ready.max_running
         return validate(request, runtime.model, max_running, current_tenant.get())
 
@@ -168,8 +182,37 @@ class InferenceServicer(InferenceServiceServicer):
         self._streaming.add(call)
         return call
 
+    def _open_scoring(self, request_id: str, request: pb.ScoreRequest) -> Call:
+        runtime = self._accepting()
+        valid = validate_score(request, runtime.engine.ready.max_running, current_tenant.get())
+        call = Call(request_id, valid, runtime, self._replica_id, on_settled=lambda: None)
+        self._streaming.add(call)
+        return call
+
+    def _conclude(
+        self,
+        request_id: str,
+        call: Call | None,
+        ending: ApiError | str,
+        started: float,
+        *,
+        is_score: bool,
+    ) -> None:
+        if call:
+            self._close(call)
+        model = self.runtime.model.name if self.runtime else None
+        outcome = Outcome(request_id, model, call, ending, started, time.monotonic(), is_score)
+        log_outcome(outcome)
+        self._metrics.record(outcome)
+        record_generation(self._tracer, outcome)
+
     def _close(self, call: Call) -> None:
         self._streaming.remove(call)
         if not self._streaming:
             self._no_streams.set()
         call.close()
+
+
+def _deadline(context: Any, started: float) -> float:
+    time_left: float | None = context.time_remaining()
+    return math.inf if time_left is None else started + time_left

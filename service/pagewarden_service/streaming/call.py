@@ -1,4 +1,4 @@
-"""One Generate call, from validation to its last message."""
+"""One Generate or Score call, from validation to its last message."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable
@@ -13,6 +13,7 @@ from pagewarden_service.intake.preparation import Job, Preparer
 from pagewarden_service.intake.served_model import ServedModel
 from pagewarden_service.intake.validation import ValidRequest
 from pagewarden_service.streaming.choice_stream import ChoiceStream, prompt_logprob_messages
+from pagewarden_service.streaming.scores import score_response
 
 log = structlog.get_logger()
 
@@ -61,12 +62,10 @@ class Call:
                 yield self._sign(cancelled)
             return
 
-        engine, spec = self._runtime.engine, replace(job.spec, name=self._request_id)
-        request = self.request = engine.submit(spec, deadline, self._on_change)
-        _log_submission(request)
-        codec = self._runtime.model.codec
+        request = self._submit(job, deadline)
+        engine, codec = self._runtime.engine, self._runtime.model.codec
         self.streams = [ChoiceStream(choice, job, codec) for choice in request.choices]
-        unfinished, owes_scores = self.streams, spec.prompt_logprobs
+        unfinished, owes_scores = self.streams, job.spec.prompt_logprobs
         while True:
             self._news.clear()
             if owes_scores and request.first_token_at is not None:
@@ -97,6 +96,18 @@ class Call:
             # Tokens that came during a write wait for the engine's word, which paces all streams.
             if not any(stream.was_cut_short for stream in unfinished):
                 await self._news.wait()
+
+    async def scores(self, deadline: float) -> pb.ScoreResponse:
+        job = await self._prepare()
+        assert job  # the Cancel RPC cannot name this call
+        request = self._submit(job, deadline)
+        await self._settled.wait()
+        if error := self._error or request.error:
+            raise error
+        response = score_response(request)
+        response.replica_id = self._replica_id
+        _add_prompt_usage(response.usage, request)
+        return response
 
     async def cancel(self) -> int:
         """Ends the request as cancelled, and returns the pages that this released."""
@@ -143,6 +154,12 @@ class Call:
             raise self._error
         return None if self._cancelled else job.result()
 
+    def _submit(self, job: Job, deadline: float) -> Request:
+        spec = replace(job.spec, name=self._request_id)
+        self.request = self._runtime.engine.submit(spec, deadline, self._on_change)
+        _log_submission(self.request)
+        return self.request
+
     def _drop_job(self) -> None:
         if not self._job.cancel() and not self._job.cancelled():
             release_frames(self._job.exception())
@@ -164,11 +181,15 @@ class Call:
             response.seed = self._seed
             response.replica_id = self._replica_id
             response.usage.SetInParent()
-            if request := self.request:
-                response.usage.prompt_tokens = len(request.spec.prompts[0])
-                response.usage.cached_tokens = request.cached_tokens
-                response.usage.queue_time.FromNanoseconds(round(request.queue_time * 1e9))
+            if self.request:
+                _add_prompt_usage(response.usage, self.request)
         return response
+
+
+def _add_prompt_usage(usage: pb.Usage, request: Request) -> None:
+    usage.prompt_tokens = len(request.spec.prompts[0])
+    usage.cached_tokens = request.cached_tokens
+    usage.queue_time.FromNanoseconds(round(request.queue_time * 1e9))
 
 
 def _log_submission(request: Request) -> None:

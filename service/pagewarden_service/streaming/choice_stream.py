@@ -39,12 +39,20 @@ class ChoiceStream:
         self._job = job
         # Constrained text is exactly what its grammar matched, even a space at the very start.
         prompt_ids = None if job.spec.sampling.grammar else job.spec.prompts[0]
-        self.reply = job.layout and ReplyStream(codec, prompt_ids, job.stops, job.layout)
+        self.reply = ReplyStream(codec, prompt_ids, job.stops, job.layout) if job.layout else None
         self._text = self.reply or TextStream(codec, prompt_ids, job.stops)
 
     @property
     def waiting_tokens(self) -> int:
         return len(self.choice.output) - self.sent_tokens
+
+    @property
+    def rolls(self) -> int:
+        """Those before its last token that was sent. The engine may have gone further."""
+        spec = self._job.spec
+        return (
+            spec.rolling.rolls(len(spec.prompts[0]) + self.sent_tokens - 1) if spec.rolling else 0
+        )
 
     def take(self) -> pb.GenerateResponse | None:
         """All that is waiting, as one message. Tokens past a stop string are never taken."""
@@ -66,11 +74,13 @@ class ChoiceStream:
         if self.reply:
             self._add_other_parts(self.reply, response)
         if choice.logprobs:
-            response.logprobs.extend(_entries(token_ids, choice.logprobs[start:end]))
+            response.logprobs.extend(_entries(token_ids, choice.logprobs[: end - start]))
+            del choice.logprobs[: end - start]  # they take many times the memory of their tokens
         if self.finish_reason:
             response.finish_reason = self.finish_reason
             response.usage.completion_tokens = end
             response.usage.truncated_tokens = self._job.truncated_tokens
+            response.usage.rolls = self.rolls
             if self.finish_reason == pb.FINISH_REASON_LENGTH:
                 response.length_limit = self._job.length_limit
         return response

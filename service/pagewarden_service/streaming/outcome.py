@@ -1,4 +1,4 @@
-"""How a Generate call ended, and its one log line. Neither holds prompt or output text."""
+"""How a Generate or Score call ended, and its one log line. Neither holds prompt or output text."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +22,7 @@ class Outcome:
     ending: ApiError | str  # the error, "finished", or "closed" by the client or its deadline
     started_at: float  # on the monotonic clock, like the request's own times
     ended_at: float
+    is_score: bool = False
 
     @property
     def name(self) -> str:
@@ -45,6 +46,15 @@ class Outcome:
         return sum(stream.sent_tokens for stream in self.call.streams) if self.call else 0
 
     @property
+    def scored_tokens(self) -> int:
+        choices = self.request.choices if self.request and self.is_score else []
+        return sum(len(choice.output) for choice in choices)
+
+    @property
+    def rolls(self) -> int:
+        return sum(stream.rolls for stream in self.call.streams) if self.call else 0
+
+    @property
     def replies(self) -> list[ReplyStream]:
         """None, unless the request parts its replies."""
         return [stream.reply for stream in self.call.streams if stream.reply] if self.call else []
@@ -59,7 +69,7 @@ class Outcome:
 
     @property
     def finish_reasons(self) -> list[str]:
-        if self.call is None or self.ending != "finished":
+        if self.call is None or self.ending != "finished" or self.is_score:
             return []
         reasons = [stream.finish_reason for stream in self.call.streams]
         names = map(pb.FinishReason.Name, reasons or [pb.FINISH_REASON_CANCELLED])
@@ -69,8 +79,9 @@ class Outcome:
     def operation_attributes(self) -> dict[str, str]:
         """What the GenAI conventions ask of both spans and metrics."""
         is_chat = self.call is not None and self.call.is_chat
+        generating = "chat" if is_chat else "text_completion"
         return {
-            "gen_ai.operation.name": "chat" if is_chat else "text_completion",
+            "gen_ai.operation.name": "score" if self.is_score else generating,
             "gen_ai.provider.name": "pagewarden",
         } | ({"gen_ai.request.model": self.model} if self.model else {})
 
@@ -93,6 +104,9 @@ def log_outcome(outcome: Outcome) -> None:
         }
     if outcome.replies:
         line |= {"reasoning_tokens": outcome.reasoning_tokens, "tool_calls": outcome.tool_calls}
+    counts = {"rolls": outcome.rolls, "scored_tokens": outcome.scored_tokens}
+    line |= {name: count for name, count in counts.items() if count}
     seconds = round(outcome.ended_at - outcome.started_at, 3)
     # Refusals cost a caller nothing, so only their lines can flood the log.
-    log.info("request", **line, seconds=seconds, always=outcome.completion_tokens > 0)
+    was_served = outcome.completion_tokens + outcome.scored_tokens > 0
+    log.info("request", **line, seconds=seconds, always=was_served)

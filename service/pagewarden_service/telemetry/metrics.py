@@ -39,7 +39,7 @@ class Metrics:
             ).record
 
         self._duration = seconds(
-            "gen_ai.server.request.duration", "A Generate call, from start to end", _DURATIONS
+            "gen_ai.server.request.duration", "A Generate or Score call, in all", _DURATIONS
         )
         self._first_token = seconds(
             "gen_ai.server.time_to_first_token", "From arrival to the first token", _FIRST_TOKEN
@@ -60,8 +60,15 @@ class Metrics:
         self._reasoning_tokens = meter.create_counter(
             "pagewarden.reasoning_tokens", "{token}", "Output tokens that were sent as reasoning"
         )
+        self._rolls = meter.create_counter(
+            "pagewarden.rolls", "{roll}", "Times that an answer went on past its window"
+        )
+        self._scored_tokens = meter.create_counter(
+            "pagewarden.scored_tokens", "{token}", "Tokens of continuations that Score has read"
+        )
         # A series that first appears at 1 shows no increase, so each starts at 0.
-        for counter in (self._incidents, self._tool_calls, self._reasoning_tokens):
+        of_outputs = (self._tool_calls, self._reasoning_tokens, self._rolls, self._scored_tokens)
+        for counter in (self._incidents, *of_outputs):
             counter.add(0)
         for reason in REASONS - {"INTERNAL", "CACHE_BUSY"}:
             self._refusals.add(0, {"reason": reason})
@@ -84,6 +91,8 @@ class Metrics:
         self._queue_time(outcome.queue_seconds)
         self._tool_calls.add(outcome.tool_calls)
         self._reasoning_tokens.add(outcome.reasoning_tokens)
+        self._rolls.add(outcome.rolls)
+        self._scored_tokens.add(outcome.scored_tokens)
         if request.first_token_at is not None:
             self._first_token(request.first_token_at - outcome.started_at, labels)
             if request.generated > 1:

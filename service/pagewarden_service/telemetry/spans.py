@@ -1,4 +1,4 @@
-"""A span for each RPC, and for each phase of a Generate call."""
+"""A span for each RPC, and for each phase of a Generate or Score call."""
 
 import time
 from collections.abc import Iterator, Mapping
@@ -88,7 +88,12 @@ def record_generation(tracer: trace.Tracer, outcome: Outcome) -> None:
     if outcome.finish_reasons:
         span.set_attribute("gen_ai.response.finish_reasons", outcome.finish_reasons)
     if (request := outcome.request) is not None:
-        span.set_attributes(_options(request.spec) | _usage(request, outcome))
+        span.set_attributes(_usage(request, outcome))
+        span.set_attribute("pagewarden.priority", request.spec.priority)
+        if outcome.is_score:
+            span.set_attribute("pagewarden.scored_tokens", outcome.scored_tokens)
+        else:
+            span.set_attributes(_options(request.spec))
 
     to_epoch = time.time_ns() - time.monotonic_ns()
     for name, start, end in _phases(outcome):
@@ -133,7 +138,6 @@ def _options(spec: RequestSpec) -> dict[str, Any]:
         "gen_ai.request.top_p": spec.sampling.top_p,
         "gen_ai.request.top_k": spec.sampling.top_k,
         "pagewarden.constrained": spec.sampling.grammar is not None,
-        "pagewarden.priority": spec.priority,
     }
 
 
@@ -144,5 +148,6 @@ def _usage(request: Request, outcome: Outcome) -> dict[str, Any]:
         "gen_ai.usage.output_tokens": outcome.completion_tokens,
         "gen_ai.usage.reasoning.output_tokens": outcome.reasoning_tokens,
         "pagewarden.tool_calls": outcome.tool_calls,
+        "pagewarden.rolls": outcome.rolls,
         "pagewarden.pauses": request.pauses,
     }

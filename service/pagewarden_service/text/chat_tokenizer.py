@@ -8,7 +8,7 @@ from tokenizers import AddedToken, Tokenizer
 
 from pagewarden_service.text.loading import LoadedTokenizer, encode
 
-_NO_CHARACTER = "\U0010fffe"
+NO_CHARACTER = "\U0010fffe"
 
 
 def possible_markers(loaded: LoadedTokenizer) -> list[str]:
@@ -56,7 +56,7 @@ class ChatTokenizer:
         self._real_ids = {twin.token_to_id(token.content): i for i, token in kept.items()}
 
         with contextlib.suppress(Exception):  # A model with no token for the unknown may raise.
-            for unknown in source.model.tokenize(_NO_CHARACTER):
+            for unknown in source.model.tokenize(NO_CHARACTER):
                 self._withheld.pop(unknown.id, None)
 
     def encode(self, rendered: str) -> list[int]:

@@ -1,10 +1,11 @@
 """Converts between text and one checkpoint's token ids."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 from pagewarden_engine.api import TokenizerSource
 from pagewarden_service.text.chat_template import ChatTemplate, NoChatTemplateError
-from pagewarden_service.text.chat_tokenizer import ChatTokenizer, possible_markers
+from pagewarden_service.text.chat_tokenizer import NO_CHARACTER, ChatTokenizer, possible_markers
 from pagewarden_service.text.conversation import Conversation
 from pagewarden_service.text.detokenizers import Detokenizer, decoder_for
 from pagewarden_service.text.loading import encode, load_tokenizer
@@ -44,6 +45,11 @@ class TextCodec:
             del ids[0]
         return ids
 
+    def encode_continuation(self, text: str) -> list[int]:
+        """Like a prompt, with nothing put before or after it."""
+        lead, lead_tokens = self._lead
+        return self._encode_bare(lead + text)[lead_tokens:]
+
     def encode_chat(self, conversation: Conversation) -> list[int]:
         """Lays it out, up to where the model goes on.
 
@@ -69,3 +75,13 @@ class TextCodec:
         With None, the text is the tokens' own bytes, as a grammar reads them.
         """
         return self._decoder.start(prompt_ids)
+
+    @cached_property
+    def _lead(self) -> tuple[str, int]:
+        """Text that joins no token, and its tokens. It takes the space that SentencePiece adds."""
+        ids = self._encode_bare(NO_CHARACTER)
+        adds_space = self._encode_bare(NO_CHARACTER + "a") != ids + self._encode_bare("a")
+        return (NO_CHARACTER, len(ids)) if adds_space else ("", 0)
+
+    def _encode_bare(self, text: str) -> list[int]:
+        return encode(self._tokenizer, text, add_special_tokens=False)

@@ -88,6 +88,29 @@ def test_drop_oldest_turns_keeps_the_system_message_and_all_whole_turns_that_fit
     assert usage.truncated_tokens == len(client.tokenize(chat=chat_from(0))) - len(expected)
 
 
+@pytest.mark.parametrize("system", ["Be brief.", "x" * 200])
+def test_a_chat_that_is_cut_in_steps_computes_at_most_twice_its_new_tokens(client, system):
+    chat, computed, before = [{"role": "system", "content": system}], 0, []
+    request = {"truncation": "drop_oldest_turns_in_steps", "max_tokens": 8, "cache_salt": system}
+    for index in range(40):
+        question, answer = turn(index)
+        usage = client.complete(chat=[*chat, question], **request).usage
+        computed += usage.prompt_tokens - usage.cached_tokens
+        before.append(usage.truncated_tokens)
+        chat += [question, answer]
+    whole = usage.prompt_tokens + usage.truncated_tokens
+    print(f"{computed} tokens were computed, and {whole} were new")
+    assert whole > 2 * 512
+    assert computed <= 2 * whole
+
+    # The cut only ever moves on, and what stays is the system message and whole turns.
+    assert before == sorted(before)
+    read, _ = as_read(client, chat=chat[:-1], **request)
+    endings = (client.tokenize(chat=[chat[0], *chat[first:-1]]) for first in range(79, 0, -2))
+    assert any(read == each[1:] for each in endings)
+    assert len(read) < 512 - 8
+
+
 @pytest.mark.parametrize(("length", "max_tokens"), [(280, None), (470, None), (280, 400)])
 def test_a_last_turn_that_fits_the_window_runs(client, length, max_tokens):
     chat = [SYSTEM, {"role": "user", "content": "x" * length}]

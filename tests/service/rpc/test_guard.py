@@ -47,6 +47,7 @@ def reflect(channel):
 
 
 HEALTH = health_pb2.HealthCheckRequest()
+SCORE = pb.ScoreRequest(prompt="x", continuations=[{"text": "y"}])
 CALLS = [
     ("validate", lambda channel: list(generate(channel))),
     ("encode_prompt", lambda channel: list(generate(channel))),
@@ -55,6 +56,7 @@ CALLS = [
     ("model_info", lambda c: InferenceServiceStub(c).ModelInfo(pb.ModelInfoRequest())),
     ("validate", lambda c: InferenceServiceStub(c).Quote(pb.QuoteRequest(request=LONG))),
     ("encode_prompt", lambda c: InferenceServiceStub(c).Tokenize(pb.TokenizeRequest(prompt="x"))),
+    ("encode_prompt", lambda c: InferenceServiceStub(c).Score(SCORE)),
     ("decode", lambda c: InferenceServiceStub(c).Detokenize(pb.DetokenizeRequest())),
     ("_status", lambda channel: health_pb2_grpc.HealthStub(channel).Check(HEALTH)),
     ("_status", lambda channel: next(health_pb2_grpc.HealthStub(channel).Watch(HEALTH))),

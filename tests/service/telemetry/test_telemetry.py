@@ -136,6 +136,24 @@ def test_every_rpc_joins_the_callers_trace(traced, collector, method):
     assert spans[method].parent_span_id.hex() == CALLER_SPAN
 
 
+def test_rolls_and_scored_tokens_are_traced_and_counted(traced, collector):
+    before = scrape(traced)
+    rolling = pb.GenerateRequest(
+        prompt_ids={"ids": [5]}, max_tokens=12, ignore_eos=True, rolling={"window": 8}
+    )
+    spans, _ = trace_of(traced, collector, "Generate", rolling)
+    assert attributes(spans["Generate"])["pagewarden.rolls"] == 2
+
+    scoring = pb.ScoreRequest(prompt="Hi", continuations=[{"ids": {"ids": [5, 6, 7]}}])
+    spans, _ = trace_of(traced, collector, "Score", scoring)
+    assert list(spans) == ["tokenize", "queue", "prefill", "Score"]
+    expected = {"gen_ai.operation.name": "score", "pagewarden.scored_tokens": 3}
+    assert expected.items() <= attributes(spans["Score"]).items()
+    after = scrape(traced)
+    for name, count in (("pagewarden_rolls_total", 2), ("pagewarden_scored_tokens_total", 3)):
+        assert after(name) - before(name) == count
+
+
 def test_a_trace_explains_a_refusal(traced, collector, switches):
     request = pb.GenerateRequest(prompt="Hi", max_tokens=40, max_queue_time={"nanos": 10**8})
     with switches.on("slow"), traced.client.generate(**WHOLE_POOL) as hog:

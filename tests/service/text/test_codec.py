@@ -63,6 +63,13 @@ def test_bos_is_added_once(tmp_path):
     assert codec.encode_prompt("<s><s>") == [1, 1]
 
 
+@pytest.mark.parametrize("kind", ["byte_level", "first", "always", "never"])
+@pytest.mark.parametrize("text", [" the", "the", "\n", ". The"])
+def test_a_continuation_adds_its_text_and_no_more(codec_of, kind, text):
+    codec = codec_of(kind)
+    assert codec.decode(codec.encode_prompt("a") + codec.encode_continuation(text)) == "a" + text
+
+
 def test_a_bos_that_the_caller_doubled_is_kept(codec_of):
     assert codec_of("byte_level").encode_prompt("<s><s>") == [1, 1]
 

@@ -10,6 +10,7 @@ import click
 from pagewarden.cli._chat import chat
 from pagewarden.cli._generate import generate
 from pagewarden.cli._output import report_error
+from pagewarden.cli._score import score
 from pagewarden.cli._top import top
 from pagewarden.cli._unary import cancel, health, info, quote, stats
 from pagewarden.errors import PagewardenError
@@ -31,7 +32,9 @@ class _Commands(click.Group):
         return next((plugin.load() for plugin in plugins), None)
 
 
-@click.group(cls=_Commands, commands=[generate, chat, quote, info, stats, top, cancel, health])
+@click.group(
+    cls=_Commands, commands=[generate, chat, score, quote, info, stats, top, cancel, health]
+)
 @click.help_option("-h", "--help")
 @click.version_option(package_name="pagewarden")
 def _pagewarden() -> None:

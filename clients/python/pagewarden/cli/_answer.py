@@ -80,7 +80,8 @@ def _summary(last: pb.GenerateResponse) -> str:
         case _:
             ending = "finished"
     usage = last.usage
+    rolls = f"; rolls: {usage.rolls}" if usage.rolls else ""
     return (
         f"[{ending}; tokens: {usage.prompt_tokens} in ({usage.cached_tokens} cached), "
-        f"{usage.completion_tokens} out; seed {last.seed}]"
+        f"{usage.completion_tokens} out{rolls}; seed {last.seed}]"
     )

@@ -11,7 +11,7 @@ from pagewarden._client import Client
 from pagewarden.cli._answer import show_answer
 from pagewarden.cli._options import client_options
 from pagewarden.cli._output import report_error, write
-from pagewarden.cli._request_flags import MAX_STDIN_MIB, check_one_constraint, turn_flags
+from pagewarden.cli._request_flags import MAX_STDIN_MIB, turn_flags, turn_keywords
 from pagewarden.errors import ExceedsCacheCapacityError, PagewardenError, PromptTooLongError
 from pagewarden.v1.inference_pb2 import GenerateResponse
 
@@ -27,7 +27,7 @@ def chat(client: Client, system: str | None, as_json: bool, **options: Any) -> N
     On a terminal, reasoning is dimmed. Ctrl-C stops an answer, /clear forgets the conversation,
     and Ctrl-D leaves.
     """
-    check_one_constraint(options)
+    options = turn_keywords(**options)
     opening = [] if system is None else [{"role": "system", "content": system}]
     history = opening
     interactive = sys.stdin.isatty()

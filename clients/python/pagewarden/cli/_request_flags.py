@@ -1,4 +1,4 @@
-"""The flags that describe a request, for `generate`, `quote` and `chat`."""
+"""The flags that describe a request, for `generate`, `quote`, `chat` and `score`."""
 
 import json
 import sys
@@ -58,14 +58,33 @@ def _parse_tools(context: click.Context, option: click.Parameter, text: str | No
     return tools
 
 
-def check_one_constraint(options: dict[str, Any]) -> None:
+def turn_keywords(
+    rolling: bool, window: int | None, keep_tokens: int | None, **options: Any
+) -> dict[str, Any]:
+    """Turns the values of `turn_flags` into the client's keywords."""
     if sum(options[name] is not None for name in ("json_schema", "regex", "grammar", "choice")) > 1:
         raise click.UsageError("Give only one of --json-schema, --regex, --grammar and --choice.")
+    if rolling or window is not None or keep_tokens is not None:
+        options["rolling"] = {"window": window, "keep_tokens": keep_tokens}
+    return options
 
+
+system_flag = click.option("--system", help="A system message, sent first.")
+
+queue_flags = stacked(
+    click.option(
+        "--max-queue-time",
+        metavar="SECONDS",
+        type=float,
+        help="The longest wait for pages; 0 is none.",
+    ),
+    click.option("--priority", type=int, help="Among waiting requests, higher starts first."),
+    click.option("--cache-salt", help="Share cached pages only with requests that have this salt."),
+)
 
 # Those that also make sense for every turn of a conversation.
 turn_flags = stacked(
-    click.option("--system", help="A system message, sent first."),
+    system_flag,
     click.option("--max-tokens", type=int, help="The most tokens for each choice."),
     click.option("--temperature", type=float, help="Divides the logits; 0 is greedy."),
     click.option("--top-p", type=float, help="Keep the likeliest tokens up to this probability."),
@@ -92,13 +111,7 @@ turn_flags = stacked(
     ),
     click.option("--ignore-eos", is_flag=True, help="Carry on past end-of-sequence tokens."),
     click.option("--min-tokens", type=int, help="Tokens to generate before any stop applies."),
-    click.option(
-        "--max-queue-time",
-        metavar="SECONDS",
-        type=float,
-        help="The longest wait for pages; 0 is none.",
-    ),
-    click.option("--cache-salt", help="Share cached pages only with requests that have this salt."),
+    queue_flags,
     click.option(
         "--json-schema", metavar="JSON|@FILE", callback=_text_or_file, help="Answer in this schema."
     ),
@@ -114,11 +127,15 @@ turn_flags = stacked(
     ),
     click.option(
         "--truncation",
-        type=click.Choice(["keep-end", "drop-oldest-turns"]),
+        type=click.Choice(["keep-end", "drop-oldest-turns", "drop-oldest-turns-in-steps"]),
         callback=lambda context, option, name: name and name.replace("-", "_"),
         help="Cut a prompt that is too long.",
     ),
-    click.option("--priority", type=int, help="Among waiting requests, higher starts first."),
+    click.option("--rolling", is_flag=True, help="Go on past the window, up to --max-tokens."),
+    click.option("--window", type=int, help="Roll at this many tokens. Implies --rolling."),
+    click.option(
+        "--keep-tokens", type=int, help="The first tokens, which stay. Implies --rolling."
+    ),
     click.option(
         "--thinking/--no-thinking", default=None, help="The template's switch for reasoning."
     ),
@@ -132,10 +149,14 @@ turn_flags = stacked(
     ),
 )
 
-request_flags = stacked(
+input_flags = stacked(
     click.argument("prompt", required=False),
     click.option("--raw", is_flag=True, help="Continue PROMPT as it is, with no chat template."),
     click.option("--prompt-ids", metavar="IDS", callback=_parse_ids, help="Token ids, for PROMPT."),
+)
+
+request_flags = stacked(
+    input_flags,
     turn_flags,
     click.option(
         "--tools", metavar="JSON|@FILE", callback=_parse_tools, help="A list of tools to offer."
@@ -168,15 +189,20 @@ request_flags = stacked(
 )
 
 
-def request_keywords(
-    prompt: str | None,
-    system: str | None,
-    raw: bool,
-    negative_prompt: str | None,
-    begun: str | None,
-    **options: Any,
-) -> dict[str, Any]:
+def request_keywords(negative_prompt: str | None, **flags: Any) -> dict[str, Any]:
     """Turns the values of `request_flags` into the client's keywords."""
+    if negative_prompt is not None and flags["negative_ids"] is not None:
+        raise click.UsageError("Give --negative-prompt or --negative-ids, not both.")
+    options = input_keywords(**turn_keywords(**flags))
+    if "chat" in options:
+        return options | {"negative_chat": _chat(flags["system"], negative_prompt)}
+    return options | {"negative_prompt": negative_prompt}
+
+
+def input_keywords(
+    prompt: str | None, system: str | None, raw: bool, begun: str | None = None, **options: Any
+) -> dict[str, Any]:
+    """Makes a prompt or a chat of `input_flags` and --system, and passes the other values on."""
     if (prompt is None) == (options["prompt_ids"] is None):
         raise click.UsageError("Give either PROMPT or --prompt-ids.")
     as_chat = prompt is not None and not raw
@@ -187,20 +213,15 @@ def request_keywords(
             raise click.UsageError(
                 f"{flag} needs a chat, so it cannot go with --raw or --prompt-ids."
             )
-    if negative_prompt is not None and options["negative_ids"] is not None:
-        raise click.UsageError("Give --negative-prompt or --negative-ids, not both.")
-
-    check_one_constraint(options)
-
     if prompt == "-":
         prompt = _read_text(sys.stdin.buffer, "The prompt on stdin")
     if as_chat:
-        options.update(chat=_chat(system, prompt), negative_chat=_chat(system, negative_prompt))
+        options["chat"] = _chat(system, prompt)
         if begun is not None:
             options["chat"].append({"role": "assistant", "content": begun})
             options["continue_last"] = True
     else:
-        options.update(prompt=prompt, negative_prompt=negative_prompt)
+        options["prompt"] = prompt
 
     return options
 

@@ -35,11 +35,15 @@ class _TruncationEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enu
     system messages and the last turn stay. If they fill the window, the request is refused with
     PROMPT_TOO_LONG.
     """
+    TRUNCATION_DROP_OLDEST_TURNS_IN_STEPS: _Truncation.ValueType  # 3
+    """The same, but two thirds of the room for turns is cleared at once. Until it is full again, a
+    growing chat begins with the same turn, and comes from the prefix cache.
+    """
 
 class Truncation(_Truncation, metaclass=_TruncationEnumTypeWrapper):
     """How a prompt is cut to the context window less max_tokens. An unset max_tokens counts here as
     limits.default_max_tokens or half the window, whichever is less, and a prompt that leaves a
-    quarter of that is not cut.
+    quarter of that is not cut. With rolling, it is cut to that window as if max_tokens were unset.
     """
 
 TRUNCATION_UNSPECIFIED: Truncation.ValueType  # 0
@@ -50,6 +54,10 @@ TRUNCATION_DROP_OLDEST_TURNS: Truncation.ValueType  # 2
 """For chats only. Drop the oldest turns, each a user's message and the replies to it. The opening
 system messages and the last turn stay. If they fill the window, the request is refused with
 PROMPT_TOO_LONG.
+"""
+TRUNCATION_DROP_OLDEST_TURNS_IN_STEPS: Truncation.ValueType  # 3
+"""The same, but two thirds of the room for turns is cleared at once. Until it is full again, a
+growing chat begins with the same turn, and comes from the prefix cache.
 """
 global___Truncation = Truncation
 
@@ -168,6 +176,7 @@ class GenerateRequest(google.protobuf.message.Message):
     PROMPT_LOGPROBS_FIELD_NUMBER: builtins.int
     SPLIT_REASONING_FIELD_NUMBER: builtins.int
     MAX_REASONING_TOKENS_FIELD_NUMBER: builtins.int
+    ROLLING_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     """The handle for Cancel: at most 128 printable ASCII bytes, unique among live requests.
     Default: the server makes one.
@@ -252,6 +261,12 @@ class GenerateRequest(google.protobuf.message.Message):
         min_tokens. Default: off.
         """
 
+    @property
+    def rolling(self) -> global___Rolling:
+        """The answer goes on past the window, and pages are reserved for the window only. It needs
+        max_tokens, within limits.max_rolling_tokens and limits.max_rolling_logprobs. Default: off.
+        """
+
     def __init__(
         self,
         *,
@@ -276,9 +291,10 @@ class GenerateRequest(google.protobuf.message.Message):
         prompt_logprobs: builtins.bool = ...,
         split_reasoning: builtins.bool = ...,
         max_reasoning_tokens: builtins.int | None = ...,
+        rolling: global___Rolling | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_max_reasoning_tokens", b"_max_reasoning_tokens", "_max_tokens", b"_max_tokens", "_n", b"_n", "chat", b"chat", "constraint", b"constraint", "guidance", b"guidance", "input", b"input", "logprobs", b"logprobs", "max_queue_time", b"max_queue_time", "max_reasoning_tokens", b"max_reasoning_tokens", "max_tokens", b"max_tokens", "n", b"n", "prompt", b"prompt", "prompt_ids", b"prompt_ids", "sampling", b"sampling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_max_reasoning_tokens", b"_max_reasoning_tokens", "_max_tokens", b"_max_tokens", "_n", b"_n", "cache_salt", b"cache_salt", "chat", b"chat", "constraint", b"constraint", "guidance", b"guidance", "ignore_eos", b"ignore_eos", "input", b"input", "logprobs", b"logprobs", "max_queue_time", b"max_queue_time", "max_reasoning_tokens", b"max_reasoning_tokens", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "n", b"n", "priority", b"priority", "prompt", b"prompt", "prompt_ids", b"prompt_ids", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "sampling", b"sampling", "split_reasoning", b"split_reasoning", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "truncation", b"truncation"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_max_reasoning_tokens", b"_max_reasoning_tokens", "_max_tokens", b"_max_tokens", "_n", b"_n", "chat", b"chat", "constraint", b"constraint", "guidance", b"guidance", "input", b"input", "logprobs", b"logprobs", "max_queue_time", b"max_queue_time", "max_reasoning_tokens", b"max_reasoning_tokens", "max_tokens", b"max_tokens", "n", b"n", "prompt", b"prompt", "prompt_ids", b"prompt_ids", "rolling", b"rolling", "sampling", b"sampling"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_max_reasoning_tokens", b"_max_reasoning_tokens", "_max_tokens", b"_max_tokens", "_n", b"_n", "cache_salt", b"cache_salt", "chat", b"chat", "constraint", b"constraint", "guidance", b"guidance", "ignore_eos", b"ignore_eos", "input", b"input", "logprobs", b"logprobs", "max_queue_time", b"max_queue_time", "max_reasoning_tokens", b"max_reasoning_tokens", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "n", b"n", "priority", b"priority", "prompt", b"prompt", "prompt_ids", b"prompt_ids", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "rolling", b"rolling", "sampling", b"sampling", "split_reasoning", b"split_reasoning", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "truncation", b"truncation"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_logprobs", b"_logprobs"]) -> typing.Literal["logprobs"] | None: ...
     @typing.overload
@@ -291,6 +307,33 @@ class GenerateRequest(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["input", b"input"]) -> typing.Literal["prompt", "chat", "prompt_ids"] | None: ...
 
 global___GenerateRequest = GenerateRequest
+
+@typing.final
+class Rolling(google.protobuf.message.Message):
+    """When a prompt and its answer fill the window, the first keep_tokens and the newer half of the
+    rest, rounded down, stay and are computed afresh. Penalties, stop strings and a constraint still
+    see the whole answer. A negative prompt rolls by its own length.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    WINDOW_FIELD_NUMBER: builtins.int
+    KEEP_TOKENS_FIELD_NUMBER: builtins.int
+    window: builtins.int
+    """Tokens; from 2 to the context window, and more than the prompt. Default: the context window."""
+    keep_tokens: builtins.int
+    """The first tokens, which always stay; 0 to window - 2. Default: 0."""
+    def __init__(
+        self,
+        *,
+        window: builtins.int | None = ...,
+        keep_tokens: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_window", b"_window", "window", b"window"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_window", b"_window", "keep_tokens", b"keep_tokens", "window", b"window"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_window", b"_window"]) -> typing.Literal["window"] | None: ...
+
+global___Rolling = Rolling
 
 @typing.final
 class Constraint(google.protobuf.message.Message):
@@ -813,6 +856,7 @@ class Usage(google.protobuf.message.Message):
     QUEUE_TIME_FIELD_NUMBER: builtins.int
     TRUNCATED_TOKENS_FIELD_NUMBER: builtins.int
     REASONING_TOKENS_FIELD_NUMBER: builtins.int
+    ROLLS_FIELD_NUMBER: builtins.int
     prompt_tokens: builtins.int
     """Tokens in the prompt. A negative prompt is not counted."""
     cached_tokens: builtins.int
@@ -823,6 +867,8 @@ class Usage(google.protobuf.message.Message):
     """Tokens that truncation dropped from the prompt. They are not among prompt_tokens."""
     reasoning_tokens: builtins.int
     """Those of completion_tokens between the markers of reasoning, if the request splits it."""
+    rolls: builtins.int
+    """Times that the prompt and this choice's answer rolled."""
     @property
     def queue_time(self) -> google.protobuf.duration_pb2.Duration:
         """How long the request waited for pages."""
@@ -836,11 +882,153 @@ class Usage(google.protobuf.message.Message):
         queue_time: google.protobuf.duration_pb2.Duration | None = ...,
         truncated_tokens: builtins.int = ...,
         reasoning_tokens: builtins.int = ...,
+        rolls: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["queue_time", b"queue_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "prompt_tokens", b"prompt_tokens", "queue_time", b"queue_time", "reasoning_tokens", b"reasoning_tokens", "truncated_tokens", b"truncated_tokens"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "prompt_tokens", b"prompt_tokens", "queue_time", b"queue_time", "reasoning_tokens", b"reasoning_tokens", "rolls", b"rolls", "truncated_tokens", b"truncated_tokens"]) -> None: ...
 
 global___Usage = Usage
+
+@typing.final
+class ScoreRequest(google.protobuf.message.Message):
+    """A context, and what might follow it."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PROMPT_FIELD_NUMBER: builtins.int
+    CHAT_FIELD_NUMBER: builtins.int
+    PROMPT_IDS_FIELD_NUMBER: builtins.int
+    CONTINUATIONS_FIELD_NUMBER: builtins.int
+    MAX_QUEUE_TIME_FIELD_NUMBER: builtins.int
+    CACHE_SALT_FIELD_NUMBER: builtins.int
+    PRIORITY_FIELD_NUMBER: builtins.int
+    prompt: builtins.str
+    """Raw text, like GenerateRequest.prompt."""
+    cache_salt: builtins.str
+    """Like GenerateRequest.cache_salt, with whose requests it shares pages. Default: empty."""
+    priority: builtins.int
+    """Like GenerateRequest.priority. Default: 0."""
+    @property
+    def chat(self) -> global___Chat:
+        """A conversation, like GenerateRequest.chat. A continuation is the start of the next turn."""
+
+    @property
+    def prompt_ids(self) -> global___TokenIds:
+        """Token ids, like GenerateRequest.prompt_ids."""
+
+    @property
+    def continuations(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Continuation]:
+        """1 to limits.max_continuations of them, of at most limits.max_prompt_bytes together. An id
+        counts as four bytes.
+        """
+
+    @property
+    def max_queue_time(self) -> google.protobuf.duration_pb2.Duration:
+        """The longest wait for pages, like GenerateRequest.max_queue_time.
+        Default: limits.default_max_queue_time.
+        """
+
+    def __init__(
+        self,
+        *,
+        prompt: builtins.str = ...,
+        chat: global___Chat | None = ...,
+        prompt_ids: global___TokenIds | None = ...,
+        continuations: collections.abc.Iterable[global___Continuation] | None = ...,
+        max_queue_time: google.protobuf.duration_pb2.Duration | None = ...,
+        cache_salt: builtins.str = ...,
+        priority: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["chat", b"chat", "input", b"input", "max_queue_time", b"max_queue_time", "prompt", b"prompt", "prompt_ids", b"prompt_ids"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cache_salt", b"cache_salt", "chat", b"chat", "continuations", b"continuations", "input", b"input", "max_queue_time", b"max_queue_time", "priority", b"priority", "prompt", b"prompt", "prompt_ids", b"prompt_ids"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["input", b"input"]) -> typing.Literal["prompt", "chat", "prompt_ids"] | None: ...
+
+global___ScoreRequest = ScoreRequest
+
+@typing.final
+class Continuation(google.protobuf.message.Message):
+    """What might follow a context."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: builtins.int
+    IDS_FIELD_NUMBER: builtins.int
+    text: builtins.str
+    """Raw text, in which control tokens count. It is tokenized apart from the context, with no BOS
+    or space added, so a word's leading space belongs here.
+    """
+    @property
+    def ids(self) -> global___TokenIds:
+        """Token ids, used exactly as given."""
+
+    def __init__(
+        self,
+        *,
+        text: builtins.str = ...,
+        ids: global___TokenIds | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["content", b"content", "ids", b"ids", "text", b"text"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["content", b"content", "ids", b"ids", "text", b"text"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["content", b"content"]) -> typing.Literal["text", "ids"] | None: ...
+
+global___Continuation = Continuation
+
+@typing.final
+class ScoreResponse(google.protobuf.message.Message):
+    """How likely each continuation is."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SCORES_FIELD_NUMBER: builtins.int
+    USAGE_FIELD_NUMBER: builtins.int
+    REPLICA_ID_FIELD_NUMBER: builtins.int
+    replica_id: builtins.str
+    """The replica that answered."""
+    @property
+    def scores(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ContinuationScore]:
+        """One for each continuation, in their order."""
+
+    @property
+    def usage(self) -> global___Usage:
+        """Its prompt_tokens are the context's, and its completion_tokens those of all the continuations."""
+
+    def __init__(
+        self,
+        *,
+        scores: collections.abc.Iterable[global___ContinuationScore] | None = ...,
+        usage: global___Usage | None = ...,
+        replica_id: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["usage", b"usage"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["replica_id", b"replica_id", "scores", b"scores", "usage", b"usage"]) -> None: ...
+
+global___ScoreResponse = ScoreResponse
+
+@typing.final
+class ContinuationScore(google.protobuf.message.Message):
+    """How likely one continuation is, by the model's own distribution."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    LOGPROB_FIELD_NUMBER: builtins.int
+    TOKEN_COUNT_FIELD_NUMBER: builtins.int
+    IS_GREEDY_FIELD_NUMBER: builtins.int
+    logprob: builtins.float
+    """The sum of its tokens' natural log-probabilities."""
+    token_count: builtins.int
+    """Its tokens."""
+    is_greedy: builtins.bool
+    """Whether each of them is the likeliest at its position."""
+    def __init__(
+        self,
+        *,
+        logprob: builtins.float = ...,
+        token_count: builtins.int = ...,
+        is_greedy: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["is_greedy", b"is_greedy", "logprob", b"logprob", "token_count", b"token_count"]) -> None: ...
+
+global___ContinuationScore = ContinuationScore
 
 @typing.final
 class CancelRequest(google.protobuf.message.Message):
@@ -1254,6 +1442,9 @@ class Limits(google.protobuf.message.Message):
     MAX_TOOL_NAME_BYTES_FIELD_NUMBER: builtins.int
     MAX_TOOLS_BYTES_FIELD_NUMBER: builtins.int
     MAX_TOOL_CALLS_FIELD_NUMBER: builtins.int
+    MAX_ROLLING_TOKENS_FIELD_NUMBER: builtins.int
+    MAX_ROLLING_LOGPROBS_FIELD_NUMBER: builtins.int
+    MAX_CONTINUATIONS_FIELD_NUMBER: builtins.int
     max_request_bytes: builtins.int
     """Bytes in an encoded request. gRPC itself refuses a larger one."""
     max_response_bytes: builtins.int
@@ -1306,6 +1497,12 @@ class Limits(google.protobuf.message.Message):
     """UTF-8 bytes in the names, descriptions and parameters of a chat's tools together."""
     max_tool_calls: builtins.int
     """Calls in a chat's messages together, and the largest chat.max_tool_calls."""
+    max_rolling_tokens: builtins.int
+    """With rolling: n times max_tokens."""
+    max_rolling_logprobs: builtins.int
+    """With rolling and logprobs: n times max_tokens times (1 + logprobs)."""
+    max_continuations: builtins.int
+    """Continuations in a ScoreRequest. Each is a sequence, so this is at most max_running."""
     @property
     def max_queue_time(self) -> google.protobuf.duration_pb2.Duration:
         """The longest max_queue_time."""
@@ -1350,8 +1547,11 @@ class Limits(google.protobuf.message.Message):
         max_tool_name_bytes: builtins.int = ...,
         max_tools_bytes: builtins.int = ...,
         max_tool_calls: builtins.int = ...,
+        max_rolling_tokens: builtins.int = ...,
+        max_rolling_logprobs: builtins.int = ...,
+        max_continuations: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["default_max_queue_time", b"default_max_queue_time", "max_compile_time", b"max_compile_time", "max_queue_time", b"max_queue_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["default_max_queue_time", b"default_max_queue_time", "default_max_tokens", b"default_max_tokens", "max_cache_salt_bytes", b"max_cache_salt_bytes", "max_chat_messages", b"max_chat_messages", "max_choice_options", b"max_choice_options", "max_choices", b"max_choices", "max_compile_time", b"max_compile_time", "max_constraint_bytes", b"max_constraint_bytes", "max_detokenize_ids", b"max_detokenize_ids", "max_logit_bias_entries", b"max_logit_bias_entries", "max_logprobs", b"max_logprobs", "max_prompt_bytes", b"max_prompt_bytes", "max_prompt_ids", b"max_prompt_ids", "max_queue", b"max_queue", "max_queue_time", b"max_queue_time", "max_reply_bytes", b"max_reply_bytes", "max_request_bytes", b"max_request_bytes", "max_request_id_bytes", b"max_request_id_bytes", "max_response_bytes", b"max_response_bytes", "max_role_bytes", b"max_role_bytes", "max_running", b"max_running", "max_schema_depth", b"max_schema_depth", "max_stop_bytes", b"max_stop_bytes", "max_stop_strings", b"max_stop_strings", "max_stop_token_ids", b"max_stop_token_ids", "max_tool_calls", b"max_tool_calls", "max_tool_name_bytes", b"max_tool_name_bytes", "max_tools", b"max_tools", "max_tools_bytes", b"max_tools_bytes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["default_max_queue_time", b"default_max_queue_time", "default_max_tokens", b"default_max_tokens", "max_cache_salt_bytes", b"max_cache_salt_bytes", "max_chat_messages", b"max_chat_messages", "max_choice_options", b"max_choice_options", "max_choices", b"max_choices", "max_compile_time", b"max_compile_time", "max_constraint_bytes", b"max_constraint_bytes", "max_continuations", b"max_continuations", "max_detokenize_ids", b"max_detokenize_ids", "max_logit_bias_entries", b"max_logit_bias_entries", "max_logprobs", b"max_logprobs", "max_prompt_bytes", b"max_prompt_bytes", "max_prompt_ids", b"max_prompt_ids", "max_queue", b"max_queue", "max_queue_time", b"max_queue_time", "max_reply_bytes", b"max_reply_bytes", "max_request_bytes", b"max_request_bytes", "max_request_id_bytes", b"max_request_id_bytes", "max_response_bytes", b"max_response_bytes", "max_role_bytes", b"max_role_bytes", "max_rolling_logprobs", b"max_rolling_logprobs", "max_rolling_tokens", b"max_rolling_tokens", "max_running", b"max_running", "max_schema_depth", b"max_schema_depth", "max_stop_bytes", b"max_stop_bytes", "max_stop_strings", b"max_stop_strings", "max_stop_token_ids", b"max_stop_token_ids", "max_tool_calls", b"max_tool_calls", "max_tool_name_bytes", b"max_tool_name_bytes", "max_tools", b"max_tools", "max_tools_bytes", b"max_tools_bytes"]) -> None: ...
 
 global___Limits = Limits

@@ -45,6 +45,11 @@ class InferenceServiceStub(object):
                 request_serializer=pagewarden_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=pagewarden_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
                 _registered_method=True)
+        self.Score = channel.unary_unary(
+                '/pagewarden.v1.InferenceService/Score',
+                request_serializer=pagewarden_dot_v1_dot_inference__pb2.ScoreRequest.SerializeToString,
+                response_deserializer=pagewarden_dot_v1_dot_inference__pb2.ScoreResponse.FromString,
+                _registered_method=True)
         self.Cancel = channel.unary_unary(
                 '/pagewarden.v1.InferenceService/Cancel',
                 request_serializer=pagewarden_dot_v1_dot_inference__pb2.CancelRequest.SerializeToString,
@@ -89,6 +94,14 @@ class InferenceServiceServicer(object):
     def Generate(self, request, context):
         """Streams the tokens of one request. Nothing is sent before the request is admitted, not even
         headers, so every refusal can be retried on another replica. Closing the stream cancels.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Score(self, request, context):
+        """Says how likely each of several continuations of one context is, and generates nothing. It is
+        admitted, queued or refused as Generate is. Ending the call cancels.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -145,6 +158,11 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     servicer.Generate,
                     request_deserializer=pagewarden_dot_v1_dot_inference__pb2.GenerateRequest.FromString,
                     response_serializer=pagewarden_dot_v1_dot_inference__pb2.GenerateResponse.SerializeToString,
+            ),
+            'Score': grpc.unary_unary_rpc_method_handler(
+                    servicer.Score,
+                    request_deserializer=pagewarden_dot_v1_dot_inference__pb2.ScoreRequest.FromString,
+                    response_serializer=pagewarden_dot_v1_dot_inference__pb2.ScoreResponse.SerializeToString,
             ),
             'Cancel': grpc.unary_unary_rpc_method_handler(
                     servicer.Cancel,
@@ -210,6 +228,33 @@ class InferenceService(object):
             '/pagewarden.v1.InferenceService/Generate',
             pagewarden_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
             pagewarden_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Score(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/pagewarden.v1.InferenceService/Score',
+            pagewarden_dot_v1_dot_inference__pb2.ScoreRequest.SerializeToString,
+            pagewarden_dot_v1_dot_inference__pb2.ScoreResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -35,6 +35,14 @@ class InferenceServiceStub:
     headers, so every refusal can be retried on another replica. Closing the stream cancels.
     """
 
+    Score: grpc.UnaryUnaryMultiCallable[
+        pagewarden.v1.inference_pb2.ScoreRequest,
+        pagewarden.v1.inference_pb2.ScoreResponse,
+    ]
+    """Says how likely each of several continuations of one context is, and generates nothing. It is
+    admitted, queued or refused as Generate is. Ending the call cancels.
+    """
+
     Cancel: grpc.UnaryUnaryMultiCallable[
         pagewarden.v1.inference_pb2.CancelRequest,
         pagewarden.v1.inference_pb2.CancelResponse,
@@ -90,6 +98,14 @@ class InferenceServiceAsyncStub:
     ]
     """Streams the tokens of one request. Nothing is sent before the request is admitted, not even
     headers, so every refusal can be retried on another replica. Closing the stream cancels.
+    """
+
+    Score: grpc.aio.UnaryUnaryMultiCallable[
+        pagewarden.v1.inference_pb2.ScoreRequest,
+        pagewarden.v1.inference_pb2.ScoreResponse,
+    ]
+    """Says how likely each of several continuations of one context is, and generates nothing. It is
+    admitted, queued or refused as Generate is. Ending the call cancels.
     """
 
     Cancel: grpc.aio.UnaryUnaryMultiCallable[
@@ -149,6 +165,16 @@ class InferenceServiceServicer(metaclass=abc.ABCMeta):
     ) -> typing.Union[collections.abc.Iterator[pagewarden.v1.inference_pb2.GenerateResponse], collections.abc.AsyncIterator[pagewarden.v1.inference_pb2.GenerateResponse]]:
         """Streams the tokens of one request. Nothing is sent before the request is admitted, not even
         headers, so every refusal can be retried on another replica. Closing the stream cancels.
+        """
+
+    @abc.abstractmethod
+    def Score(
+        self,
+        request: pagewarden.v1.inference_pb2.ScoreRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[pagewarden.v1.inference_pb2.ScoreResponse, collections.abc.Awaitable[pagewarden.v1.inference_pb2.ScoreResponse]]:
+        """Says how likely each of several continuations of one context is, and generates nothing. It is
+        admitted, queued or refused as Generate is. Ending the call cancels.
         """
 
     @abc.abstractmethod
