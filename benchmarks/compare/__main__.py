@@ -139,13 +139,15 @@ async def _compare(
         rivals = [await field.add_pagewarden(model, each) for each in also]
         if llama_server:
             await field.add_llama(llama_server, _gguf(model, quantize), llama_configs)
+        llamas = field.servers[1 + len(rivals) :]
         if openvino:
             gguf = openvino_model or _gguf(model, quantize)
             await field.add_openvino(openvino, gguf, openvino_configs)
         as_stored = not any(flag.startswith("--quantize") for flag in flags)
-        peers = field.servers[1 + len(rivals) :]
-        shortfalls = await check_agreement(ours, rivals, same_weights=False)
-        shortfalls |= await check_agreement(ours, peers, same_weights=as_stored)
+        # OpenVINO's weights only approximate those of a K-quant.
+        others = [each for each in field.servers[1:] if each not in llamas]
+        shortfalls = await check_agreement(ours, llamas, same_weights=as_stored)
+        shortfalls |= await check_agreement(ours, others, same_weights=False)
         info = await ours.client.model_info()
         results = await measure(
             field.servers, chosen, runs=runs, vocab_size=info.vocab_size, progress=progress
