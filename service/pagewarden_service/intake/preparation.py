@@ -18,10 +18,10 @@ from pagewarden_service.intake.lanes import Lanes
 from pagewarden_service.intake.replies import closing_for, grammar_for, lay_out
 from pagewarden_service.intake.served_model import ServedModel
 from pagewarden_service.intake.truncation import (
-    count_turns,
     drop_oldest_turns,
     keep_end,
     stepped_room,
+    turn_starts,
 )
 from pagewarden_service.intake.validation import Prompt, ValidRequest, check_token_ids
 from pagewarden_service.settings import Settings
@@ -192,7 +192,7 @@ class Preparer:
             what += ", cut to its system message and last turn,"
         elif not prompt.chat:
             remedy = "split the text into parts, or set truncation to TRUNCATION_KEEP_END"
-        elif count_turns(prompt.chat.messages) > 1 and request.has_only_chats:
+        elif len(turn_starts(prompt.chat.messages)) > 1 and request.has_only_chats:
             # KEEP_END would cut off its system message, and cut through the template's markers.
             remedy = "or set truncation to TRUNCATION_DROP_OLDEST_TURNS"
         name = "rolling window" if request.rolling else "context window"

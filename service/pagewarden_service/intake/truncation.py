@@ -16,8 +16,19 @@ def keep_end(ids: Sequence[int], room: int, bos_id: int | None) -> Sequence[int]
     return [ids[0], *ids[1 - room :]] if ids[0] == bos_id and room > 1 else ids[-room:]
 
 
-def count_turns(messages: Messages) -> int:
-    return sum(message.role == "user" for message in messages)
+def turn_starts(messages: Messages) -> list[int]:
+    """Where the user's messages are, but for any that stands between a call and its result."""
+    starts: list[int] = []
+    called_at: dict[str, int] = {}  # by id; a result with no known id answers the latest call
+    latest = len(messages)
+    for index, message in enumerate(messages):
+        if message.role == "user":
+            starts.append(index)
+        elif message.role == "tool" or message.tool_call_id:
+            del starts[bisect_left(starts, called_at.get(message.tool_call_id, latest)) :]
+        for call in message.tool_calls:
+            called_at[call.id] = latest = index
+    return starts
 
 
 def stepped_room(chat: Conversation, length: int, room: int, encode: Encode) -> int:
@@ -40,7 +51,7 @@ def drop_oldest_turns(chat: Conversation, room: int, encode: Encode) -> Sequence
     demand. The whole chat is known not to fit.
     """
     messages, opening = chat.messages, _opening(chat.messages)
-    starts = [index for index, each in enumerate(messages) if each.role == "user"] or [opening]
+    starts = turn_starts(messages) or [opening]
 
     def with_last(turns: int) -> Sequence[int]:
         return encode(replace(chat, messages=messages[:opening] + messages[starts[-turns] :]))

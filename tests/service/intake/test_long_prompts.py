@@ -111,6 +111,21 @@ def test_a_chat_that_is_cut_in_steps_computes_at_most_twice_its_new_tokens(clien
     assert len(read) < 512 - 8
 
 
+@pytest.mark.parametrize("truncation", ["drop_oldest_turns", "drop_oldest_turns_in_steps"])
+@pytest.mark.parametrize("call_id", ["a", ""])
+def test_a_cut_never_parts_a_call_from_its_result(client, truncation, call_id):
+    first_turn = [
+        {"role": "user", "content": "x" * 450},
+        {"role": "assistant", "tool_calls": [{"id": "a", "name": "f"}]},
+        {"role": "user", "content": "Hurry."},
+        {"role": "tool", "tool_call_id": call_id, "content": "17"},
+        {"role": "assistant", "content": "It is 17."},
+    ]
+    last_turn = turn(0)[:1]
+    quote = client.quote(chat=first_turn + last_turn, truncation=truncation, max_tokens=50)
+    assert quote.prompt_tokens == len(client.tokenize(chat=last_turn))
+
+
 @pytest.mark.parametrize(("length", "max_tokens"), [(280, None), (470, None), (280, 400)])
 def test_a_last_turn_that_fits_the_window_runs(client, length, max_tokens):
     chat = [SYSTEM, {"role": "user", "content": "x" * length}]
