@@ -60,6 +60,21 @@ def test_it_reserves_the_context_once_waits_its_turn_and_survives_a_kill(faulty,
         assert scoring.result().scores == undisturbed
 
 
+def test_a_drain_lets_it_finish_and_refuses_one_that_waits(client, launch, switches):
+    request = {"prompt_ids": ids(200), "continuations": CONTINUATIONS}
+    server = launch(cache_pages=32, **switches.server_options).ready()
+    with ThreadPoolExecutor() as threads:
+        with switches.on("hold_step"):
+            running = threads.submit(server.client.score, **request)
+            wait_until(lambda: server.client.cache_stats().running_requests)
+            waiting = threads.submit(server.client.score, **request, max_queue_time=600)
+            wait_until(lambda: server.client.cache_stats().queued_requests)
+            server.terminate()
+            assert isinstance(waiting.exception(), pagewarden.DrainingError)
+        assert running.result().scores == client.score(**request).scores
+    assert server.process.wait(60) == 0
+
+
 def test_what_can_never_fit_is_refused(client):
     assert client.score(prompt_ids=ids(511), continuations=[[5]]).scores
     with pytest.raises(pagewarden.PromptTooLongError, match=r"continuations\[1\]") as raised:

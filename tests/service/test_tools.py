@@ -14,6 +14,7 @@ from pagewarden_service import limits
 from tests.client.terminal import run, start
 from tests.support.checkpoints import CHAT_TEMPLATE, EOS_ID, TOKENIZER_SIZE, write_tiny_checkpoint
 from tests.support.faults import Switches
+from tests.support.gguf_files import convert
 from tests.support.schemas import record, short
 from tests.support.server import ServerProcess
 from tests.support.streams import bits, finish
@@ -38,12 +39,17 @@ def switches(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def served(tmp_path_factory, switches):
+def folder(tmp_path_factory):
     folder = write_tiny_checkpoint(tmp_path_factory.mktemp("tools"), vocab_size=END_CALL + 1)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.add_tokens([AddedToken(marker, normalized=False) for marker in MARKERS])
     tokenizer.save(str(folder / "tokenizer.json"))
     (folder / "chat_template.jinja").write_text(TEMPLATE)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def served(folder, switches):
     flags = {"cache_pages": 256, "metrics_listen": "127.0.0.1:0"}
     with ServerProcess(folder, **flags, **switches.server_options) as process:
         yield process.ready()
@@ -160,6 +166,35 @@ def test_the_same_bits_across_a_worker_kill(served, tooled, switches):
     assert [each.message for each in found.choices] == [each.message for each in expected.choices]
     assert expected.tool_calls
     assert expected.reasoning
+
+
+def test_a_rolling_reply_keeps_its_budget_its_schemas_and_its_bits(served, tooled, switches):
+    options = CALLING | THINKING | {"max_reasoning_tokens": 60, "seed": 5, "n": 2, "logprobs": 1}
+    options |= {"rolling": {"window": 64}, "max_tokens": 400}
+    expected, worker = tooled.complete(**options), served.worker_pid
+    for choice in expected.choices:
+        assert choice.finish_reason == FinishReason.FINISH_REASON_TOOL_CALLS
+        assert 60 <= choice.usage.reasoning_tokens <= 63  # it finishes a character
+        assert choice.usage.rolls > 2
+        for call in choice.tool_calls:
+            jsonschema.validate(call.arguments, SCHEMAS[call.name])
+
+    with switches.on("slow"):
+        stream, read = tooled.generate(**options), []
+        while sum(len(message.token_ids) for message in read) < 2 * 40:  # past the first roll
+            read.append(next(stream))
+        os.kill(worker, signal.SIGKILL)
+    assert bits(finish(stream, *read)) == bits(expected)
+    assert served.worker_pid != worker
+
+
+def test_a_gguf_file_brings_its_formats_and_its_switch(folder, tooled, tmp_path):
+    options = CALLING | {"thinking": True, "max_reasoning_tokens": 5, "seed": 1}
+    with ServerProcess(convert(folder).write(tmp_path / "tools.gguf"), cache_pages=64) as process:
+        answer = process.ready().client.complete(**options)
+    assert answer.tool_calls
+    assert answer.reasoning
+    assert answer.message == tooled.complete(**options).message
 
 
 def test_calls_and_reasoning_are_counted_and_their_text_is_kept_nowhere(served, tooled):

@@ -7,7 +7,7 @@ from huggingface_hub import hf_hub_download
 from transformers import PreTrainedTokenizerFast
 
 from pagewarden_service.text.formats.model_formats import ModelFormats, Stage
-from tests.support.chats import chats, conversation, for_transformers
+from tests.support.chats import call, chats, conversation, for_transformers, tool
 from tests.support.checkpoints import TOOL_MODEL
 from tests.support.tokenizers import load_codec
 
@@ -47,7 +47,10 @@ def test_no_string_of_a_callers_becomes_a_marker(codec):
     spellings = "".join(text for text, token in codec.added_ids.items() if token in markers)
 
     def markers_in(text):
-        rendered = (codec.encode_chat(conversation(*each)) for each in chats(text))
+        asking = {"role": "assistant", "name": text, "tool_calls": [call(text, text, **{text: 1})]}
+        result = {"role": "tool", "tool_call_id": text, "name": text, "content": text}
+        in_names = [asking, result], {"tools": [tool("f", "", **{text: {"enum": [text]}})]}
+        rendered = (codec.encode_chat(conversation(*each)) for each in [*chats(text), in_names])
         return [[token for token in ids if token in markers] for ids in rendered]
 
     # SmolLM3 takes "/think" in a system message for a switch, and leaves it out.
