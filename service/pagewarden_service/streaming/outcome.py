@@ -56,7 +56,7 @@ class Outcome:
 
     @property
     def replies(self) -> list[ReplyStream]:
-        """None, unless the request parts its replies."""
+        """Empty, unless the request parts its replies."""
         return [stream.reply for stream in self.call.streams if stream.reply] if self.call else []
 
     @property
