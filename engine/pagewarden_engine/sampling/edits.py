@@ -69,14 +69,15 @@ def gather_edits(
         choice, position = draws.choices[draw], draws.positions[draw]
         if options.logit_bias:
             biases.append(Cells(start + request.bias_ids, request.biases))
-        if options.repetition_penalty != 1:
-            # A token that was seen twice is written twice, with the same value.
-            seen = np.concatenate([request.prompt_ids, request.output(choice, position)])
-            repetition.append(_filled(start + seen, options.repetition_penalty))
-        if options.presence_penalty or options.frequency_penalty:
-            ids, counts = np.unique(request.output(choice, position), return_counts=True)
-            each = options.presence_penalty + options.frequency_penalty * counts.astype(np.float32)
-            penalties.append(Cells(start + ids, each))
+        if options.has_penalties:
+            _, ids, counts = request.tally(choice, position)
+            if options.repetition_penalty != 1:
+                # A token of both the prompt and the output is written twice, with the same value.
+                seen = np.concatenate([request.prompt_ids, ids])
+                repetition.append(_filled(start + seen, options.repetition_penalty))
+            if options.presence_penalty or options.frequency_penalty:
+                each = options.frequency_penalty * counts.astype(np.float32)
+                penalties.append(Cells(start + ids, options.presence_penalty + each))
         if position < options.min_tokens:
             suppressed.append(_filled(start + request.stop_ids, SUPPRESSED))
         if request.follower:

@@ -3,6 +3,7 @@
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +24,22 @@ _RECORD = np.dtype(
 
 # Hardware may flush anything smaller to zero, and the best token's score would become 0 / 0.
 _LOWEST_TEMPERATURE = float(np.finfo(np.float32).tiny)
+
+
+class Tally(NamedTuple):
+    """It is kept from step to step, since a rolling answer may be too long to count again."""
+
+    tokens: int
+    ids: NDArray[np.int32]  # in order
+    counts: NDArray[np.intp]
+
+    def with_one_more(self, token: int) -> "Tally":
+        at = int(self.ids.searchsorted(token))
+        ids, counts = self.ids, self.counts.copy()
+        if at == len(ids) or ids[at] != token:
+            ids, counts = np.insert(ids, at, token), np.insert(counts, at, 0)
+        counts[at] += 1
+        return Tally(self.tokens + 1, ids, counts)
 
 
 class Request:
@@ -51,6 +68,7 @@ class Request:
         repetition = options.repetition_penalty != 1
         self.prompt_ids = np.unique(np.array(opening.prompt if repetition else (), np.int32))
         self._outputs: defaultdict[int, array[int]] = defaultdict(int32s)
+        self._tallies: dict[int, Tally] = {}
         if options.has_penalties:
             self._outputs.update(enumerate(array("i", output) for output in opening.outputs))
 
@@ -62,12 +80,20 @@ class Request:
                 opening.key, options.grammar, opening.outputs, options.closing
             )
 
-    def output(self, choice: int, position: int) -> NDArray[np.int32]:
+    def tally(self, choice: int, position: int) -> Tally:
         """What a penalized request's choice drew before this position."""
-        return np.frombuffer(self._outputs[choice][:position], np.int32)
+        output, last = self._outputs[choice], self._tallies.get(choice)
+        if last and last.tokens + 1 == position <= len(output):
+            self._tallies[choice] = last.with_one_more(output[position - 1])
+        else:
+            drawn = np.frombuffer(output[:position], np.int32)
+            self._tallies[choice] = Tally(len(drawn), *np.unique(drawn, return_counts=True))
+        return self._tallies[choice]
 
     def remember(self, choice: int, position: int, token: int) -> None:
         # Drawing a position again replaces it and whatever followed.
+        if choice in self._tallies and self._tallies[choice].tokens > position:
+            del self._tallies[choice]
         self._outputs[choice][position:] = array("i", [token])
 
 
