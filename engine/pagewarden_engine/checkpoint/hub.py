@@ -25,6 +25,7 @@ from pagewarden_engine.checkpoint.gguf.checkpoint import GgufCheckpoint
 from pagewarden_engine.checkpoint.gguf.hub_names import choose_files, has_only_gguf, offer
 from pagewarden_engine.checkpoint.quantized.settings import GPTQ_FILE, find_quantization
 from pagewarden_engine.checkpoint.shards import INDEX_FILE, local_shards, shard_names
+from pagewarden_engine.checkpoint.tokenizer_files import TOOL_TEMPLATE_FILE
 from pagewarden_engine.errors import StartupError
 
 log = logging.getLogger(__name__)
@@ -41,6 +42,7 @@ _SMALL_FILES = (
     "special_tokens_map.json",
     "chat_template.jinja",
     "chat_template.json",
+    TOOL_TEMPLATE_FILE,
 )
 
 

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 class TemplateSource:
     text: str
     origin: str  # where it was read, for an error message
+    for_tools: str | None = None  # the template named tool_use, which a chat with tools gets
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,6 +7,8 @@ from pagewarden_engine.checkpoint.interface import TemplateSource, TokenizerSour
 from pagewarden_engine.checkpoint.json_files import read_json, read_json_text
 from pagewarden_engine.errors import StartupError
 
+TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
+
 
 def read_tokenizer_files(folder: Path) -> TokenizerSource:
     path, config_path = folder / "tokenizer.json", folder / "tokenizer_config.json"
@@ -33,12 +35,19 @@ def _read_if_present(path: Path) -> dict[str, Any]:
 def _read_template(config_path: Path, config: dict[str, Any]) -> TemplateSource | None:
     path = config_path.with_name("chat_template.jinja")
     if path.exists():
-        try:
-            return TemplateSource(path.read_text(encoding="utf-8-sig"), str(path))
-        except (OSError, UnicodeDecodeError) as error:
-            raise StartupError(f"{path} cannot be read as UTF-8 text") from error
+        for_tools = path.parent / TOOL_TEMPLATE_FILE
+        return TemplateSource(
+            _read_text(path), str(path), _read_text(for_tools) if for_tools.exists() else None
+        )
 
     return _template_in(config_path, config) or _read_legacy_template(config_path.parent)
+
+
+def _read_text(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise StartupError(f"{path} cannot be read as UTF-8 text") from error
 
 
 def _read_legacy_template(folder: Path) -> TemplateSource | None:
@@ -47,11 +56,12 @@ def _read_legacy_template(folder: Path) -> TemplateSource | None:
 
 
 def _template_in(config_path: Path, config: dict[str, Any]) -> TemplateSource | None:
-    template = config.get("chat_template")
-    if isinstance(template, list) and all(isinstance(entry, dict) for entry in template):
-        template = next((e.get("template") for e in template if e.get("name") == "default"), None)
-    elif isinstance(template, dict):
-        template = template.get("default")
-    if template is not None and not isinstance(template, str):
+    named = config.get("chat_template")
+    if isinstance(named, list) and all(isinstance(entry, dict) for entry in named):
+        named = {str(entry.get("name")): entry.get("template") for entry in named}
+    elif not isinstance(named, dict):
+        named = {"default": named}
+    default, for_tools = named.get("default"), named.get("tool_use")
+    if not (isinstance(default, str | None) and isinstance(for_tools, str | None)):
         raise StartupError(f"{config_path}: chat_template is neither a string nor a named list")
-    return TemplateSource(template, str(config_path)) if template else None
+    return TemplateSource(default, str(config_path), for_tools) if default else None

@@ -43,11 +43,11 @@ class ChatTemplate:
         self, source: TemplateSource, named_tokens: Mapping[str, str], tokens: Collection[str]
     ) -> None:
         """Those of the `tokens` that the template writes become its markers."""
-        self.text = source.text
+        self.text = _as_one_template(source)
         environment = ChatEnvironment()
         problem = f"{source.origin}: the chat template does not compile"
         try:
-            tree = environment.parse(source.text)
+            tree = environment.parse(self.text)
             self.thinking_switch = _thinking_switch(tree)
             self.markers = Markers(tree, named_tokens.values(), tokens)
             self._template = environment.compile_with(tree, self.markers)
@@ -98,6 +98,14 @@ class ChatTemplate:
         except Exception as error:  # A template is a program, and can raise anything.
             raise ChatRejectedError(_GENERIC_REASON) from error
         return self.markers.close_seams(rendered)
+
+
+def _as_one_template(source: TemplateSource) -> str:
+    """Jinja drops a template's last line break and the one after a tag, and `+` keeps spaces."""
+    if not source.for_tools:
+        return source.text
+    plain, for_tools = (text.removesuffix("\n") for text in (source.text, source.for_tools))
+    return f"{{% if not tools %}}\n{plain}{{%+ else %}}\n{for_tools}{{%+ endif %}}"
 
 
 def _thinking_switch(template: nodes.Template) -> str | None:

@@ -5,6 +5,7 @@ from transformers import PreTrainedTokenizerFast
 
 from pagewarden_service.text import sandbox
 from pagewarden_service.text.chat_template import ChatRejectedError, NoChatTemplateError
+from pagewarden_service.text.conversation import Conversation, Message, Tool
 from tests.support.tokenizers import (
     TEMPLATES,
     byte_level_tokenizer,
@@ -41,6 +42,25 @@ def test_ids_equal_transformers(case, codec_of, folder_of, random_text):
     for _ in range(40):
         messages = [(role, random_text(rng)) for role in random_roles(rng)]
         assert chat_ids(codec_of(*case), messages) == reference_ids(reference, messages), messages
+
+
+@pytest.mark.parametrize("in_files", [False, True])
+def test_a_chat_with_tools_gets_the_template_named_tool_use(tmp_path, in_files):
+    named = {
+        "default": "  {% for m in messages %}{{ m.content }}{% endfor %}\n  \n",
+        "tool_use": "\n{% macro of(t) %}{{ t.function.name }}{% endmacro %}{{ of(tools[0]) }}\n ",
+    }
+    listed = [{"name": name, "template": text} for name, text in named.items()]
+    write_tokenizer(tmp_path, byte_level_tokenizer(), chat_template=listed)
+    reference = PreTrainedTokenizerFast.from_pretrained(tmp_path)
+    if in_files:
+        reference.save_pretrained(tmp_path)
+        assert (tmp_path / "additional_chat_templates/tool_use.jinja").exists()
+    codec, turns = load_codec(tmp_path), [{"role": "user", "content": "Hi"}]
+    assert chat_ids(codec, [("user", "Hi")]) == reference_ids(reference, [("user", "Hi")])
+    chat = Conversation((Message("user", "Hi"),), (Tool("add", "", "{}"),))
+    tools = [{"type": "function", "function": {"name": "add"}}]
+    assert codec.encode_chat(chat) == reference.apply_chat_template(turns, tools, return_dict=False)
 
 
 def test_the_template_comes_from_any_of_its_three_files(tmp_path):

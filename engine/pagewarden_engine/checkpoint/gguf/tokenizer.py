@@ -37,6 +37,7 @@ def read_tokenizer(metadata: Fields) -> TokenizerSource:
             raise fields.refusal(name, "tokenizers that rewrite their text so are not supported")
 
     template = metadata.text("tokenizer.chat_template") or ""
+    for_tools = metadata.text("tokenizer.chat_template.tool_use")
     tokens = read_tokens(metadata)
     if fields.get("model") == "gpt2":
         spec, adds_bos = describe_byte_level(tokens, metadata.text("general.architecture") or "")
@@ -59,7 +60,7 @@ def read_tokenizer(metadata: Fields) -> TokenizerSource:
         settings={f"{name}_token": tokens.spellings[token] for name, token in named.items()},
         settings_origin=origin,
         token_map={},
-        template=TemplateSource(template, str(metadata.path)) if template else None,
+        template=TemplateSource(template, str(metadata.path), for_tools) if template else None,
     )
 
 
