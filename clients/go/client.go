@@ -93,6 +93,13 @@ func (c *Client) Detokenize(ctx context.Context, ids []int32) (string, error) {
 	return response.GetText(), err
 }
 
+// Spell returns each token's bytes, which may be part of a character. Control tokens count.
+func (c *Client) Spell(ctx context.Context, ids []int32) ([][]byte, error) {
+	request := &pb.DetokenizeRequest{TokenIds: ids, Spell: true}
+	response, err := unary(ctx, c, inference(pb.InferenceServiceClient.Detokenize, request))
+	return response.GetSpellings(), err
+}
+
 // ModelInfo describes the model, and every limit on a request.
 func (c *Client) ModelInfo(ctx context.Context) (*pb.ModelInfoResponse, error) {
 	return unary(ctx, c, inference(pb.InferenceServiceClient.ModelInfo, &pb.ModelInfoRequest{}))

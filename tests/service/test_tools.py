@@ -66,6 +66,7 @@ def test_model_info_names_the_formats_and_a_model_with_none_refuses_tools(tooled
     assert (info.tool_format, info.reasoning_format) == ("hermes", "think")
     assert info.limits.max_tools == limits.MAX_TOOLS
     assert client.model_info().tool_format == ""
+    assert (info.has_thinking_switch, client.model_info().has_thinking_switch) == (True, False)
     with pytest.raises(ToolsNotSupportedError, match="--tool-format"):
         client.complete(chat=CHAT, tools=TOOLS)
     with pytest.raises(InvalidRequestError, match="has no such switch"):

@@ -2766,7 +2766,9 @@ func (x *TokenizeResponse) GetTokenIds() []int32 {
 type DetokenizeRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Ids from the model's vocabulary; at most limits.max_detokenize_ids of them. Default: none.
-	TokenIds      []int32 `protobuf:"varint,1,rep,packed,name=token_ids,json=tokenIds,proto3" json:"token_ids,omitempty"`
+	TokenIds []int32 `protobuf:"varint,1,rep,packed,name=token_ids,json=tokenIds,proto3" json:"token_ids,omitempty"`
+	// Return spellings, and no text. Default: false.
+	Spell         bool `protobuf:"varint,2,opt,name=spell,proto3" json:"spell,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2808,12 +2810,22 @@ func (x *DetokenizeRequest) GetTokenIds() []int32 {
 	return nil
 }
 
+func (x *DetokenizeRequest) GetSpell() bool {
+	if x != nil {
+		return x.Spell
+	}
+	return false
+}
+
 // The text of the tokens.
 type DetokenizeResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Without control tokens, like the text of GenerateResponse. The message can reach
 	// limits.max_reply_bytes.
-	Text          string `protobuf:"bytes,1,opt,name=text,proto3" json:"text,omitempty"`
+	Text string `protobuf:"bytes,1,opt,name=text,proto3" json:"text,omitempty"`
+	// If the request set spell: the bytes of each token, as they are in the middle of a text. They
+	// may be part of a character. A control token has its own spelling.
+	Spellings     [][]byte `protobuf:"bytes,2,rep,name=spellings,proto3" json:"spellings,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2853,6 +2865,13 @@ func (x *DetokenizeResponse) GetText() string {
 		return x.Text
 	}
 	return ""
+}
+
+func (x *DetokenizeResponse) GetSpellings() [][]byte {
+	if x != nil {
+		return x.Spellings
+	}
+	return nil
 }
 
 // Has no options.
@@ -2920,8 +2939,10 @@ type ModelInfoResponse struct {
 	ToolFormat string `protobuf:"bytes,11,opt,name=tool_format,json=toolFormat,proto3" json:"tool_format,omitempty"`
 	// How the model marks its reasoning, such as "think". Empty if it has none.
 	ReasoningFormat string `protobuf:"bytes,12,opt,name=reasoning_format,json=reasoningFormat,proto3" json:"reasoning_format,omitempty"`
-	unknownFields   protoimpl.UnknownFields
-	sizeCache       protoimpl.SizeCache
+	// Whether chat.thinking can be set.
+	HasThinkingSwitch bool `protobuf:"varint,13,opt,name=has_thinking_switch,json=hasThinkingSwitch,proto3" json:"has_thinking_switch,omitempty"`
+	unknownFields     protoimpl.UnknownFields
+	sizeCache         protoimpl.SizeCache
 }
 
 func (x *ModelInfoResponse) Reset() {
@@ -3036,6 +3057,13 @@ func (x *ModelInfoResponse) GetReasoningFormat() string {
 		return x.ReasoningFormat
 	}
 	return ""
+}
+
+func (x *ModelInfoResponse) GetHasThinkingSwitch() bool {
+	if x != nil {
+		return x.HasThinkingSwitch
+	}
+	return false
 }
 
 // The limits on a request, and the defaults that the operator chose.
@@ -3597,12 +3625,14 @@ const file_pagewarden_v1_inference_proto_rawDesc = "" +
 	"\x04chat\x18\x02 \x01(\v2\x13.pagewarden.v1.ChatH\x00R\x04chatB\a\n" +
 	"\x05input\"/\n" +
 	"\x10TokenizeResponse\x12\x1b\n" +
-	"\ttoken_ids\x18\x01 \x03(\x05R\btokenIds\"0\n" +
+	"\ttoken_ids\x18\x01 \x03(\x05R\btokenIds\"F\n" +
 	"\x11DetokenizeRequest\x12\x1b\n" +
-	"\ttoken_ids\x18\x01 \x03(\x05R\btokenIds\"(\n" +
+	"\ttoken_ids\x18\x01 \x03(\x05R\btokenIds\x12\x14\n" +
+	"\x05spell\x18\x02 \x01(\bR\x05spell\"F\n" +
 	"\x12DetokenizeResponse\x12\x12\n" +
-	"\x04text\x18\x01 \x01(\tR\x04text\"\x12\n" +
-	"\x10ModelInfoRequest\"\xb1\x03\n" +
+	"\x04text\x18\x01 \x01(\tR\x04text\x12\x1c\n" +
+	"\tspellings\x18\x02 \x03(\fR\tspellings\"\x12\n" +
+	"\x10ModelInfoRequest\"\xe1\x03\n" +
 	"\x11ModelInfoResponse\x12\x14\n" +
 	"\x05model\x18\x01 \x01(\tR\x05model\x12%\n" +
 	"\x0econtext_window\x18\x02 \x01(\x05R\rcontextWindow\x12\x1d\n" +
@@ -3619,7 +3649,8 @@ const file_pagewarden_v1_inference_proto_rawDesc = "" +
 	"cacheDtype\x12\x1f\n" +
 	"\vtool_format\x18\v \x01(\tR\n" +
 	"toolFormat\x12)\n" +
-	"\x10reasoning_format\x18\f \x01(\tR\x0freasoningFormat\"\xa5\v\n" +
+	"\x10reasoning_format\x18\f \x01(\tR\x0freasoningFormat\x12.\n" +
+	"\x13has_thinking_switch\x18\r \x01(\bR\x11hasThinkingSwitch\"\xa5\v\n" +
 	"\x06Limits\x12*\n" +
 	"\x11max_request_bytes\x18\x01 \x01(\x05R\x0fmaxRequestBytes\x12,\n" +
 	"\x12max_response_bytes\x18\x02 \x01(\x05R\x10maxResponseBytes\x12/\n" +

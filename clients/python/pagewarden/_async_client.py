@@ -206,6 +206,12 @@ class AsyncClient(BaseClient[grpc.aio.Channel, "InferenceServiceAsyncStub"]):
         response = await self._ask_any(lambda stub: stub.Detokenize, request, timeout)
         return response.text
 
+    async def spell(self, token_ids: Sequence[int], *, timeout: float | None = None) -> list[bytes]:
+        """Returns each token's bytes, which may be part of a character. Control tokens count."""
+        request = detokenize_request(token_ids, spell=True)
+        response = await self._ask_any(lambda stub: stub.Detokenize, request, timeout)
+        return list(response.spellings)
+
     async def cancel(self, request_id: str, *, timeout: float | None = None) -> pb.CancelResponse:
         """Ends a request on whichever replica has it, and returns once its pages are settled."""
         request, options = cancel_request(request_id), self._call_options(timeout)

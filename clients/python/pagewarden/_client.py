@@ -186,6 +186,11 @@ class Client(BaseClient[grpc.Channel, InferenceServiceStub]):
         request = detokenize_request(token_ids)
         return self._ask_any(lambda stub: stub.Detokenize, request, timeout).text
 
+    def spell(self, token_ids: Sequence[int], *, timeout: float | None = None) -> list[bytes]:
+        """Returns each token's bytes, which may be part of a character. Control tokens count."""
+        request = detokenize_request(token_ids, spell=True)
+        return list(self._ask_any(lambda stub: stub.Detokenize, request, timeout).spellings)
+
     def cancel(self, request_id: str, *, timeout: float | None = None) -> pb.CancelResponse:
         """Ends a request on whichever replica has it, and returns once its pages are settled."""
         request, options = cancel_request(request_id), self._call_options(timeout)

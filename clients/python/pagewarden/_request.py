@@ -211,9 +211,9 @@ def tokenize_request(
     return TokenizeRequest(chat=request.chat)
 
 
-def detokenize_request(token_ids: Sequence[int]) -> DetokenizeRequest:
+def detokenize_request(token_ids: Sequence[int], *, spell: bool = False) -> DetokenizeRequest:
     try:
-        return DetokenizeRequest(token_ids=token_ids)
+        return DetokenizeRequest(token_ids=token_ids, spell=spell)
     except TypeError as error:
         raise TypeError(f"token_ids has the wrong type: {error}") from None
     except (ValueError, OverflowError) as error:

@@ -84,11 +84,13 @@ class Preparer:
             lambda: pb.TokenizeResponse(token_ids=self._tokenize(prompt)), prompt.size
         )
 
-    async def detokenize(self, ids: Sequence[int]) -> pb.DetokenizeResponse:
+    async def detokenize(self, ids: Sequence[int], *, spell: bool) -> pb.DetokenizeResponse:
         def decode() -> pb.DetokenizeResponse:
             check = Checks()
             check_token_ids(check, ids, "token_ids", self._model)
             check.raise_found()
+            if spell:
+                return pb.DetokenizeResponse(spellings=map(self._model.codec.spell, ids))
             return pb.DetokenizeResponse(text=self._model.codec.decode(ids))
 
         return await self._convert(decode, 4 * len(ids))

@@ -76,4 +76,5 @@ def model_info(runtime: Runtime, settings: Settings) -> pb.ModelInfoResponse:
         cache_dtype=worker.cache.dtype,
         tool_format=model.formats.tools.name if model.formats.tools else "",
         reasoning_format=model.formats.reasoning.name if model.formats.reasoning else "",
+        has_thinking_switch=bool(model.codec.template and model.codec.template.thinking_switch),
     )

@@ -121,9 +121,9 @@ class InferenceServicer(InferenceServiceServicer):
     async def Detokenize(
         self, request: pb.DetokenizeRequest, context: object
     ) -> pb.DetokenizeResponse:
-        preparer, ids = self._loaded().preparer, validate_detokenize(request)
+        preparer, ids, spell = self._loaded().preparer, validate_detokenize(request), request.spell
         del request
-        return await preparer.detokenize(ids)
+        return await preparer.detokenize(ids, spell=spell)
 
     async def CacheStats(
         self, request: pb.CacheStatsRequest, context: object

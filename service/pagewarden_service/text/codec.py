@@ -64,6 +64,11 @@ class TextCodec:
         """The text of the ids, without control tokens."""
         return self._decoder.decode(ids)
 
+    def spell(self, token_id: int) -> bytes:
+        """Its bytes in the middle of a text, or a control token's own spelling."""
+        control = self.control_tokens.get(token_id)
+        return self._decoder.spell(token_id) if control is None else control.encode()
+
     def to_json(self) -> str:
         """The tokenizer as it is used, in the format of tokenizer.json."""
         text: str = self._tokenizer.to_str()

@@ -46,6 +46,8 @@ class Decoder(Protocol):
 
     def decode(self, ids: Sequence[int]) -> str: ...
 
+    def spell(self, token_id: int) -> bytes: ...
+
     def start(self, prompt_ids: Sequence[int] | None) -> Detokenizer: ...
 
 
@@ -83,6 +85,9 @@ class _ByteDecoder:
     def decode(self, ids: Sequence[int]) -> str:
         data = b"".join(map(self._bytes_of, ids))
         return data.removeprefix(self._dropped).decode(errors="replace")
+
+    def spell(self, token_id: int) -> bytes:
+        return self._bytes_of(token_id)
 
     def start(self, prompt_ids: Sequence[int] | None) -> Detokenizer:
         if prompt_ids is None:
@@ -151,6 +156,10 @@ class _CharacterDecoder:
         # Only the batch call releases the GIL.
         text: str = self._tokenizer.decode_batch([list(ids)], skip_special_tokens=True)[0]
         return text
+
+    def spell(self, token_id: int) -> bytes:
+        """Read after itself, since a text's first token loses its space."""
+        return _CharacterStream(self, [token_id]).push(token_id).encode()
 
     def start(self, prompt_ids: Sequence[int] | None) -> Detokenizer:
         end = [i for i in (prompt_ids or ())[-_PROMPT_LOOKBACK:] if i not in self.skipped]

@@ -145,6 +145,14 @@ def test_tokenize_and_detokenize_agree_with_transformers(client, tokenizer):
             client.detokenize(bad)
 
 
+def test_the_spellings_of_a_text_s_tokens_are_its_bytes(client):
+    text = "héllo 🙂<|im_end|> 日本語"
+    spellings = client.spell(ids := client.tokenize(text))
+    assert (len(spellings), b"".join(spellings)) == (len(ids), text.encode())
+    with pytest.raises(pagewarden.InvalidRequestError, match="token_ids"):
+        client.spell([-1])
+
+
 def test_different_salts_share_no_pages(client):
     def cached(salt):
         completion = client.complete(prompt_ids=ids(50, 123), max_tokens=1, cache_salt=salt)

@@ -1295,6 +1295,9 @@ class DetokenizeRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     TOKEN_IDS_FIELD_NUMBER: builtins.int
+    SPELL_FIELD_NUMBER: builtins.int
+    spell: builtins.bool
+    """Return spellings, and no text. Default: false."""
     @property
     def token_ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Ids from the model's vocabulary; at most limits.max_detokenize_ids of them. Default: none."""
@@ -1303,8 +1306,9 @@ class DetokenizeRequest(google.protobuf.message.Message):
         self,
         *,
         token_ids: collections.abc.Iterable[builtins.int] | None = ...,
+        spell: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["token_ids", b"token_ids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["spell", b"spell", "token_ids", b"token_ids"]) -> None: ...
 
 global___DetokenizeRequest = DetokenizeRequest
 
@@ -1315,16 +1319,24 @@ class DetokenizeResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     TEXT_FIELD_NUMBER: builtins.int
+    SPELLINGS_FIELD_NUMBER: builtins.int
     text: builtins.str
     """Without control tokens, like the text of GenerateResponse. The message can reach
     limits.max_reply_bytes.
     """
+    @property
+    def spellings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.bytes]:
+        """If the request set spell: the bytes of each token, as they are in the middle of a text. They
+        may be part of a character. A control token has its own spelling.
+        """
+
     def __init__(
         self,
         *,
         text: builtins.str = ...,
+        spellings: collections.abc.Iterable[builtins.bytes] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["text", b"text"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["spellings", b"spellings", "text", b"text"]) -> None: ...
 
 global___DetokenizeResponse = DetokenizeResponse
 
@@ -1358,6 +1370,7 @@ class ModelInfoResponse(google.protobuf.message.Message):
     CACHE_DTYPE_FIELD_NUMBER: builtins.int
     TOOL_FORMAT_FIELD_NUMBER: builtins.int
     REASONING_FORMAT_FIELD_NUMBER: builtins.int
+    HAS_THINKING_SWITCH_FIELD_NUMBER: builtins.int
     model: builtins.str
     """The model's hub name, or the last part of its path."""
     context_window: builtins.int
@@ -1382,6 +1395,8 @@ class ModelInfoResponse(google.protobuf.message.Message):
     """How the model writes calls, as --tool-format names it. Empty if it takes no tools."""
     reasoning_format: builtins.str
     """How the model marks its reasoning, such as "think". Empty if it has none."""
+    has_thinking_switch: builtins.bool
+    """Whether chat.thinking can be set."""
     @property
     def limits(self) -> global___Limits:
         """The limits on a request."""
@@ -1401,9 +1416,10 @@ class ModelInfoResponse(google.protobuf.message.Message):
         cache_dtype: builtins.str = ...,
         tool_format: builtins.str = ...,
         reasoning_format: builtins.str = ...,
+        has_thinking_switch: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["limits", b"limits"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attention", b"attention", "cache_dtype", b"cache_dtype", "context_window", b"context_window", "device", b"device", "limits", b"limits", "model", b"model", "reasoning_format", b"reasoning_format", "reproducible", b"reproducible", "server_version", b"server_version", "tool_format", b"tool_format", "vocab_size", b"vocab_size", "weight_format", b"weight_format"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attention", b"attention", "cache_dtype", b"cache_dtype", "context_window", b"context_window", "device", b"device", "has_thinking_switch", b"has_thinking_switch", "limits", b"limits", "model", b"model", "reasoning_format", b"reasoning_format", "reproducible", b"reproducible", "server_version", b"server_version", "tool_format", b"tool_format", "vocab_size", b"vocab_size", "weight_format", b"weight_format"]) -> None: ...
 
 global___ModelInfoResponse = ModelInfoResponse
 
