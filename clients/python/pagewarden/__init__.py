@@ -1,6 +1,6 @@
 """Typed clients for a pagewarden server."""
 
-from pagewarden._access import Tls
+from pagewarden._access import Tls, using_key
 from pagewarden._async_client import AsyncClient, AsyncStream
 from pagewarden._client import Client, Stream
 from pagewarden._completion import Choice, Completion
@@ -58,4 +58,5 @@ __all__ = [
     "ToolsNotSupportedError",
     "TransportError",
     "UnauthenticatedError",
+    "using_key",
 ]

@@ -2,6 +2,9 @@
 
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +12,8 @@ import grpc
 
 _MAX_PEM_MIB = 16  # a bundle of every public authority is under 1 MiB
 _MAX_KEY_BYTES = 4096  # gRPC allows 8 KiB for all the headers together
+
+borrowed_key: ContextVar[tuple[str, str] | None] = ContextVar("borrowed_key", default=None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +53,19 @@ def authorization(api_key: str) -> tuple[str, str]:
             "with no space or line break."
         )
     return "authorization", f"Bearer {api_key}"
+
+
+@contextmanager
+def using_key(api_key: str) -> Iterator[None]:
+    """Calls that this thread or task begins in the block send this key, and not their client's.
+
+    It lets a proxy serve many tenants over one connection.
+    """
+    token = borrowed_key.set(authorization(api_key))
+    try:
+        yield
+    finally:
+        borrowed_key.reset(token)
 
 
 def _read(role: str, path: str | os.PathLike[str] | None) -> bytes | None:

@@ -10,7 +10,7 @@ from typing import Generic, Self, TypeVar
 
 import grpc
 
-from pagewarden._access import Tls, authorization, channel_credentials
+from pagewarden._access import Tls, authorization, borrowed_key, channel_credentials
 from pagewarden._target import Route, Target
 from pagewarden._transport import DEFAULT_ADDRESS, CallOptions, channel_options, trace_headers
 from pagewarden.errors import PagewardenError, TransportError
@@ -81,7 +81,8 @@ class BaseClient(Generic[_Channel, _Stub]):
             return link
 
     def _call_options(self, timeout: float | None) -> CallOptions:
-        return CallOptions(timeout, (*self._headers, *trace_headers()))
+        headers = (key,) if (key := borrowed_key.get()) else self._headers
+        return CallOptions(timeout, (*headers, *trace_headers()))
 
     def _look_up(self) -> Route:
         route = self._route = self._target.look_up(self._route)
