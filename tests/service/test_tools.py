@@ -7,25 +7,24 @@ import urllib.request
 
 import jsonschema
 import pytest
-from tokenizers import AddedToken, Tokenizer
 
 from pagewarden import Completion, FinishReason, InvalidRequestError, ToolsNotSupportedError
 from pagewarden_service import limits
 from tests.client.terminal import run, start
-from tests.support.checkpoints import CHAT_TEMPLATE, EOS_ID, TOKENIZER_SIZE, write_tiny_checkpoint
+from tests.support.checkpoints import EOS_ID, TOKENIZER_SIZE
 from tests.support.faults import Switches
 from tests.support.gguf_files import convert
 from tests.support.schemas import record, short
 from tests.support.server import ServerProcess
 from tests.support.streams import bits, finish
-
-MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
-THINK, END_THINK, CALL, END_CALL = range(TOKENIZER_SIZE, TOKENIZER_SIZE + 4)
-TEMPLATE = (
-    '{% if tools %}<tool_call>{"name": {{ tools[0].function.name }}</tool_call>{% endif %}'
-    + CHAT_TEMPLATE
-    + "{% if enable_thinking %}<think>{% elif enable_thinking is false %}<think></think>{% endif %}"
+from tests.support.tool_checkpoint import (
+    CALL,
+    END_CALL,
+    END_THINK,
+    THINK,
+    write_tool_checkpoint,
 )
+
 CHAT = [{"role": "user", "content": "Hello"}]
 SCHEMAS = {"secret_add": record(a={"enum": [1, 2]}), "secret_say": record(text=short(maxLength=4))}
 TOOLS = [{"name": name, "parameters": schema, "strict": True} for name, schema in SCHEMAS.items()]
@@ -40,12 +39,7 @@ def switches(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    folder = write_tiny_checkpoint(tmp_path_factory.mktemp("tools"), vocab_size=END_CALL + 1)
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    tokenizer.add_tokens([AddedToken(marker, normalized=False) for marker in MARKERS])
-    tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "chat_template.jinja").write_text(TEMPLATE)
-    return folder
+    return write_tool_checkpoint(tmp_path_factory.mktemp("tools"))
 
 
 @pytest.fixture(scope="module")

@@ -46,18 +46,16 @@ def refusal_to_start(*arguments, env=None):
     return line
 
 
-class ServerProcess:
-    """Keywords become flags: cache_pages=32 is --cache-pages 32."""
+class Logged:
+    """A Python program whose log is read. A flag cache_pages=32 is --cache-pages 32."""
 
-    def __init__(self, model, *, program=("-m", "pagewarden"), env=None, **flags):
-        flags = {"model": model, "listen": "127.0.0.1:0", "device": "cpu", "threads": 1} | flags
+    def __init__(self, command, flags, env=None):
         arguments = [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
         self._folder = tempfile.TemporaryDirectory()
         self._log = Path(self._folder.name) / "log"
-        self._client = None
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                [sys.executable, *program, "serve", *arguments],
+                [sys.executable, *command, *arguments],
                 stdout=subprocess.DEVNULL,
                 stderr=log,
                 cwd=REPOSITORY,
@@ -68,12 +66,13 @@ class ServerProcess:
         return self
 
     def __exit__(self, *exception):
-        if self._client:
-            self._client.close()
         self.process.kill()
         self.process.wait()
         print(self.log_text[-6000:])  # pytest shows it if the test failed
         self._folder.cleanup()
+
+    def terminate(self):
+        self.process.send_signal(signal.SIGTERM)
 
     @property
     def log_text(self):
@@ -94,6 +93,20 @@ class ServerProcess:
 
         return wait_until(found, 240)[-1]
 
+
+class ServerProcess(Logged):
+    """Keywords become flags."""
+
+    def __init__(self, model, *, program=("-m", "pagewarden"), env=None, **flags):
+        flags = {"model": model, "listen": "127.0.0.1:0", "device": "cpu", "threads": 1} | flags
+        self._client = None
+        super().__init__([*program, "serve"], flags, env)
+
+    def __exit__(self, *exception):
+        if self._client:
+            self._client.close()
+        super().__exit__(*exception)
+
     def ready(self):
         self.wait_for("ready")
         return self
@@ -110,9 +123,6 @@ class ServerProcess:
     @property
     def worker_pid(self):
         return (self.logged("ready") + self.logged("worker_restarted"))[-1]["worker_pid"]
-
-    def terminate(self):
-        self.process.send_signal(signal.SIGTERM)
 
     def assert_idle(self):
         """The ledger comes to rest, and balances."""
