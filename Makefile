@@ -14,7 +14,7 @@ GO_OPTIONS := module=$(GO_MODULE),M$(PROTO:protos/%=%)=$(GO_MODULE)/pagewardenv1
 KERNEL_SOURCES := CMakeLists.txt $(shell find engine/pagewarden_engine/backends/cpu/csrc -type f)
 INSTALL_INPUTS := pyproject.toml constraints.txt $(KERNEL_SOURCES)
 
-.PHONY: run test test-templates lint lint-go format simulate soak bench install protos check-protos clean
+.PHONY: run test test-gateway test-templates lint lint-go format simulate soak bench install protos check-protos clean
 
 # Only a GPU and the reference back end need torch.
 NEEDS_TORCH = $(shell nvidia-smi --list-gpus 2>/dev/null | grep '^GPU')$(findstring reference,$(ARGS) $(PAGEWARDEN_ATTENTION))
@@ -27,6 +27,9 @@ run:  ## Serve the default model. Flags go in ARGS="--model ..."
 # A file's tests share their servers, so each file stays in one process.
 test: install
 	$(BIN)/pytest --ignore=tests/interop --numprocesses=2 --dist=loadfile $(ARGS)
+
+test-gateway: install  ## With ten times the dropped connections and fuzzed bodies of `make test`
+	GATEWAY_TRIALS=10 $(BIN)/pytest tests/gateway $(ARGS)
 
 test-templates: install  ## TEMPLATES=path/to/llama.cpp/models/templates has every tool format's
 	TEMPLATES="$(TEMPLATES)" $(BIN)/pytest tests/service/text/other_templates.py $(ARGS)
@@ -103,8 +106,8 @@ has-torch:
 gpu-wheels:
 	rm -rf $(WHEELS) && mkdir -p build
 	@$(PYTHON) -c 'import tomllib; file = tomllib.load(open("pyproject.toml", "rb")); project = file["project"]; \
-		print(*file["build-system"]["requires"], *project["dependencies"], *project["optional-dependencies"]["cpu"], sep="\n")' \
-		> build/gpu-requirements.txt
+		print(*file["build-system"]["requires"], *project["dependencies"], *(each for extra in ("cpu", "gateway") for each in project["optional-dependencies"][extra]), sep="\n")' \
+		| grep -v '^pagewarden' > build/gpu-requirements.txt
 	$(PYTHON) -m pip download --quiet --dest $(WHEELS) --only-binary=:all: --python-version $(WHEELS_PYTHON) \
 		$(foreach glibc,2014 $(addprefix _2_,$(shell seq 17 $(WHEELS_GLIBC))),--platform manylinux$(glibc)_$(WHEELS_CPU)) \
 		--constraint constraints.txt --requirement build/gpu-requirements.txt pytest pytest-timeout

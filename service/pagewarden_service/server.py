@@ -29,6 +29,7 @@ from pagewarden_service.rpc.health import Health
 from pagewarden_service.rpc.reports import cache_stats
 from pagewarden_service.rpc.servicer import InferenceServicer
 from pagewarden_service.settings import Settings
+from pagewarden_service.sidecar import Sidecar
 from pagewarden_service.streaming.call import Runtime
 from pagewarden_service.telemetry import logs
 from pagewarden_service.telemetry.endpoints import Endpoints
@@ -65,6 +66,7 @@ class Server:
         self._servicer = InferenceServicer(settings, self._replica_id, tracer, self._metrics)
         self._health = Health(transport.SERVICE_NAME)
         self._signals: asyncio.Queue[None] = asyncio.Queue()
+        self._sidecar: Sidecar | None = None
         self._metrics.watch(self._stats, lambda: self._health.ready)
 
     async def run(self) -> int:
@@ -74,20 +76,25 @@ class Server:
 
         serving = asyncio.create_task(self._load_and_serve(address))
         draining = asyncio.create_task(self._drain_on_signal())
+        tasks = [serving, draining]
+        if self._sidecar:
+            tasks.append(asyncio.create_task(self._sidecar.run()))
         try:
-            await asyncio.wait([serving, draining], return_when=asyncio.FIRST_COMPLETED)
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             if serving.done():
                 return self._end_after_fault(serving)
-            draining.result()
+            done.pop().result()
             self._servicer.abort_streams(errors.draining())
             log.info("stopped")
-            return 0
+            return 0 if draining.done() else 1
         finally:
-            serving.cancel()
-            draining.cancel()
-            await asyncio.wait([serving, draining])
+            for task in tasks:
+                task.cancel()
+            await asyncio.wait(tasks)
             self._health.end_watches()
             await server.stop(_LAST_WORDS)
+            if self._sidecar:
+                await self._sidecar.stop()
             # Calls that it cut off are still unwinding, and grpc.aio prints a traceback for any
             # that the loop's end cancels.
             if unwinding := asyncio.all_tasks() - {asyncio.current_task()}:
@@ -113,9 +120,14 @@ class Server:
             others["metrics_address"] = str(http.address)
         server = transport.build_server(self._servicer, self._health, guard, settings)
         address = transport.bind(server, settings.listen, credentials)
+        addresses = [address]
+        if settings.http_listen:
+            self._sidecar = Sidecar(settings.http_listen, settings, server)
+            addresses.append(self._sidecar.address)
+            others["http_address"] = str(self._sidecar.address)
         await server.start()
         log.info("listening", address=str(address), replica_id=self._replica_id, **others)
-        if not (keys or settings.tls_client_ca or transport.is_loopback(address)):
+        if not (keys or settings.tls_client_ca or all(map(transport.is_loopback, addresses))):
             log.warning(
                 "open_to_all",
                 detail="Anyone who can reach this address can use the model and cancel requests. "

@@ -47,6 +47,9 @@ class Settings:
     listen: Address = _flag(
         "Host and port. Port 0 picks one.", type=address, default="127.0.0.1:50051"
     )
+    http_listen: Address | None = _flag(
+        "Host and port for OpenAI's HTTP API, from a gateway beside the server.", type=address
+    )
     device: str = _flag(
         "cpu, cuda or cuda:N. auto: a GPU if there is one.", type=device_name, default="auto"
     )

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+from openai import BadRequestError, OpenAI
 from packaging.requirements import Requirement
 
 from pagewarden_service.rpc.outbox import _CALL_HOLDER
@@ -74,12 +75,27 @@ def install(tmp_path, monkeypatch):
     return install
 
 
+def assert_answers_over_http(address):
+    with OpenAI(base_url=f"http://{address}/v1", api_key="none") as client:
+        parts = [{"type": "text", "text": "Hello"}]
+        request = {
+            "model": "any",
+            "messages": [{"role": "user", "content": parts}],
+            "max_tokens": 2,
+        }
+        chunks = list(client.chat.completions.create(**request, stream=True))
+        assert chunks[-1].choices[0].finish_reason
+        parts.append({"type": "image_url"})
+        with pytest.raises(BadRequestError, match=r"messages\[0\].content\[1\].type"):
+            client.chat.completions.create(**request)
+
+
 @pytest.mark.parametrize("pinned", [floors(*requirements("cpu")), []], ids=["floors", "newest"])
 def test_the_cpu_extra_serves_a_constrained_request(install, pinned, tmp_path):
     _, python, pagewarden = install(".[cpu]", pinned=pinned)
     assert not succeeds(python, "-c", "import torch")
     run(python, "-c", f"from grpc._cython.cygrpc import {_CALL_HOLDER}")  # private, and relied on
-    address, metrics = free_address(), free_address()
+    address, metrics, http = free_address(), free_address(), free_address()
     flags = [f"--model={REAL_MODEL}", f"--listen={address}", f"--metrics-listen={metrics}"]
     with Collector() as collector:
         variables = os.environ | {
@@ -89,6 +105,7 @@ def test_the_cpu_extra_serves_a_constrained_request(install, pinned, tmp_path):
             "OTEL_EXPORTER_OTLP_ENDPOINT": collector.endpoint,
             "OTEL_BSP_SCHEDULE_DELAY": "20",
         }
+        flags.append(f"--http-listen={http}")
         if pinned:  # the hub's library downloads only into an empty cache
             variables["HF_HUB_CACHE"] = str(tmp_path / "hub")
         options = {"cwd": tmp_path, "env": variables}
@@ -98,6 +115,7 @@ def test_the_cpu_extra_serves_a_constrained_request(install, pinned, tmp_path):
             assert json.loads(answer) == {"capital": "Paris"}
             assert run(pagewarden, "health", **options) == "SERVING\n"
             assert "pagewarden.v1.InferenceService" in run("grpcurl", "-plaintext", address, "list")
+            assert_answers_over_http(http)
             assert "pagewarden_tokens_total" in fetch(f"http://{metrics}/metrics")
             wait_until(lambda: "decode" in {span.name for span in collector.spans()})
 
@@ -106,6 +124,15 @@ def test_with_no_extra_the_client_works_and_serve_names_the_extra(install, serve
     pagewarden = install(".", pinned=floors()).pagewarden
     assert run(pagewarden, "health", f"--server={server.address}") == "SERVING\n"
     assert 'pip install ".[cpu]"' in run("sh", "-c", f"! {pagewarden} serve 2>&1")
+    assert 'pip install ".[gateway]"' in run("sh", "-c", f"! {pagewarden} gateway 2>&1")
+
+
+def test_the_gateway_extra_fronts_a_server_with_none_of_its_packages(install, server):
+    _, python, pagewarden = install(".[gateway]", pinned=floors(*requirements("gateway")))
+    assert not succeeds(python, "-c", "import tokenizers")
+    flags = [f"--server={server.address}", f"--listen={(address := free_address())}"]
+    with daemon(pagewarden, "gateway", *flags, says="gateway_ready"):
+        assert_answers_over_http(address)
 
 
 def test_an_editable_install_follows_files_that_move(install):

@@ -1,0 +1,1 @@
+"""OpenAI's HTTP API, as one more client of a pagewarden server."""

@@ -1,0 +1,1 @@
+"""What OpenAI's bodies mean, and how its replies are written."""
