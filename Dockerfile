@@ -21,9 +21,10 @@ FROM base AS runtime
 RUN useradd --uid 10001 --user-group --home-dir /cache --create-home pagewarden
 ENV HF_HOME=/cache/huggingface \
     PAGEWARDEN_LISTEN=0.0.0.0:50051 \
+    PAGEWARDEN_GATEWAY_LISTEN=0.0.0.0:8000 \
     PAGEWARDEN_METRICS_LISTEN=0.0.0.0:9464
 VOLUME /cache
-EXPOSE 50051 9464
+EXPOSE 8000 50051 9464
 # Over HTTP, which still answers when the gRPC port wants TLS. The first start downloads a model.
 HEALTHCHECK --interval=10s --timeout=5s --start-period=15m \
     CMD curl --fail --silent --noproxy '*' "http://127.0.0.1:${PAGEWARDEN_METRICS_LISTEN##*:}/readyz"

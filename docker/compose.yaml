@@ -19,7 +19,21 @@ services:
       OTEL_RESOURCE_ATTRIBUTES: service.namespace=inference
     volumes:
       - models:/cache
+    depends_on: [gateway]
     stop_grace_period: 35s
+    restart: on-failure
+
+  # OpenAI's HTTP API. The server depends on it so as to stop first, and end its streams.
+  gateway:
+    build:
+      context: ..
+      target: cpu
+    command: [gateway]
+    network_mode: service:collector
+    environment:
+      PAGEWARDEN_GATEWAY_DRAIN_TIMEOUT: "2"
+    healthcheck:
+      test: [CMD, curl, --fail, --silent, --noproxy, "*", "http://127.0.0.1:8000/health"]
     restart: on-failure
 
   collector:
@@ -36,6 +50,7 @@ services:
         aliases: [pagewarden]
     ports:
       - 127.0.0.1:50051:50051 # the server's
+      - 127.0.0.1:8000:8000 # the gateway's
     depends_on: [jaeger, prometheus]
 
   jaeger:

@@ -20,7 +20,7 @@ spec:
         prometheus.io/scrape: "true"
         prometheus.io/port: "9464"
     spec:
-      # --drain-timeout, then 5 s for the server's last export and 10 s for the sidecar's.
+      # --drain-timeout, then 5 s for the server's last export and 10 s for the sidecars.
       terminationGracePeriodSeconds: 40
       automountServiceAccountToken: false
       # Service links would add PAGEWARDEN_* variables, which is where the flags are read from.
@@ -59,6 +59,32 @@ spec:
               drop: [ALL]
           volumeMounts:
             - {name: collector, mountPath: /etc/collector, readOnly: true}
+        # OpenAI's HTTP API. It too stops after the server, so it carries the drain's streams.
+        - name: gateway
+          restartPolicy: Always
+          image: pagewarden:cpu
+          args: [gateway]
+          env:
+            - {name: PAGEWARDEN_GATEWAY_DRAIN_TIMEOUT, value: "2"}
+          ports:
+            - {name: http, containerPort: 8000}
+          # /health follows the server, which starts only once this probe has passed.
+          startupProbe:
+            tcpSocket: {port: http}
+            periodSeconds: 1
+            failureThreshold: 60
+          readinessProbe:
+            httpGet: {path: /health, port: http}
+            periodSeconds: 2
+            timeoutSeconds: 2
+          resources:
+            requests: {cpu: 250m, memory: 256Mi}
+            limits: {memory: 2Gi}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
       containers:
         - name: pagewarden
           image: pagewarden:cpu

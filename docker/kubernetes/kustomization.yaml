@@ -4,6 +4,7 @@ resources:
   - ../collector
   - deployment.yaml
   - service.yaml
+  - http-service.yaml
   - disruption-budget.yaml
   - autoscaler.yaml
 configMapGenerator:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from pagewarden_gateway.command import gateway
 from pagewarden_service.command import serve
 from tests.interop.dockerfile import environment, instructions
 from tests.interop.harness import (
@@ -24,6 +25,7 @@ from tests.support.server import wait_until
 
 IMAGE = environment(instructions("cpu"))
 GRPC_PORT = int(IMAGE["PAGEWARDEN_LISTEN"].split(":")[1])
+HTTP_PORT = int(IMAGE["PAGEWARDEN_GATEWAY_LISTEN"].split(":")[1])
 METRICS_PORT = int(IMAGE["PAGEWARDEN_METRICS_LISTEN"].split(":")[1])
 RECEIVER = read_yaml("collector/config.yaml")["receivers"]["otlp"]["protocols"]["grpc"]["endpoint"]
 EXIT_SECONDS = 5  # what the server may take after the drain
@@ -109,6 +111,38 @@ def test_compose_suits_the_server(services):
     assert job["static_configs"] == [{"targets": [f"{alias}:{METRICS_PORT}"]}]
 
 
+def assert_suits_the_gateway(arguments, variables):
+    flags = {parameter.envvar: parameter for parameter in gateway.params}
+    assert arguments == ["gateway"]
+    assert {*variables, "PAGEWARDEN_GATEWAY_LISTEN"} <= flags.keys()
+    assert flags["PAGEWARDEN_SERVER"].default == [f"127.0.0.1:{GRPC_PORT}"]
+
+
+def test_compose_runs_the_gateway_beside_the_server_and_stops_it_later(services):
+    server, sidecar = services["pagewarden"], services["gateway"]
+    assert_suits_the_gateway(sidecar["command"], sidecar["environment"])
+    assert sidecar["network_mode"] == server["network_mode"]
+    assert "gateway" in server["depends_on"]
+    assert f"http://127.0.0.1:{HTTP_PORT}/health" in sidecar["healthcheck"]["test"]
+    assert HTTP_PORT in {port["target"] for port in services["collector"]["ports"]}
+
+
+def test_the_pod_runs_the_gateway_as_a_sidecar_behind_a_service_of_ready_replicas():
+    specs = {(o["kind"], o["metadata"]["name"]): o.get("spec") for o in kubernetes_objects()}
+    template, service = (
+        specs["Deployment", "pagewarden"]["template"],
+        specs["Service", "pagewarden-http"],
+    )
+    [server], [_, sidecar] = template["spec"]["containers"], template["spec"]["initContainers"]
+    assert_suits_the_gateway(sidecar["args"], [each["name"] for each in sidecar["env"]])
+    assert (sidecar["image"], sidecar["restartPolicy"]) == (server["image"], "Always")
+    assert sidecar["ports"] == [
+        {"name": service["ports"][0]["targetPort"], "containerPort": HTTP_PORT}
+    ]
+    assert service["selector"] == template["metadata"]["labels"]
+    assert not service.get("publishNotReadyAddresses")
+
+
 def test_the_api_server_accepts_a_dry_run_under_the_restricted_pod_policy(kubectl):
     run(*kubectl, "create", "namespace", "trial")
     run(*kubectl, "label", "namespace", "trial", "pod-security.kubernetes.io/warn=restricted")
@@ -120,9 +154,9 @@ def test_the_api_server_accepts_a_dry_run_under_the_restricted_pod_policy(kubect
 def test_the_manifests_suit_the_server_and_each_other():
     objects = kubernetes_objects()
     maps = {o["metadata"]["name"]: o["data"] for o in objects if o["kind"] == "ConfigMap"}
-    specs = {o["kind"]: o["spec"] for o in objects if "spec" in o}
+    specs = {o["kind"]: o["spec"] for o in objects if o["metadata"]["name"] == "pagewarden"}
     pod = specs["Deployment"]["template"]["spec"]
-    [server], [sidecar] = pod["containers"], pod["initContainers"]
+    [server], [sidecar, _] = pod["containers"], pod["initContainers"]
 
     def variables(container):
         return maps[container["envFrom"][0]["configMapRef"]["name"]]
