@@ -5,6 +5,7 @@ import random
 import select
 import socket
 import struct
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -77,6 +78,21 @@ def test_a_reader_that_stalls_holds_little_memory_and_is_dropped(front, script):
     with front.connect(request_bytes(CHAT, stream=True), small_window=True):
         wait_until(lambda: sizes.append(gateway.memory_info().rss) or script.hung_up.is_set())
     assert max(sizes) - sizes[0] < 64 * 2**20
+
+
+def test_a_list_s_answers_are_read_while_its_other_prompts_wait(front, script):
+    has_room, first = threading.Event(), threading.Lock()
+
+    class OneAtATime:
+        def __iter__(self):
+            if first.acquire(blocking=False):
+                yield from [piece("", request_id="a" * 2**19)] * 64  # more than gRPC buffers
+                has_room.set()
+            yield piece("in time" if has_room.wait(PATIENCE) else "late", last=True)
+
+    script.messages = OneAtATime()
+    choices = front.post(COMPLETIONS, prompt=["a", "b"]).json()["choices"]
+    assert [choice["text"] for choice in choices] == ["in time"] * 2
 
 
 def test_headers_that_never_end_are_given_up_on(front, script):

@@ -50,12 +50,14 @@ class Generation:
         self._streams: list[AsyncStream] = []
         self._reads: dict[asyncio.Future[GenerateResponse | None], int] = {}
 
-    async def admit(self, requests: Sequence[dict[str, Any]]) -> None:
-        """Returns once every one has a message, which nothing has before it is admitted."""
+    def send(self, requests: Sequence[dict[str, Any]]) -> None:
         for place, options in enumerate(requests):
             request_id = f"{self._request_id}-{place}" if place else self._request_id
             self._streams.append(self._client.generate(**options, request_id=request_id))
             self._read(place)
+
+    async def admitted(self) -> None:
+        """Returns once every one has a message, which nothing has before it is admitted."""
         done, _ = await asyncio.wait(self._reads, return_when=asyncio.FIRST_EXCEPTION)
         for read in self._reads:
             if read in done and (first := read.result()):

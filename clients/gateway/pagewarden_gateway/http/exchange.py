@@ -91,13 +91,16 @@ class Exchange:
         watcher = asyncio.create_task(self._interrupt_when_gone())
         try:
             with closing(Generation(client, self.request_id, reply.choices)) as generation:
-                await generation.admit(reply.requests)
-                await reply.prepare(client)
+                generation.send(reply.requests)
                 async with aclosing(generation.messages()) as messages:
                     if not reply.is_streamed:
+                        # At once: the server ends a stream left unread while others queue.
                         everything = [message async for message in messages]
+                        await reply.prepare(client)
                         await reply.spellings.learn(client, everything)
                         return self.answer(reply.whole(everything, generation.usage))
+                    await generation.admitted()
+                    await reply.prepare(client)
                     await self._begin_stream(reply)
                     async for message in messages:
                         if message.logprobs or message.prompt_logprobs:
