@@ -174,12 +174,16 @@ def test_each_reason_has_its_status_and_code(front, script, reason, code, expect
 
 
 @pytest.mark.parametrize("path", BODIES)
-def test_a_cancelled_request_is_never_a_short_success(front, script, path):
-    script.messages = [piece("a"), pb.GenerateResponse(finish_reason="FINISH_REASON_CANCELLED")]
-    assert front.refusal(path, 499)["code"] == "cancelled"
+@pytest.mark.parametrize(
+    ("reason", "expected", "code"),
+    [("FINISH_REASON_CANCELLED", 499, "cancelled"), (None, 503, "unavailable")],
+)
+def test_an_unfinished_answer_is_never_a_short_success(front, script, path, reason, expected, code):
+    script.messages = [piece("a"), pb.GenerateResponse(finish_reason=reason)]
+    assert front.refusal(path, expected)["code"] == code
     stream = events(front.post(path, stream=True))
     assert "[DONE]" not in stream
-    assert [event["error"]["code"] for event in stream if event.get("error")] == ["cancelled"]
+    assert [event["error"]["code"] for event in stream if event.get("error")] == [code]
 
 
 def test_a_model_that_does_not_reason_takes_no_effort_but_none(front, script):

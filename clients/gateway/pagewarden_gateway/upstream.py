@@ -47,6 +47,7 @@ class Generation:
         self._client = client
         self._request_id = request_id
         self._choices = choices
+        self._finished = 0  # choices, of all the prompts
         self._streams: list[AsyncStream] = []
         self._reads: dict[asyncio.Future[GenerateResponse | None], int] = {}
 
@@ -77,6 +78,8 @@ class Generation:
             while message:
                 yield self._count(message, place)
                 message = await anext(self._streams[place], None)
+        if self._finished < len(self._streams) * self._choices:
+            raise errors.unavailable("The server's answer broke off.")
 
     def close(self) -> None:
         for stream in self._streams:
@@ -94,6 +97,7 @@ class Generation:
     def _count(self, message: GenerateResponse, place: int) -> GenerateResponse:
         if message.finish_reason:
             _refuse_if_cancelled(message)
+            self._finished += 1
             own = ("completion_tokens", "reasoning_tokens", "rolls")
             shared = ("prompt_tokens", "cached_tokens", "truncated_tokens")
             for name in own if message.index else own + shared:
