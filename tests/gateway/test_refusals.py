@@ -49,6 +49,7 @@ BAD_SCHEMA = {"type": "object", "properties": {"a": {"type": "array", "uniqueIte
         (CHAT, {"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
         (CHAT, {"top_logprobs": 2}, "top_logprobs"),
         (CHAT, {"tool_choice": "required"}, "tool_choice"),
+        (CHAT, {"tools": [TOOL], "tool_choice": TOOL, "max_tool_calls": 0}, "max_tool_calls"),
         (CHAT, {"tools": [TOOL, TOOL]}, "tools[1].function.name"),
         (
             CHAT,

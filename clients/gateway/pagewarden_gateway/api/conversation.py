@@ -103,10 +103,12 @@ class ConversationOptions(Options):
                         f"tools[{index}]{wrapper}.{field}"
                     )
                 offered.append({name: getattr(tool, name) for name in Function.model_fields})
-        calls_one = offered and (choice.name is not None or not self.parallel_tool_calls)
+        most = self.max_tool_calls
+        if offered and (choice.name is not None or not self.parallel_tool_calls):
+            most = 1 if most is None else min(most, 1)
         return {
             "tools": offered or None,
             "tool_choice": choice.mode,
             "tool_name": choice.name,
-            "max_tool_calls": 1 if calls_one else self.max_tool_calls,
+            "max_tool_calls": most,
         }
