@@ -187,6 +187,19 @@ def test_an_unfinished_answer_is_never_a_short_success(front, script, path, reas
     assert [event["error"]["code"] for event in stream if event.get("error")] == [code]
 
 
+@pytest.mark.parametrize(
+    ("path", "fields", "name"),
+    [
+        (CHAT, {"reasoning_effort": "low"}, "reasoning_effort"),
+        (RESPONSES, {"reasoning": {"effort": "low"}}, "reasoning.effort"),
+        (CHAT, {"reasoning_effort": "low", "max_reasoning_tokens": 5}, "max_reasoning_tokens"),
+    ],
+)
+def test_a_bound_on_reasoning_is_named_by_the_field_that_set_it(http, path, fields, name):
+    error = http.refusal(path, **fields, ignore_eos=True)
+    assert error["message"] == f"ignore_eos cannot be used with {name}."
+
+
 def test_a_model_that_does_not_reason_takes_no_effort_but_none(front, script):
     script.messages = [piece("a", last=True)]
     assert front.refusal(CHAT, reasoning_effort="low")["param"] == "reasoning_effort"

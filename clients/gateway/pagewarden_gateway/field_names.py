@@ -39,6 +39,7 @@ class FieldNames(dict[str, str]):
 
     def in_rule(self, rule: str) -> str:
         """A rule may quote the caller's schema, so no ordinary word is touched."""
+        rule = rule.replace("with max_reasoning_tokens", f"with {self.of('max_reasoning_tokens')}")
         return _ENUM_VALUE.sub(lambda value: f'"{value[1].lower()}"', rule)
 
     def in_advice(self, message: str) -> str:

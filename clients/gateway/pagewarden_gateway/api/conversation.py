@@ -76,7 +76,9 @@ class ConversationOptions(Options):
         thinking = None
         if effort and model.reasoning_format:
             variables = {"reasoning_effort": _TEMPLATE_EFFORTS.get(effort, effort)} | variables
-            budget = _REASONING_TOKENS.get(effort) if budget is None else budget
+            if budget is None:
+                budget = _REASONING_TOKENS.get(effort)
+                names["max_reasoning_tokens"] = names["chat.thinking"]
         if effort and model.has_thinking_switch:
             thinking = effort != "none"
         elif effort not in (None, "none") and not model.reasoning_format:
