@@ -12,6 +12,8 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response, ResponseStreamEvent
 from transformers import AutoModelForCausalLM
 
+from pagewarden.v1 import inference_pb2 as pb
+from tests.client.scripted import piece
 from tests.gateway.harness import CHAT, COMPLETIONS, HELLO, RESPONSES, events
 from tests.support.checkpoints import EOS_ID
 from tests.support.streams import ids
@@ -97,6 +99,36 @@ def test_a_tool_loop_and_parse_in_a_chat(http, is_streamed):
     assert isinstance(answer.message.parsed, Weather)
 
 
+def test_a_history_reaches_the_server_whole_from_both_routes(front, script):
+    script.messages = [piece("a", last=True)]
+    call, parts = {"name": "f", "arguments": "{}"}, [{"type": "text", "text": t} for t in "ab"]
+    opening = [{"role": "developer", "content": parts}, *HELLO]
+    said = {"role": "assistant", "content": "So"}
+    messages = [
+        said | {"reasoning_content": "Hm", "tool_calls": [{"id": "1", "function": call}]},
+        {"role": "tool", "tool_call_id": "1", "content": "17"},
+    ]
+    items = [
+        {"type": "reasoning", "content": [{"type": "reasoning_text", "text": "Hm"}]},
+        said,
+        {"type": "function_call", "call_id": "1", **call},
+        {"type": "function_call_output", "call_id": "1", "output": "17"},
+    ]
+    expected = [
+        {"role": "system", "content": "a\nb"},
+        *HELLO,
+        said | {"reasoning": "Hm", "tool_calls": [{"id": "1", **call}]},
+        messages[-1],
+    ]
+    for path, fields in [
+        (CHAT, {"messages": opening + messages}),
+        (RESPONSES, {"input": opening + items}),
+        (RESPONSES, {"instructions": "a\nb", "input": HELLO + items}),
+    ]:
+        assert front.post(path, **fields).status_code == 200
+        assert script.requests[-1].chat == pb.Chat(messages=expected)
+
+
 def test_tool_choice_names_one_or_allows_some(http):
     tools = [{"type": "function", "function": {"name": name}} for name in "abc"]
 
@@ -122,6 +154,12 @@ def test_reasoning_comes_apart_from_the_answer_and_is_counted(http):
         assert "".join(pieces) == message[part] != ""
     off = http.post(CHAT, reasoning_effort="none", logit_bias={THINK: 100}, max_tokens=4).json()
     assert "reasoning_content" not in off["choices"][0]["message"]
+
+
+def test_a_low_effort_bounds_the_reasoning(http):
+    fields = THINKS | {"max_reasoning_tokens": None, "reasoning_effort": "minimal"}
+    usage = http.post(CHAT, **fields, max_tokens=270).json()["usage"]
+    assert 256 <= usage["completion_tokens_details"]["reasoning_tokens"] <= 259
 
 
 def test_cached_tokens_are_reported_unless_cache_prompt_is_off(http):
