@@ -92,10 +92,11 @@ def test_beside_a_server_it_has_its_tls_and_tenants_and_lives_as_long(launch, sw
     assert cached(beside, "one") == 32  # it waited for the next
     with switches.on("slow"):
         stream = beside.sdk.chat.completions.create(**LONG, max_tokens=30)
-        os.kill(beside.pid, signal.SIGTERM)  # an init system may signal both
-        server.terminate()
-        server.wait_for("draining")
-        refusal = beside.refusal(CHAT, 503, headers={"authorization": f"Bearer {keys['one']}"})
+        with switches.on("hold_step"):  # the drain lasts only as long as the stream
+            os.kill(beside.pid, signal.SIGTERM)  # an init system may signal both
+            server.terminate()
+            server.wait_for("draining")
+            refusal = beside.refusal(CHAT, 503, headers={"authorization": f"Bearer {keys['one']}"})
         assert refusal["code"] == "draining"
         assert list(stream)[-1].choices[0].finish_reason == "length"
     assert server.process.wait() == 0
