@@ -13,14 +13,13 @@ from pagewarden.v1.inference_pb2 import ModelInfoResponse, TokenLogprobs, Usage
 from pagewarden_gateway import errors, limits
 from pagewarden_gateway.api.chat import ResponseFormat
 from pagewarden_gateway.api.conversation import PlainFormat
-from pagewarden_gateway.api.fields import Items, TokenIds, fault
+from pagewarden_gateway.api.fields import TOKEN_IDS, Items, TokenIds, fault
 from pagewarden_gateway.api.options import Keywords, Options
 from pagewarden_gateway.api.reply import FINISH_REASONS, ChoicesReply
 from pagewarden_gateway.field_names import FieldNames
 
 _Prompt: TypeAlias = str | list[int]
 _TEXTS: TypeAdapter[list[Any]] = TypeAdapter(Items[str], config={"strict": True})
-_IDS: TypeAdapter[list[int]] = TypeAdapter(TokenIds, config={"strict": True})
 _ID_LISTS: TypeAdapter[list[Any]] = TypeAdapter(Items[TokenIds], config={"strict": True})
 
 
@@ -30,7 +29,7 @@ def _prompts(value: Any) -> list[_Prompt]:
     if not (isinstance(value, list) and value):
         raise fault("must be a string, an array of token ids, or an array of either")
     if not isinstance(value[0], str | list):
-        return [_IDS.validate_python(value)]
+        return [TOKEN_IDS.validate_python(value)]
     if len(value) > limits.MAX_PROMPTS:
         raise fault(f"must have at most {limits.MAX_PROMPTS} prompts")
     return (_TEXTS if isinstance(value[0], str) else _ID_LISTS).validate_python(value)

@@ -6,7 +6,7 @@ Only types are checked here. Ranges and sizes are for the server to judge.
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, ClassVar, TypeAlias, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 from pydantic_core import PydanticCustomError, from_json
 
 from pagewarden_gateway import errors, limits
@@ -17,6 +17,8 @@ _Fields = TypeVar("_Fields", bound="Fields")
 Items: TypeAlias = Annotated[list[_T], Field(max_length=limits.MAX_LIST_ITEMS, fail_fast=True)]
 TokenIds: TypeAlias = Annotated[list[int], Field(fail_fast=True)]
 JsonObject: TypeAlias = dict[str, Any]
+
+TOKEN_IDS: TypeAdapter[list[int]] = TypeAdapter(TokenIds, config={"strict": True})
 
 _RULES = {
     "missing": "is required",
@@ -51,6 +53,12 @@ class Fields(BaseModel):
 def fault(rule: str, field: str = "") -> PydanticCustomError:
     """For a validator to raise, about its value or about a field of it."""
     return PydanticCustomError("fault", "{rule}", {"rule": rule, "field": field})
+
+
+def few_entries(value: Any) -> Any:
+    if isinstance(value, dict) and len(value) > limits.MAX_LIST_ITEMS:
+        raise fault(f"must have at most {limits.MAX_LIST_ITEMS} entries")
+    return value
 
 
 def by_type(kinds: Mapping[str, type[Fields]], default: str = "") -> Callable[[Any], Fields]:

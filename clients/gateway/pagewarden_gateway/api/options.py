@@ -6,8 +6,16 @@ from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter
 
-from pagewarden_gateway import errors, limits
-from pagewarden_gateway.api.fields import Fields, Items, JsonObject, TokenIds, fault
+from pagewarden_gateway import errors
+from pagewarden_gateway.api.fields import (
+    TOKEN_IDS,
+    Fields,
+    Items,
+    JsonObject,
+    TokenIds,
+    fault,
+    few_entries,
+)
 from pagewarden_gateway.api.messages import Message
 from pagewarden_gateway.field_names import FieldNames
 
@@ -19,7 +27,6 @@ _SAME_NAME = (
     *("priority", "max_queue_time", "cache_salt", "rolling"),
 )
 _TRUNCATIONS = {"disabled": None, "auto": "drop_oldest_turns"}
-_IDS: TypeAdapter[list[int]] = TypeAdapter(TokenIds, config={"strict": True})
 _MESSAGES: TypeAdapter[list[Message]] = TypeAdapter(Items[Message])
 
 
@@ -30,15 +37,13 @@ def _negative(value: Any) -> Keywords:
         raise fault("must be a string, an array of token ids or an array of messages")
     if value and isinstance(value[0], dict):
         return {"negative_chat": [each.for_server() for each in _MESSAGES.validate_python(value)]}
-    return {"negative_ids": _IDS.validate_python(value)}
+    return {"negative_ids": TOKEN_IDS.validate_python(value)}
 
 
 def _by_token_id(biases: Any) -> Any:
     if not isinstance(biases, dict):
         return biases
-    if len(biases) > limits.MAX_LIST_ITEMS:
-        raise fault(f"must have at most {limits.MAX_LIST_ITEMS} entries")
-    if not all(re.fullmatch("[0-9]{1,10}", key) for key in biases):
+    if not all(re.fullmatch("[0-9]{1,10}", key) for key in few_entries(biases)):
         raise fault("must have token ids as its keys")
     return {int(key): bias for key, bias in biases.items()}
 

@@ -6,7 +6,6 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, PlainValidator
 
 from pagewarden.v1.inference_pb2 import ModelInfoResponse
-from pagewarden_gateway import limits
 from pagewarden_gateway.api.conversation import (
     ConversationOptions,
     Effort,
@@ -15,7 +14,7 @@ from pagewarden_gateway.api.conversation import (
     SchemaFormat,
     ToolChoice,
 )
-from pagewarden_gateway.api.fields import Fields, Items, by_type, fault
+from pagewarden_gateway.api.fields import Fields, Items, by_type, few_entries
 from pagewarden_gateway.api.messages import Text, template_role
 from pagewarden_gateway.api.options import Keywords
 from pagewarden_gateway.field_names import FieldNames
@@ -86,12 +85,6 @@ def _as_items(value: Any) -> Any:
     return [{"role": "user", "content": value}] if isinstance(value, str) else value
 
 
-def _few_pairs(value: Any) -> Any:
-    if isinstance(value, dict) and len(value) > limits.MAX_LIST_ITEMS:
-        raise fault(f"must have at most {limits.MAX_LIST_ITEMS} entries")
-    return value
-
-
 class _TextOptions(Fields):
     harmless = frozenset({"verbosity"})  # only a hint, and the Agents SDK sends one by default
     format: Annotated[PlainFormat | SchemaFormat, PlainValidator(_format)] = PlainFormat(
@@ -114,7 +107,7 @@ class ResponseBody(ConversationOptions):
     reasoning: _ReasoningOptions = _ReasoningOptions()
     include: Items[str] = []  # all but the logprobs are about items that we never write
     background: Literal[False] = False
-    metadata: Annotated[dict[str, str], BeforeValidator(_few_pairs)] = {}
+    metadata: Annotated[dict[str, str], BeforeValidator(few_entries)] = {}
 
     @property
     def has_logprobs(self) -> bool:
