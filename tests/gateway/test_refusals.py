@@ -118,6 +118,16 @@ def test_null_is_unset_and_what_changes_no_answer_passes(http, path):
     assert answer() == answer(**nulls, user="u", metadata={"a": "b"}, store=False, model="gpt-4o")
 
 
+def test_logprobs_too_many_to_hold_are_refused_before_any_work(http):
+    many = {"n": 16, "logprobs": 20, "echo": True, "prompt": [ids(400)] * 16, "max_tokens": 1}
+    computed = http.process.assert_idle().prompt_tokens
+    error = http.refusal(COMPLETIONS, **many)
+    assert error["message"].startswith(f"logprobs may come to {16 * 16 * 401 * 21} entries")
+    assert http.process.assert_idle().prompt_tokens == computed
+    at_the_window = {"prompt": ids(510), "logprobs": 20, "max_tokens": 2**30}
+    assert http.post(COMPLETIONS, **at_the_window).status_code == 200
+
+
 def test_unknown_routes_get_errors_of_the_same_form(http):
     for path, expected in [("/", 404), ("/v1/embeddings", 404), (f"{CHAT}/", 404), (CHAT, 405)]:
         response = http.raw.get(path)

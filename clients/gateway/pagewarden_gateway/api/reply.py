@@ -12,6 +12,7 @@ from pydantic_core import to_json
 
 from pagewarden import AsyncClient, FinishReason, GenerateResponse
 from pagewarden.v1.inference_pb2 import ModelInfoResponse, Usage
+from pagewarden_gateway import errors, limits
 from pagewarden_gateway.api.logprobs import Spellings
 from pagewarden_gateway.api.options import Keywords
 from pagewarden_gateway.errors import HttpError
@@ -35,6 +36,13 @@ class Reply(ABC):
         """Raises HttpError, and adds the route's own field names to `names`."""
         self.is_streamed: bool = body.stream
         self.spellings = Spellings()
+
+    def check_size(self, model: ModelInfoResponse, names: FieldNames) -> None:
+        """Raises HttpError. The pool does not bound what the gateway holds of a whole reply."""
+        most = self.choices * sum(_most_logprobs(request, model) for request in self.requests)
+        if most > limits.MAX_HELD_LOGPROBS and not self.is_streamed:
+            rule = f"may come to {most} entries, and a reply holds {limits.MAX_HELD_LOGPROBS}"
+            raise errors.invalid(names.of("logprobs"), f"{rule}. Ask for fewer, or stream it")
 
     async def prepare(self, client: AsyncClient) -> None:
         """Asks for what else the reply will need, once its requests are admitted."""
@@ -114,6 +122,18 @@ def own_usage(usage: Usage) -> dict[str, int]:
     return {
         name: count for name in ("truncated_tokens", "rolls") if (count := getattr(usage, name))
     }
+
+
+def _most_logprobs(request: Keywords, model: ModelInfoResponse) -> int:
+    """Of one choice."""
+    if request["logprobs"] is None:
+        return 0
+    tokens = request["max_tokens"] or model.limits.default_max_tokens
+    if request.get("prompt_logprobs"):  # a text counts a token for each character
+        tokens += len(request.get("prompt") or request.get("prompt_ids", ()))
+    if request["rolling"] is False:
+        tokens = min(tokens, model.context_window)
+    return int(tokens * (1 + request["logprobs"]))
 
 
 def _event(data: object) -> bytes:

@@ -61,7 +61,9 @@ async def _generate(body_type: type[Options], reply_type: type[Reply], exchange:
     async with exchange.shared.bodies.read(exchange.request) as data:
         body = parse(body_type, data)
         model = await exchange.shared.upstream.model_info()
-        await exchange.generate(reply_type(body, model, exchange.names))
+        reply = reply_type(body, model, exchange.names)
+        reply.check_size(model, exchange.names)
+        await exchange.generate(reply)
 
 
 async def _describe_model(exchange: Exchange) -> dict[str, Any]:
