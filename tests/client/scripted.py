@@ -27,7 +27,6 @@ def status(reason, code=grpc.StatusCode.UNAVAILABLE, *details, message="No.", **
 
 
 def busy(pushback_ms):
-    """With a pushback of 0, grpcio 1.86 stalls until the deadline."""
     refusal = status("CACHE_BUSY", grpc.StatusCode.RESOURCE_EXHAUSTED, cause="no_wait")
     pushback = ("grpc-retry-pushback-ms", str(pushback_ms))
     return refusal._replace(trailing_metadata=(*refusal.trailing_metadata, pushback))
@@ -64,8 +63,8 @@ class ScriptedServer(inference_pb2_grpc.InferenceServiceServicer):
         for service in ("", "pagewarden.v1.InferenceService"):
             self.health.set(service, "SERVING" if ready else "NOT_SERVING")
 
-    def stop(self):
-        self._server.stop(None).wait()
+    def stop(self, grace=None):
+        self._server.stop(grace).wait()
 
     def Generate(self, request, context):
         self.requests.append(request)

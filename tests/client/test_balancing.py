@@ -1,14 +1,18 @@
 """Which replica gets which call, and how often, counted on scripted servers."""
 
+import asyncio
+import gc
 import json
 import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import grpc
 import pytest
 
 import pagewarden
-from tests.client.scripted import busy, piece, status
+from tests.client.scripted import PATIENCE, busy, piece, status
 from tests.support.server import REPOSITORY, wait_until
 
 CONFIG = json.loads(Path(pagewarden.__file__).with_name("service_config.json").read_text())
@@ -107,12 +111,63 @@ def test_what_replicas_are_sent_again(connect, pair, scripted, other, error, ret
     assert (len(waits), waits.count(9)) == (sent, min(sent, ATTEMPTS))
 
 
-def test_a_request_that_grpc_gives_up_on_reaches_the_free_replica(connect, pair, scripted):
+def test_a_request_that_is_always_balanced_onto_a_full_replica_reaches_the_free_one(
+    connect, pair, scripted, other
+):
     refuse(busy(20), scripted)
-    client = connect(pair)
-    too_big_to_retry = "a" * 5 * 2**20
-    while len(scripted.requests) < 2:
-        assert client.complete(too_big_to_retry).text == "b"
+    other.set_ready(False)
+    assert connect(pair).complete("Hi").text == "b"
+    assert len(scripted.requests) >= ATTEMPTS
+
+
+def test_a_call_ends_when_its_last_replica_refuses_it_and_stops(connect, scripted, dead_address):
+    """gRPC's own retries would leave this stream waiting for ever."""
+    refuse(busy(300), scripted)
+
+    def stop_after_refusing():
+        wait_until(lambda: scripted.requests)
+        scripted.stop(grace=PATIENCE)
+
+    with ThreadPoolExecutor() as threads:
+        threads.submit(stop_after_refusing)
+        with pytest.raises(pagewarden.TransportError) as caught:
+            connect([scripted.address, dead_address]).complete("Hi")
+    assert caught.value.code == grpc.StatusCode.UNAVAILABLE
+
+
+def test_a_lost_connection_costs_one_more_attempt_even_without_retries(connect, scripted):
+    refuse(status("", domain=""), scripted)
+    with pytest.raises(pagewarden.TransportError):
+        connect(scripted.address, retries=False).complete("Hi")
+    assert len(scripted.requests) == 2
+
+
+def test_dropping_a_stream_that_was_retried_cancels_it(connect, pair, scripted, other):
+    refuse(busy(20), scripted)
+    other.set_ready(False)
+    other.hold = True
+    gc.disable()
+    try:
+        assert next(connect(pair).generate("Hi")).text == "b"
+        assert other.hung_up.wait(PATIENCE)
+    finally:
+        gc.enable()
+
+
+def test_closing_a_stream_ends_its_pause(scripted):
+    refuse(busy(3_600_000), scripted)
+    with pagewarden.Client(scripted.address, retries=True) as client:
+        stream = client.generate("Hi")
+        threading.Timer(0.2, stream.close).start()
+        assert list(stream) == []
+
+    async def read():
+        async with pagewarden.AsyncClient(scripted.address, retries=True) as client:
+            stream = client.generate("Hi")
+            asyncio.get_running_loop().call_later(0.2, stream.close)
+            return [message async for message in stream]
+
+    assert asyncio.run(read()) == []
 
 
 def test_pushback_is_obeyed(connect, pair, scripted, other):

@@ -4,6 +4,7 @@
 # ruff: noqa: ASYNC109
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Self, TypeAlias, TypeVar, Unpack, cast
 
@@ -12,6 +13,7 @@ from google.protobuf.message import Message
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from pagewarden import _fleet
+from pagewarden._attempts import Attempts
 from pagewarden._base import BaseClient, Link
 from pagewarden._completion import Completion, gather
 from pagewarden._request import (
@@ -36,6 +38,8 @@ if TYPE_CHECKING:
 
 _Reply = TypeVar("_Reply")
 _Link: TypeAlias = Link[grpc.aio.Channel, "InferenceServiceAsyncStub"]
+_Method: TypeAlias = Callable[[_Link], Callable[..., Awaitable[_Reply]]]
+_Attempts: TypeAlias = Attempts[grpc.aio.Channel, "InferenceServiceAsyncStub", pb.GenerateRequest]
 
 
 async def _reply(call: Awaitable[_Reply]) -> _Reply:
@@ -59,27 +63,27 @@ class AsyncStream:
     ) -> None:
         self.request_id = request.request_id
         self._client = client
-        self._request = request
-        self._options = options
-        self._may_move = True  # to another replica, until its first message
-        self._closed = False
-        self._send(client, request)
+        self._closed = asyncio.Event()
+        # A request may move to another replica until its first message.
+        self._attempts: _Attempts | None = Attempts(client, request, options)
+        self._send(self._attempts)
 
-    def _send(self, client: "AsyncClient", request: pb.GenerateRequest) -> None:
-        self._link = client._link()
-        self._call = self._link.inference.Generate(request, **self._options.now())
+    def _send(self, attempts: _Attempts) -> None:
+        self._link = attempts.link()
+        self._call = self._link.inference.Generate(attempts.request, **attempts.options.now())
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> pb.GenerateResponse:
         try:
-            if not self._closed:
-                message = await (self._read_first() if self._may_move else self._read())
+            if not self._closed.is_set():
+                attempts, self._attempts = self._attempts, None
+                message = await (self._read_first(attempts) if attempts else self._read())
                 if message is not None:
                     return message
         except TransportError:
-            if not self._closed:  # else another task closed it during the wait
+            if not self._closed.is_set():  # else another task closed it during the wait
                 raise
         raise StopAsyncIteration
 
@@ -87,35 +91,23 @@ class AsyncStream:
         message = await _reply(self._call.read())
         return message if isinstance(message, pb.GenerateResponse) else None
 
-    async def _read_first(self) -> pb.GenerateResponse | None:
-        self._may_move = False
-        try:
-            return await self._read()
-        except PagewardenError as error:
-            if self._closed or not _fleet.another_may_accept(error):
-                raise
-            return await self._offer_to_each(error)
-
-    async def _offer_to_each(self, refusal: PagewardenError) -> pb.GenerateResponse | None:
-        offer = _fleet.last_offer(self._request, refusal)
-        refusals = [refusal]
-        for replica in await self._client._look(self._client._others_to_ask, self._link.route):
+    async def _read_first(self, attempts: _Attempts) -> pb.GenerateResponse | None:
+        while True:
             try:
-                self._send(replica, offer)
-                if self._closed:  # close() saw only the call before this one
-                    self._call.cancel()
-                    return None
                 return await self._read()
             except PagewardenError as error:
-                if self._closed or not _fleet.another_may_accept(error):
+                if self._closed.is_set():
                     raise
-                replica._note_refusal(error)
-                refusals.append(error)
-        raise _fleet.most_telling(refusals)
+                pause = await self._client._look(attempts.pause_after, error)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._closed.wait(), pause)
+            if self._closed.is_set():
+                return None
+            self._send(attempts)
 
     def close(self) -> None:
         """Cancels the request if it is still live, and ends the iteration. It does not wait."""
-        self._closed = True
+        self._closed.set()
         self._call.cancel()
 
     async def __aenter__(self) -> Self:
@@ -174,7 +166,7 @@ class AsyncClient(BaseClient[grpc.aio.Channel, "InferenceServiceAsyncStub"]):
     ) -> pb.ScoreResponse:
         """Says how likely each text, or list of ids, is after `prompt`, `chat` or `prompt_ids`."""
         request = score_request(prompt, continuations, options)
-        return await self._ask_any(lambda stub: stub.Score, request, timeout)
+        return await self._ask_any(lambda link: link.inference.Score, request, timeout)
 
     async def quote(
         self,
@@ -185,7 +177,7 @@ class AsyncClient(BaseClient[grpc.aio.Channel, "InferenceServiceAsyncStub"]):
     ) -> pb.QuoteResponse:
         """Says what `generate` would cost and how long it would wait, and runs nothing."""
         request = pb.QuoteRequest(request=generate_request(prompt, options))
-        return await self._ask_any(lambda stub: stub.Quote, request, timeout)
+        return await self._ask_any(lambda link: link.inference.Quote, request, timeout)
 
     async def tokenize(
         self,
@@ -197,36 +189,38 @@ class AsyncClient(BaseClient[grpc.aio.Channel, "InferenceServiceAsyncStub"]):
     ) -> list[int]:
         """Returns the ids of a prompt or a chat, exactly as `generate` would make them."""
         request = tokenize_request(prompt, chat, options)
-        response = await self._ask_any(lambda stub: stub.Tokenize, request, timeout)
+        response = await self._ask_any(lambda link: link.inference.Tokenize, request, timeout)
         return list(response.token_ids)
 
     async def detokenize(self, token_ids: Sequence[int], *, timeout: float | None = None) -> str:
         """Returns the text of some ids, without control tokens."""
         request = detokenize_request(token_ids)
-        response = await self._ask_any(lambda stub: stub.Detokenize, request, timeout)
+        response = await self._ask_any(lambda link: link.inference.Detokenize, request, timeout)
         return response.text
 
     async def spell(self, token_ids: Sequence[int], *, timeout: float | None = None) -> list[bytes]:
         """Returns each token's bytes, which may be part of a character. Control tokens count."""
         request = detokenize_request(token_ids, spell=True)
-        response = await self._ask_any(lambda stub: stub.Detokenize, request, timeout)
+        response = await self._ask_any(lambda link: link.inference.Detokenize, request, timeout)
         return list(response.spellings)
 
     async def cancel(self, request_id: str, *, timeout: float | None = None) -> pb.CancelResponse:
         """Ends a request on whichever replica has it, and returns once its pages are settled."""
-        request, options = cancel_request(request_id), self._call_options(timeout)
-        outcomes = await self._ask_each(
-            lambda link: _reply(link.inference.Cancel(request, **options.now()))
-        )
+        request = cancel_request(request_id)
+        outcomes = await self._ask_each(lambda link: link.inference.Cancel, request, timeout)
         return _fleet.cancellation(outcomes)
 
     async def cache_stats(self, *, timeout: float | None = None) -> pb.CacheStatsResponse:
         """Returns one replica's page ledger, as it is now."""
-        return await self._ask_any(lambda stub: stub.CacheStats, pb.CacheStatsRequest(), timeout)
+        return await self._ask_any(
+            lambda link: link.inference.CacheStats, pb.CacheStatsRequest(), timeout
+        )
 
     async def model_info(self, *, timeout: float | None = None) -> pb.ModelInfoResponse:
         """Describes the model, and every limit on a request."""
-        return await self._ask_any(lambda stub: stub.ModelInfo, pb.ModelInfoRequest(), timeout)
+        return await self._ask_any(
+            lambda link: link.inference.ModelInfo, pb.ModelInfoRequest(), timeout
+        )
 
     async def health(self, service: str = "", *, timeout: float | None = None) -> bool:
         """Whether any replica says that it is ready, or with "liveness", that it is alive.
@@ -234,14 +228,10 @@ class AsyncClient(BaseClient[grpc.aio.Channel, "InferenceServiceAsyncStub"]):
         If none answers, it raises TransportError.
         """
         request = health_pb2.HealthCheckRequest(service=service)
-        options = self._call_options(timeout)
-
-        async def serving(link: _Link) -> bool:
-            stub = health_pb2_grpc.HealthStub(link.channel)
-            response = await _reply(stub.Check(request, **options.now()))
-            return bool(response.status == health_pb2.HealthCheckResponse.SERVING)
-
-        return _fleet.any_serving(await self._ask_each(serving))
+        outcomes = await self._ask_each(
+            lambda link: health_pb2_grpc.HealthStub(link.channel).Check, request, timeout
+        )
+        return _fleet.any_serving(outcomes)
 
     async def replicas(self) -> dict[str, Self]:
         """A client of each replica alone, healthy or not, by address. They close with this one."""
@@ -254,38 +244,26 @@ class AsyncClient(BaseClient[grpc.aio.Channel, "InferenceServiceAsyncStub"]):
         return find(*arguments)
 
     async def _ask_any(
-        self,
-        method: Callable[["InferenceServiceAsyncStub"], Callable[..., Awaitable[_Reply]]],
-        request: Message,
-        timeout: float | None,
+        self, method: _Method[_Reply], request: Message, timeout: float | None
     ) -> _Reply:
-        options, link = self._call_options(timeout), self._link()
+        return await self._ask(method, request, self._call_options(timeout))
 
-        async def ask(link: _Link) -> _Reply:
-            return await _reply(method(link.inference)(request, **options.now()))
-
-        try:
-            return await ask(link)
-        except PagewardenError as error:
-            if not _fleet.another_may_accept(error):
-                raise
-            request, refusals = _fleet.last_offer(request, error), [error]
-        for replica in await self._look(self._others_to_ask, link.route):
+    async def _ask(self, method: _Method[_Reply], request: Message, options: CallOptions) -> _Reply:
+        attempts = Attempts(self, request, options)
+        while True:
             try:
-                return await ask(replica._link())
+                return await _reply(method(attempts.link())(attempts.request, **options.now()))
             except PagewardenError as error:
-                if not _fleet.another_may_accept(error):
-                    raise
-                replica._note_refusal(error)
-                refusals.append(error)
-        raise _fleet.most_telling(refusals)
+                await asyncio.sleep(await self._look(attempts.pause_after, error))
 
     async def _ask_each(
-        self, ask: Callable[[_Link], Awaitable[_Reply]]
+        self, method: _Method[_Reply], request: Message, timeout: float | None
     ) -> list[_Reply | PagewardenError]:
+        options = self._call_options(timeout)
+
         async def outcome(replica: Self) -> _Reply | PagewardenError:
             try:
-                return await ask(replica._link())
+                return await replica._ask(method, request, options)
             except PagewardenError as error:
                 return error
 

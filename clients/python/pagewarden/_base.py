@@ -71,11 +71,7 @@ class BaseClient(Generic[_Channel, _Stub]):
         with self._lock:
             route, link = self._route, self._current
             if link is None or (link.route != route and not self._closed.is_set()):
-                options = channel_options(
-                    route,
-                    retries=route.is_fleet if self._retries is None else self._retries,
-                    authority=self._server_name or self._target.authority,
-                )
+                options = channel_options(route, self._server_name or self._target.authority)
                 link = self._current = self._open(route, options)
                 self._links.add(link)
             return link
@@ -107,9 +103,7 @@ class BaseClient(Generic[_Channel, _Stub]):
         return client
 
     def _others_to_ask(self, tried: Route) -> list[Self]:
-        """The replicas that may take a call which gRPC has given up on. Blocks for a lookup."""
-        if self._closed.is_set():  # an unread refusal must not open new connections
-            return []
+        """The replicas that may take a call after its balanced attempts. Blocks for a lookup."""
         route = self._look_up()
         if self._retries is False or not route.replicas or (route == tried and not route.is_fleet):
             return []

@@ -1,5 +1,7 @@
 """The blocking client."""
 
+import threading
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Self, TypeAlias, TypeVar, Unpack
@@ -9,6 +11,7 @@ from google.protobuf.message import Message
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from pagewarden import _fleet
+from pagewarden._attempts import Attempts
 from pagewarden._base import BaseClient, Link
 from pagewarden._completion import Completion, gather
 from pagewarden._request import (
@@ -30,6 +33,8 @@ from pagewarden.v1.inference_pb2_grpc import InferenceServiceStub
 
 _Reply = TypeVar("_Reply")
 _Link: TypeAlias = Link[grpc.Channel, InferenceServiceStub]
+_Method: TypeAlias = Callable[[_Link], Callable[..., _Reply]]
+_Attempts: TypeAlias = Attempts[grpc.Channel, InferenceServiceStub, pb.GenerateRequest]
 
 
 class Stream:
@@ -37,29 +42,28 @@ class Stream:
 
     def __init__(self, client: "Client", request: pb.GenerateRequest, options: CallOptions) -> None:
         self.request_id = request.request_id
-        self._client = client
-        self._request = request
-        self._options = options
-        self._may_move = True  # to another replica, until its first message
-        self._closed = False
-        self._send(client, request)
+        self._closed = threading.Event()
+        # A request may move to another replica until its first message.
+        self._attempts: _Attempts | None = Attempts(client, request, options)
+        self._send(self._attempts)
 
-    def _send(self, client: "Client", request: pb.GenerateRequest) -> None:
-        self._link = client._link()
+    def _send(self, attempts: _Attempts) -> None:
+        self._link = attempts.link()
         with typed_errors():
-            self._call = self._link.inference.Generate(request, **self._options.now())
+            self._call = self._link.inference.Generate(attempts.request, **attempts.options.now())
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> pb.GenerateResponse:
         try:
-            if not self._closed:
-                message = self._read_first() if self._may_move else self._read()
+            if not self._closed.is_set():
+                attempts, self._attempts = self._attempts, None
+                message = self._read_first(attempts) if attempts else self._read()
                 if message is not None:
                     return message
         except TransportError:
-            if not self._closed:  # else another thread closed it during the wait
+            if not self._closed.is_set():  # else another thread closed it during the wait
                 raise
         raise StopIteration
 
@@ -67,35 +71,23 @@ class Stream:
         with typed_errors():
             return next(self._call, None)
 
-    def _read_first(self) -> pb.GenerateResponse | None:
-        self._may_move = False
-        try:
-            return self._read()
-        except PagewardenError as error:
-            if self._closed or not _fleet.another_may_accept(error):
-                raise
-            return self._offer_to_each(error)
-
-    def _offer_to_each(self, refusal: PagewardenError) -> pb.GenerateResponse | None:
-        offer = _fleet.last_offer(self._request, refusal)
-        refusals = [refusal]
-        for replica in self._client._others_to_ask(self._link.route):
+    def _read_first(self, attempts: _Attempts) -> pb.GenerateResponse | None:
+        while True:
             try:
-                self._send(replica, offer)
-                if self._closed:  # close() saw only the call before this one
-                    self._call.cancel()
-                    return None
                 return self._read()
             except PagewardenError as error:
-                if self._closed or not _fleet.another_may_accept(error):
+                if self._closed.is_set():
                     raise
-                replica._note_refusal(error)
-                refusals.append(error)
-        raise _fleet.most_telling(refusals)
+                pause = attempts.pause_after(error)
+            if self._closed.wait(pause):
+                return None
+            self._send(attempts)
+            if self._closed.is_set():  # close() saw only the call before this one
+                self._call.cancel()
 
     def close(self) -> None:
         """Cancels the request if it is still live, and ends the iteration."""
-        self._closed = True
+        self._closed.set()
         self._call.cancel()
 
     def __enter__(self) -> Self:
@@ -156,7 +148,7 @@ class Client(BaseClient[grpc.Channel, InferenceServiceStub]):
     ) -> pb.ScoreResponse:
         """Says how likely each text, or list of ids, is after `prompt`, `chat` or `prompt_ids`."""
         request = score_request(prompt, continuations, options)
-        return self._ask_any(lambda stub: stub.Score, request, timeout)
+        return self._ask_any(lambda link: link.inference.Score, request, timeout)
 
     def quote(
         self,
@@ -167,7 +159,7 @@ class Client(BaseClient[grpc.Channel, InferenceServiceStub]):
     ) -> pb.QuoteResponse:
         """Says what `generate` would cost and how long it would wait, and runs nothing."""
         request = pb.QuoteRequest(request=generate_request(prompt, options))
-        return self._ask_any(lambda stub: stub.Quote, request, timeout)
+        return self._ask_any(lambda link: link.inference.Quote, request, timeout)
 
     def tokenize(
         self,
@@ -179,31 +171,35 @@ class Client(BaseClient[grpc.Channel, InferenceServiceStub]):
     ) -> list[int]:
         """Returns the ids of a prompt or a chat, exactly as `generate` would make them."""
         request = tokenize_request(prompt, chat, options)
-        return list(self._ask_any(lambda stub: stub.Tokenize, request, timeout).token_ids)
+        return list(self._ask_any(lambda link: link.inference.Tokenize, request, timeout).token_ids)
 
     def detokenize(self, token_ids: Sequence[int], *, timeout: float | None = None) -> str:
         """Returns the text of some ids, without control tokens."""
         request = detokenize_request(token_ids)
-        return self._ask_any(lambda stub: stub.Detokenize, request, timeout).text
+        return self._ask_any(lambda link: link.inference.Detokenize, request, timeout).text
 
     def spell(self, token_ids: Sequence[int], *, timeout: float | None = None) -> list[bytes]:
         """Returns each token's bytes, which may be part of a character. Control tokens count."""
         request = detokenize_request(token_ids, spell=True)
-        return list(self._ask_any(lambda stub: stub.Detokenize, request, timeout).spellings)
+        return list(
+            self._ask_any(lambda link: link.inference.Detokenize, request, timeout).spellings
+        )
 
     def cancel(self, request_id: str, *, timeout: float | None = None) -> pb.CancelResponse:
         """Ends a request on whichever replica has it, and returns once its pages are settled."""
-        request, options = cancel_request(request_id), self._call_options(timeout)
-        outcomes = self._ask_each(lambda link: link.inference.Cancel(request, **options.now()))
+        request = cancel_request(request_id)
+        outcomes = self._ask_each(lambda link: link.inference.Cancel, request, timeout)
         return _fleet.cancellation(outcomes)
 
     def cache_stats(self, *, timeout: float | None = None) -> pb.CacheStatsResponse:
         """Returns one replica's page ledger, as it is now."""
-        return self._ask_any(lambda stub: stub.CacheStats, pb.CacheStatsRequest(), timeout)
+        return self._ask_any(
+            lambda link: link.inference.CacheStats, pb.CacheStatsRequest(), timeout
+        )
 
     def model_info(self, *, timeout: float | None = None) -> pb.ModelInfoResponse:
         """Describes the model, and every limit on a request."""
-        return self._ask_any(lambda stub: stub.ModelInfo, pb.ModelInfoRequest(), timeout)
+        return self._ask_any(lambda link: link.inference.ModelInfo, pb.ModelInfoRequest(), timeout)
 
     def health(self, service: str = "", *, timeout: float | None = None) -> bool:
         """Whether any replica says that it is ready, or with "liveness", that it is alive.
@@ -211,51 +207,35 @@ class Client(BaseClient[grpc.Channel, InferenceServiceStub]):
         If none answers, it raises TransportError.
         """
         request = health_pb2.HealthCheckRequest(service=service)
-        options = self._call_options(timeout)
-
-        def serving(link: _Link) -> bool:
-            response = health_pb2_grpc.HealthStub(link.channel).Check(request, **options.now())
-            return bool(response.status == health_pb2.HealthCheckResponse.SERVING)
-
-        return _fleet.any_serving(self._ask_each(serving))
+        outcomes = self._ask_each(
+            lambda link: health_pb2_grpc.HealthStub(link.channel).Check, request, timeout
+        )
+        return _fleet.any_serving(outcomes)
 
     def replicas(self) -> dict[str, Self]:
         """A client of each replica alone, healthy or not, by address. They close with this one."""
         return self._each_replica(self._look_up())
 
-    def _ask_any(
-        self,
-        method: Callable[[InferenceServiceStub], Callable[..., _Reply]],
-        request: Message,
-        timeout: float | None,
-    ) -> _Reply:
-        options, link = self._call_options(timeout), self._link()
+    def _ask_any(self, method: _Method[_Reply], request: Message, timeout: float | None) -> _Reply:
+        return self._ask(method, request, self._call_options(timeout))
 
-        def ask(link: _Link) -> _Reply:
-            with typed_errors():
-                return method(link.inference)(request, **options.now())
-
-        try:
-            return ask(link)
-        except PagewardenError as error:
-            if not _fleet.another_may_accept(error):
-                raise
-            request, refusals = _fleet.last_offer(request, error), [error]
-        for replica in self._others_to_ask(link.route):
-            try:
-                return ask(replica._link())
-            except PagewardenError as error:
-                if not _fleet.another_may_accept(error):
-                    raise
-                replica._note_refusal(error)
-                refusals.append(error)
-        raise _fleet.most_telling(refusals)
-
-    def _ask_each(self, ask: Callable[[_Link], _Reply]) -> list[_Reply | PagewardenError]:
-        def outcome(replica: Self) -> _Reply | PagewardenError:
+    def _ask(self, method: _Method[_Reply], request: Message, options: CallOptions) -> _Reply:
+        attempts = Attempts(self, request, options)
+        while True:
             try:
                 with typed_errors():
-                    return ask(replica._link())
+                    return method(attempts.link())(attempts.request, **options.now())
+            except PagewardenError as error:
+                time.sleep(attempts.pause_after(error))
+
+    def _ask_each(
+        self, method: _Method[_Reply], request: Message, timeout: float | None
+    ) -> list[_Reply | PagewardenError]:
+        options = self._call_options(timeout)
+
+        def outcome(replica: Self) -> _Reply | PagewardenError:
+            try:
+                return replica._ask(method, request, options)
             except PagewardenError as error:
                 return error
 

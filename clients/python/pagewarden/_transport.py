@@ -15,6 +15,7 @@ from pagewarden._target import Route
 from pagewarden.errors import _from_rpc_error
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
+SERVICE_CONFIG = json.loads(Path(__file__).with_name("service_config.json").read_bytes())
 
 _CHANNEL_OPTIONS = (
     # By default channels share connections, and a new client would inherit another's back-off.
@@ -28,9 +29,7 @@ _CHANNEL_OPTIONS = (
     ("grpc.http2.ping_timeout_ms", 20_000),  # gRPC's core times a keepalive ping by this one
     ("grpc.http2.max_pings_without_data", 0),  # a queued request is silent for up to an hour
     ("grpc.max_receive_message_length", -1),  # the longest Detokenize depends on the vocabulary
-    # gRPC retries no request above this size. It must stay under the server's limit, or gRPC's own
-    # RESOURCE_EXHAUSTED for an oversize request would be retried like a full cache.
-    ("grpc.per_rpc_retry_buffer_size", 4 << 20),
+    ("grpc.enable_retries", 0),  # see _attempts.py
 )
 
 _LONGEST_TIMEOUT = 1e8  # seconds; gRPC's clock overflows on far more, and ends the call at once
@@ -38,20 +37,14 @@ _LONGEST_TIMEOUT = 1e8  # seconds; gRPC's clock overflows on far more, and ends 
 Headers = tuple[tuple[str, str], ...]
 
 
-def channel_options(
-    route: Route, *, retries: bool, authority: str | None
-) -> list[tuple[str, int | str]]:
+def channel_options(route: Route, authority: str | None) -> list[tuple[str, int | str]]:
     options: list[tuple[str, int | str]] = [*_CHANNEL_OPTIONS]
     options.append(("grpc.enable_http_proxy", int(route.may_use_proxy)))
     if authority is not None:
         options.append(("grpc.default_authority", authority))
-    if route.is_fleet or retries:
-        config = json.loads(Path(__file__).with_name("service_config.json").read_bytes())
-        if not route.is_fleet:
-            # Health checking would hide a lone server's own account of why it is not ready.
-            del config["loadBalancingConfig"], config["healthCheckConfig"]
-        if not retries:
-            del config["methodConfig"]
+    # Health checking would hide a lone server's own account of why it is not ready.
+    if route.is_fleet:
+        config = {key: SERVICE_CONFIG[key] for key in ("loadBalancingConfig", "healthCheckConfig")}
         options.append(("grpc.service_config", json.dumps(config)))
     return options
 
@@ -83,6 +76,9 @@ class CallOptions:
         )
         self._headers = headers
 
+    def seconds_left(self) -> float:
+        return math.inf if self._deadline is None else max(0.0, self._deadline - time.monotonic())
+
     def now(self) -> _Keywords:
         """The keywords of an RPC that starts now."""
         left = None if self._deadline is None else self._deadline - time.monotonic()
@@ -94,4 +90,5 @@ def typed_errors() -> Iterator[None]:
     try:
         yield
     except grpc.RpcError as failure:
+        failure.__traceback__ = None  # a cycle, which would keep a dropped stream running
         raise _from_rpc_error(failure) from None

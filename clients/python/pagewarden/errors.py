@@ -28,6 +28,7 @@ __all__ = [
 
 _DOMAIN = "pagewarden"
 _STATUS_TRAILER = "grpc-status-details-bin"
+_PUSHBACK_TRAILER = "grpc-retry-pushback-ms"
 
 
 class PagewardenError(Exception):
@@ -50,6 +51,7 @@ class PagewardenError(Exception):
         self.reason = reason  # empty for gRPC's own errors
         self.metadata = dict(metadata or {})
         self.retry_after = retry_after  # seconds; None unless the server suggests a retry
+        self._pushback = 0.0  # seconds to wait, even to try another replica
 
     @property
     def replica_id(self) -> str:
@@ -209,6 +211,9 @@ def _from_rpc_error(failure: grpc.RpcError) -> PagewardenError:
     )
     if retry.HasField("retry_delay"):
         error.retry_after = retry.retry_delay.ToNanoseconds() / 1e9
+    for key, value in trailers:
+        if key == _PUSHBACK_TRAILER and value.isdecimal():
+            error._pushback = int(value) / 1000
     if isinstance(error, InvalidRequestError):
         error.violations = {each.field: each.description for each in bad_request.field_violations}
     return error
