@@ -80,8 +80,9 @@ def _with_client(command: _Command) -> _Command:
             client = Client(server, api_key=api_key, tls=given if tls or given != Tls() else None)
         except ValueError as error:
             raise click.UsageError(str(error)) from None
-        with client:
-            command(client, **arguments)
+        # The exit closes it. Ctrl-C can land inside grpcio and leave a read counted but never
+        # begun, and closing the channel then crashes grpcio's thread.
+        command(client, **arguments)
 
     return connected
 
