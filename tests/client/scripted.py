@@ -40,7 +40,7 @@ def piece(text, index=0, *, last=False, **fields):
 class ScriptedServer(inference_pb2_grpc.InferenceServiceServicer):
     """Generate sends `messages`, then fails with `error`, or waits for the caller if `hold`."""
 
-    def __init__(self, listen="127.0.0.1:0"):
+    def __init__(self, listen="127.0.0.1:0", options=()):
         self.messages = []
         self.error = None
         self.hold = False
@@ -52,7 +52,7 @@ class ScriptedServer(inference_pb2_grpc.InferenceServiceServicer):
         self.health = health.HealthServicer()
         self.set_ready(True)
         self._server = grpc.server(
-            ThreadPoolExecutor(8), options=[("grpc.max_receive_message_length", -1)]
+            ThreadPoolExecutor(8), options=[("grpc.max_receive_message_length", -1), *options]
         )
         inference_pb2_grpc.add_InferenceServiceServicer_to_server(self, self._server)
         health_pb2_grpc.add_HealthServicer_to_server(self.health, self._server)

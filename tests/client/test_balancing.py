@@ -12,7 +12,7 @@ import grpc
 import pytest
 
 import pagewarden
-from tests.client.scripted import PATIENCE, busy, piece, status
+from tests.client.scripted import PATIENCE, ScriptedServer, busy, piece, status
 from tests.support.server import REPOSITORY, wait_until
 
 CONFIG = json.loads(Path(pagewarden.__file__).with_name("service_config.json").read_text())
@@ -135,11 +135,47 @@ def test_a_call_ends_when_its_last_replica_refuses_it_and_stops(connect, scripte
     assert caught.value.code == grpc.StatusCode.UNAVAILABLE
 
 
-def test_a_lost_connection_costs_one_more_attempt_even_without_retries(connect, scripted):
+def test_without_retries_a_call_that_a_server_took_is_not_sent_again(connect, scripted):
     refuse(status("", domain=""), scripted)
     with pytest.raises(pagewarden.TransportError):
         connect(scripted.address, retries=False).complete("Hi")
-    assert len(scripted.requests) == 2
+    assert len(scripted.requests) == 1
+
+
+def test_renewed_connections_lose_no_call_and_repeat_none():
+    server = ScriptedServer(options=[("grpc.max_connection_age_ms", 30)])
+    server.messages = [piece("a", last=True)]
+    try:
+        with pagewarden.Client(server.address) as client, ThreadPoolExecutor(4) as threads:
+            texts = list(threads.map(lambda _: client.complete("Hi").text, range(2000)))
+    finally:
+        server.stop()
+    assert texts.count("a") == len(server.requests) == 2000
+
+
+def test_a_refused_stream_that_outlives_its_client_is_not_retried(connect, scripted):
+    refuse(busy(20), scripted)
+    client = connect(scripted.address, retries=True)
+    stream = client.generate("Hi")
+    wait_until(lambda: client.health() and scripted.requests)
+    client.close()
+    with pytest.raises(pagewarden.TransportError):
+        next(stream)
+    assert len(scripted.requests) == 1
+
+
+def test_a_task_that_is_cancelled_in_a_pause_ends_its_stream(scripted):
+    refuse(busy(3_600_000), scripted)
+
+    async def read_twice():
+        async with pagewarden.AsyncClient(scripted.address, retries=True) as client:
+            stream = client.generate("Hi")
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(anext(stream), 0.2)
+            with pytest.raises(pagewarden.TransportError):
+                await anext(stream)
+
+    asyncio.run(read_twice())
 
 
 def test_dropping_a_stream_that_was_retried_cancels_it(connect, pair, scripted, other):

@@ -52,7 +52,11 @@ async def _reply(call: Awaitable[_Reply]) -> _Reply:
         task = asyncio.current_task()
         if task is None or task.cancelling():
             raise
-        raise TransportError("The call was cancelled.", code=grpc.StatusCode.CANCELLED) from None
+        raise _cancelled() from None
+
+
+def _cancelled() -> TransportError:
+    return TransportError("The call was cancelled.", code=grpc.StatusCode.CANCELLED)
 
 
 class AsyncStream:
@@ -64,6 +68,7 @@ class AsyncStream:
         self.request_id = request.request_id
         self._client = client
         self._closed = asyncio.Event()
+        self._was_interrupted = False
         # A request may move to another replica until its first message.
         self._attempts: _Attempts | None = Attempts(client, request, options)
         self._send(self._attempts)
@@ -78,10 +83,15 @@ class AsyncStream:
     async def __anext__(self) -> pb.GenerateResponse:
         try:
             if not self._closed.is_set():
+                if self._was_interrupted:  # perhaps in a pause, when no call could be cancelled
+                    raise _cancelled()
                 attempts, self._attempts = self._attempts, None
                 message = await (self._read_first(attempts) if attempts else self._read())
                 if message is not None:
                     return message
+        except asyncio.CancelledError:
+            self._was_interrupted = True
+            raise
         except TransportError:
             if not self._closed.is_set():  # else another task closed it during the wait
                 raise
@@ -100,7 +110,8 @@ class AsyncStream:
                     raise
                 pause = await self._client._look(attempts.pause_after, error)
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._closed.wait(), pause)
+                async with asyncio.timeout(pause):
+                    await self._closed.wait()
             if self._closed.is_set():
                 return None
             self._send(attempts)
@@ -251,8 +262,9 @@ class AsyncClient(BaseClient[grpc.aio.Channel, "InferenceServiceAsyncStub"]):
     async def _ask(self, method: _Method[_Reply], request: Message, options: CallOptions) -> _Reply:
         attempts = Attempts(self, request, options)
         while True:
+            link = attempts.link()  # held, since its channel closes with it
             try:
-                return await _reply(method(attempts.link())(attempts.request, **options.now()))
+                return await _reply(method(link)(attempts.request, **options.now()))
             except PagewardenError as error:
                 await asyncio.sleep(await self._look(attempts.pause_after, error))
 

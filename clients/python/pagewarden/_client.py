@@ -1,7 +1,6 @@
 """The blocking client."""
 
 import threading
-import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Self, TypeAlias, TypeVar, Unpack
@@ -222,11 +221,12 @@ class Client(BaseClient[grpc.Channel, InferenceServiceStub]):
     def _ask(self, method: _Method[_Reply], request: Message, options: CallOptions) -> _Reply:
         attempts = Attempts(self, request, options)
         while True:
+            link = attempts.link()
             try:
                 with typed_errors():
-                    return method(attempts.link())(attempts.request, **options.now())
+                    return method(link)(attempts.request, **options.now())
             except PagewardenError as error:
-                time.sleep(attempts.pause_after(error))
+                self._closed.wait(attempts.pause_after(error))
 
     def _ask_each(
         self, method: _Method[_Reply], request: Message, timeout: float | None

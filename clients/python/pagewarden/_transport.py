@@ -90,5 +90,5 @@ def typed_errors() -> Iterator[None]:
     try:
         yield
     except grpc.RpcError as failure:
-        failure.__traceback__ = None  # a cycle, which would keep a dropped stream running
+        failure.__traceback__ = None  # its cycle would keep a dropped stream running
         raise _from_rpc_error(failure) from None

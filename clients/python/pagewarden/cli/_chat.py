@@ -20,7 +20,7 @@ _CLEAR = "/clear"
 
 @click.command()
 @turn_flags
-@client_options(default_timeout=None)
+@client_options(default_timeout=None, streams=True)
 def chat(client: Client, system: str | None, as_json: bool, **options: Any) -> None:
     """Talk with the model. Each line of stdin is one turn.
 

@@ -12,7 +12,7 @@ from pagewarden.cli._request_flags import request_flags, request_keywords
 
 @click.command()
 @request_flags
-@client_options(default_timeout=None)
+@client_options(default_timeout=None, streams=True)
 def generate(client: Client, as_json: bool, **flags: Any) -> None:
     """Stream the model's answer to PROMPT, or to stdin if PROMPT is "-".
 

@@ -1,5 +1,6 @@
 """The flags that every client command takes."""
 
+import contextlib
 import functools
 import math
 import os
@@ -29,7 +30,9 @@ def _tls_option(flag: str, description: str, **settings: Any) -> Callable[[_Comm
     return click.option(flag, envvar=variable, show_envvar=True, help=description, **settings)
 
 
-def client_options(*, default_timeout: float | None) -> Callable[[_Command], _Command]:
+def client_options(
+    *, default_timeout: float | None, streams: bool = False
+) -> Callable[[_Command], _Command]:
     """Gives a command a `client`, and the keywords `as_json` and `timeout`."""
     return stacked(
         click.option(
@@ -66,11 +69,11 @@ def client_options(*, default_timeout: float | None) -> Callable[[_Command], _Co
         ),
         click.option("--json", "as_json", is_flag=True, help="Print JSON, errors included."),
         click.help_option("-h", "--help"),
-        _with_client,
+        functools.partial(_with_client, streams=streams),
     )
 
 
-def _with_client(command: _Command) -> _Command:
+def _with_client(command: _Command, *, streams: bool) -> _Command:
     @functools.wraps(command)
     def connected(server: list[str], api_key: str | None, tls: bool, **arguments: Any) -> None:
         # Otherwise gRPC's core writes lines of its own to stderr when a connection breaks.
@@ -80,9 +83,10 @@ def _with_client(command: _Command) -> _Command:
             client = Client(server, api_key=api_key, tls=given if tls or given != Tls() else None)
         except ValueError as error:
             raise click.UsageError(str(error)) from None
-        # The exit closes it. Ctrl-C can land inside grpcio and leave a read counted but never
-        # begun, and closing the channel then crashes grpcio's thread.
-        command(client, **arguments)
+        # Ctrl-C can leave a stream's read counted by grpcio but never begun. Closing the channel
+        # then crashes grpcio's thread, so a command that streams leaves that to the process's exit.
+        with contextlib.nullcontext() if streams else client:
+            command(client, **arguments)
 
     return connected
 
