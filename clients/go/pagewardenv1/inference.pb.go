@@ -209,7 +209,8 @@ const (
 	LengthLimit_LENGTH_LIMIT_MAX_TOKENS LengthLimit = 1
 	// The context window, less the request's longest prompt.
 	LengthLimit_LENGTH_LIMIT_CONTEXT_WINDOW LengthLimit = 2
-	// The size of the whole pool. Only where an unset max_tokens was lowered.
+	// The size of the pool, or of the tenant's max_share of it. Only where an unset max_tokens was
+	// lowered.
 	LengthLimit_LENGTH_LIMIT_CACHE_CAPACITY LengthLimit = 3
 )
 
@@ -256,6 +257,71 @@ func (LengthLimit) EnumDescriptor() ([]byte, []int) {
 	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{3}
 }
 
+// How far a live request has come.
+type RequestState int32
+
+const (
+	// Never sent.
+	RequestState_REQUEST_STATE_UNSPECIFIED RequestState = 0
+	// It is being tokenized or compiled, or waits for that.
+	RequestState_REQUEST_STATE_PREPARING RequestState = 1
+	// It waits for admission.
+	RequestState_REQUEST_STATE_QUEUED RequestState = 2
+	// It holds pages.
+	RequestState_REQUEST_STATE_RUNNING RequestState = 3
+	// It gave up its pages, and will be recomputed.
+	RequestState_REQUEST_STATE_PAUSED RequestState = 4
+	// It is over, and its pages return when the step that uses them ends.
+	RequestState_REQUEST_STATE_ENDING RequestState = 5
+)
+
+// Enum value maps for RequestState.
+var (
+	RequestState_name = map[int32]string{
+		0: "REQUEST_STATE_UNSPECIFIED",
+		1: "REQUEST_STATE_PREPARING",
+		2: "REQUEST_STATE_QUEUED",
+		3: "REQUEST_STATE_RUNNING",
+		4: "REQUEST_STATE_PAUSED",
+		5: "REQUEST_STATE_ENDING",
+	}
+	RequestState_value = map[string]int32{
+		"REQUEST_STATE_UNSPECIFIED": 0,
+		"REQUEST_STATE_PREPARING":   1,
+		"REQUEST_STATE_QUEUED":      2,
+		"REQUEST_STATE_RUNNING":     3,
+		"REQUEST_STATE_PAUSED":      4,
+		"REQUEST_STATE_ENDING":      5,
+	}
+)
+
+func (x RequestState) Enum() *RequestState {
+	p := new(RequestState)
+	*p = x
+	return p
+}
+
+func (x RequestState) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (RequestState) Descriptor() protoreflect.EnumDescriptor {
+	return file_pagewarden_v1_inference_proto_enumTypes[4].Descriptor()
+}
+
+func (RequestState) Type() protoreflect.EnumType {
+	return &file_pagewarden_v1_inference_proto_enumTypes[4]
+}
+
+func (x RequestState) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use RequestState.Descriptor instead.
+func (RequestState) EnumDescriptor() ([]byte, []int) {
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{4}
+}
+
 // What to continue, and how.
 type GenerateRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -299,8 +365,9 @@ type GenerateRequest struct {
 	MaxQueueTime *durationpb.Duration `protobuf:"bytes,14,opt,name=max_queue_time,json=maxQueueTime,proto3" json:"max_queue_time,omitempty"`
 	// Requests with different salts share no cached pages. At most 256 bytes. Default: empty.
 	CacheSalt string `protobuf:"bytes,15,opt,name=cache_salt,json=cacheSalt,proto3" json:"cache_salt,omitempty"`
-	// Among waiting requests, higher starts first; any value. Five seconds of waiting count as one
-	// more, so a low priority is not starved. It never displaces a running request. Default: 0.
+	// Among a tenant's waiting requests, higher starts first; any value. Five seconds of waiting count
+	// as one more, so a low priority is not starved. Against other tenants it counts up to the
+	// tenant's max_priority. It never displaces a running request. Default: 0.
 	Priority int32 `protobuf:"varint,16,opt,name=priority,proto3" json:"priority,omitempty"`
 	// Makes every choice follow a schema, a pattern or a grammar. One that ends with
 	// FINISH_REASON_STOP matches it in full. It cannot go with stop, stop_token_ids, ignore_eos or
@@ -2146,7 +2213,10 @@ func (x *ContinuationScore) GetIsGreedy() bool {
 type CancelRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Matched exactly. Required: 1 to 128 printable ASCII bytes.
-	RequestId     string `protobuf:"bytes,1,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
+	RequestId string `protobuf:"bytes,1,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
+	// Whose request it is; at most limits.max_tenant_bytes. Only an operator may set it, and anyone
+	// else gets PERMISSION_DENIED. Default: the caller's tenant.
+	Tenant        string `protobuf:"bytes,2,opt,name=tenant,proto3" json:"tenant,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2184,6 +2254,13 @@ func (*CancelRequest) Descriptor() ([]byte, []int) {
 func (x *CancelRequest) GetRequestId() string {
 	if x != nil {
 		return x.RequestId
+	}
+	return ""
+}
+
+func (x *CancelRequest) GetTenant() string {
+	if x != nil {
+		return x.Tenant
 	}
 	return ""
 }
@@ -2253,6 +2330,244 @@ func (x *CancelResponse) GetReplicaId() string {
 	return ""
 }
 
+// Asks for one page of the live requests.
+type ListRequestsRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The most to return; 1 to limits.max_listed_requests. Default: that limit.
+	PageSize *int32 `protobuf:"varint,1,opt,name=page_size,json=pageSize,proto3,oneof" json:"page_size,omitempty"`
+	// The next_page_token of the page before, from the same replica. Default: the first page.
+	PageToken string `protobuf:"bytes,2,opt,name=page_token,json=pageToken,proto3" json:"page_token,omitempty"`
+	// Only this tenant's; at most limits.max_tenant_bytes. Only an operator may set it, and anyone
+	// else gets PERMISSION_DENIED. Default: all that the caller may see.
+	Tenant        string `protobuf:"bytes,3,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListRequestsRequest) Reset() {
+	*x = ListRequestsRequest{}
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[21]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListRequestsRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListRequestsRequest) ProtoMessage() {}
+
+func (x *ListRequestsRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[21]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListRequestsRequest.ProtoReflect.Descriptor instead.
+func (*ListRequestsRequest) Descriptor() ([]byte, []int) {
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{21}
+}
+
+func (x *ListRequestsRequest) GetPageSize() int32 {
+	if x != nil && x.PageSize != nil {
+		return *x.PageSize
+	}
+	return 0
+}
+
+func (x *ListRequestsRequest) GetPageToken() string {
+	if x != nil {
+		return x.PageToken
+	}
+	return ""
+}
+
+func (x *ListRequestsRequest) GetTenant() string {
+	if x != nil {
+		return x.Tenant
+	}
+	return ""
+}
+
+// One page of the live requests. One that lives through a whole listing is in it exactly once.
+type ListRequestsResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Oldest first.
+	Requests []*LiveRequest `protobuf:"bytes,1,rep,name=requests,proto3" json:"requests,omitempty"`
+	// Empty on the last page.
+	NextPageToken string `protobuf:"bytes,2,opt,name=next_page_token,json=nextPageToken,proto3" json:"next_page_token,omitempty"`
+	// The replica that answered.
+	ReplicaId     string `protobuf:"bytes,3,opt,name=replica_id,json=replicaId,proto3" json:"replica_id,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListRequestsResponse) Reset() {
+	*x = ListRequestsResponse{}
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[22]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListRequestsResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListRequestsResponse) ProtoMessage() {}
+
+func (x *ListRequestsResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[22]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListRequestsResponse.ProtoReflect.Descriptor instead.
+func (*ListRequestsResponse) Descriptor() ([]byte, []int) {
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{22}
+}
+
+func (x *ListRequestsResponse) GetRequests() []*LiveRequest {
+	if x != nil {
+		return x.Requests
+	}
+	return nil
+}
+
+func (x *ListRequestsResponse) GetNextPageToken() string {
+	if x != nil {
+		return x.NextPageToken
+	}
+	return ""
+}
+
+func (x *ListRequestsResponse) GetReplicaId() string {
+	if x != nil {
+		return x.ReplicaId
+	}
+	return ""
+}
+
+// A Generate or Score call that is not yet settled.
+type LiveRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Its handle for Cancel.
+	RequestId string `protobuf:"bytes,1,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
+	// Whose it is. Empty on a server with no keys.
+	Tenant string `protobuf:"bytes,2,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	// How far it has come.
+	State RequestState `protobuf:"varint,3,opt,name=state,proto3,enum=pagewarden.v1.RequestState" json:"state,omitempty"`
+	// Pages that it holds. Each request that shares a page counts it.
+	UsedPages int32 `protobuf:"varint,4,opt,name=used_pages,json=usedPages,proto3" json:"used_pages,omitempty"`
+	// Pages promised to it, and not yet drawn.
+	ReservedPages int32 `protobuf:"varint,5,opt,name=reserved_pages,json=reservedPages,proto3" json:"reserved_pages,omitempty"`
+	// Tokens in the prompt. Zero until it is tokenized.
+	PromptTokens int32 `protobuf:"varint,6,opt,name=prompt_tokens,json=promptTokens,proto3" json:"prompt_tokens,omitempty"`
+	// Tokens generated or scored so far, for all its choices.
+	CompletionTokens int32 `protobuf:"varint,7,opt,name=completion_tokens,json=completionTokens,proto3" json:"completion_tokens,omitempty"`
+	// The time since it arrived.
+	Age           *durationpb.Duration `protobuf:"bytes,8,opt,name=age,proto3" json:"age,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *LiveRequest) Reset() {
+	*x = LiveRequest{}
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[23]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *LiveRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*LiveRequest) ProtoMessage() {}
+
+func (x *LiveRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[23]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use LiveRequest.ProtoReflect.Descriptor instead.
+func (*LiveRequest) Descriptor() ([]byte, []int) {
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{23}
+}
+
+func (x *LiveRequest) GetRequestId() string {
+	if x != nil {
+		return x.RequestId
+	}
+	return ""
+}
+
+func (x *LiveRequest) GetTenant() string {
+	if x != nil {
+		return x.Tenant
+	}
+	return ""
+}
+
+func (x *LiveRequest) GetState() RequestState {
+	if x != nil {
+		return x.State
+	}
+	return RequestState_REQUEST_STATE_UNSPECIFIED
+}
+
+func (x *LiveRequest) GetUsedPages() int32 {
+	if x != nil {
+		return x.UsedPages
+	}
+	return 0
+}
+
+func (x *LiveRequest) GetReservedPages() int32 {
+	if x != nil {
+		return x.ReservedPages
+	}
+	return 0
+}
+
+func (x *LiveRequest) GetPromptTokens() int32 {
+	if x != nil {
+		return x.PromptTokens
+	}
+	return 0
+}
+
+func (x *LiveRequest) GetCompletionTokens() int32 {
+	if x != nil {
+		return x.CompletionTokens
+	}
+	return 0
+}
+
+func (x *LiveRequest) GetAge() *durationpb.Duration {
+	if x != nil {
+		return x.Age
+	}
+	return nil
+}
+
 // Has no options.
 type CacheStatsRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -2262,7 +2577,7 @@ type CacheStatsRequest struct {
 
 func (x *CacheStatsRequest) Reset() {
 	*x = CacheStatsRequest{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[21]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2274,7 +2589,7 @@ func (x *CacheStatsRequest) String() string {
 func (*CacheStatsRequest) ProtoMessage() {}
 
 func (x *CacheStatsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[21]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2287,7 +2602,7 @@ func (x *CacheStatsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CacheStatsRequest.ProtoReflect.Descriptor instead.
 func (*CacheStatsRequest) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{21}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{24}
 }
 
 // The page ledger. Always, free + cached + used = total. A new request can count on
@@ -2329,13 +2644,15 @@ type CacheStatsResponse struct {
 	DraftedTokens int64 `protobuf:"varint,16,opt,name=drafted_tokens,json=draftedTokens,proto3" json:"drafted_tokens,omitempty"`
 	// Those of drafted_tokens that were right, each of which saved a step.
 	AcceptedDrafts int64 `protobuf:"varint,17,opt,name=accepted_drafts,json=acceptedDrafts,proto3" json:"accepted_drafts,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	// By name: the caller's tenant, or for an operator every tenant. Empty on a server with no keys.
+	Tenants       []*TenantStats `protobuf:"bytes,18,rep,name=tenants,proto3" json:"tenants,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *CacheStatsResponse) Reset() {
 	*x = CacheStatsResponse{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[22]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2347,7 +2664,7 @@ func (x *CacheStatsResponse) String() string {
 func (*CacheStatsResponse) ProtoMessage() {}
 
 func (x *CacheStatsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[22]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2360,7 +2677,7 @@ func (x *CacheStatsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CacheStatsResponse.ProtoReflect.Descriptor instead.
 func (*CacheStatsResponse) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{22}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *CacheStatsResponse) GetPageSize() int32 {
@@ -2482,6 +2799,140 @@ func (x *CacheStatsResponse) GetAcceptedDrafts() int64 {
 	return 0
 }
 
+func (x *CacheStatsResponse) GetTenants() []*TenantStats {
+	if x != nil {
+		return x.Tenants
+	}
+	return nil
+}
+
+// One tenant's terms, and its part of this replica.
+type TenantStats struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Its name.
+	Tenant string `protobuf:"bytes,1,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	// Its share of a contended server, against the other tenants' weights.
+	Weight float64 `protobuf:"fixed64,2,opt,name=weight,proto3" json:"weight,omitempty"`
+	// The most pages that it may take: its max_share of the pool.
+	MaxPages int32 `protobuf:"varint,3,opt,name=max_pages,json=maxPages,proto3" json:"max_pages,omitempty"`
+	// The most requests that it may have waiting.
+	MaxQueue int32 `protobuf:"varint,4,opt,name=max_queue,json=maxQueue,proto3" json:"max_queue,omitempty"`
+	// The highest priority that counts against other tenants.
+	MaxPriority int32 `protobuf:"varint,5,opt,name=max_priority,json=maxPriority,proto3" json:"max_priority,omitempty"`
+	// Its part of used_pages and reserved_pages together.
+	Pages int32 `protobuf:"varint,6,opt,name=pages,proto3" json:"pages,omitempty"`
+	// Its part of running_requests.
+	RunningRequests int32 `protobuf:"varint,7,opt,name=running_requests,json=runningRequests,proto3" json:"running_requests,omitempty"`
+	// Its part of queued_requests.
+	QueuedRequests int32 `protobuf:"varint,8,opt,name=queued_requests,json=queuedRequests,proto3" json:"queued_requests,omitempty"`
+	// Its part of prompt_tokens.
+	PromptTokens int64 `protobuf:"varint,9,opt,name=prompt_tokens,json=promptTokens,proto3" json:"prompt_tokens,omitempty"`
+	// Its part of completion_tokens.
+	CompletionTokens int64 `protobuf:"varint,10,opt,name=completion_tokens,json=completionTokens,proto3" json:"completion_tokens,omitempty"`
+	unknownFields    protoimpl.UnknownFields
+	sizeCache        protoimpl.SizeCache
+}
+
+func (x *TenantStats) Reset() {
+	*x = TenantStats{}
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[26]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *TenantStats) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*TenantStats) ProtoMessage() {}
+
+func (x *TenantStats) ProtoReflect() protoreflect.Message {
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[26]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use TenantStats.ProtoReflect.Descriptor instead.
+func (*TenantStats) Descriptor() ([]byte, []int) {
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{26}
+}
+
+func (x *TenantStats) GetTenant() string {
+	if x != nil {
+		return x.Tenant
+	}
+	return ""
+}
+
+func (x *TenantStats) GetWeight() float64 {
+	if x != nil {
+		return x.Weight
+	}
+	return 0
+}
+
+func (x *TenantStats) GetMaxPages() int32 {
+	if x != nil {
+		return x.MaxPages
+	}
+	return 0
+}
+
+func (x *TenantStats) GetMaxQueue() int32 {
+	if x != nil {
+		return x.MaxQueue
+	}
+	return 0
+}
+
+func (x *TenantStats) GetMaxPriority() int32 {
+	if x != nil {
+		return x.MaxPriority
+	}
+	return 0
+}
+
+func (x *TenantStats) GetPages() int32 {
+	if x != nil {
+		return x.Pages
+	}
+	return 0
+}
+
+func (x *TenantStats) GetRunningRequests() int32 {
+	if x != nil {
+		return x.RunningRequests
+	}
+	return 0
+}
+
+func (x *TenantStats) GetQueuedRequests() int32 {
+	if x != nil {
+		return x.QueuedRequests
+	}
+	return 0
+}
+
+func (x *TenantStats) GetPromptTokens() int64 {
+	if x != nil {
+		return x.PromptTokens
+	}
+	return 0
+}
+
+func (x *TenantStats) GetCompletionTokens() int64 {
+	if x != nil {
+		return x.CompletionTokens
+	}
+	return 0
+}
+
 // Asks about a request without running it.
 type QuoteRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -2493,7 +2944,7 @@ type QuoteRequest struct {
 
 func (x *QuoteRequest) Reset() {
 	*x = QuoteRequest{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[23]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2505,7 +2956,7 @@ func (x *QuoteRequest) String() string {
 func (*QuoteRequest) ProtoMessage() {}
 
 func (x *QuoteRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[23]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2518,7 +2969,7 @@ func (x *QuoteRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use QuoteRequest.ProtoReflect.Descriptor instead.
 func (*QuoteRequest) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{23}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *QuoteRequest) GetRequest() *GenerateRequest {
@@ -2552,7 +3003,7 @@ type QuoteResponse struct {
 
 func (x *QuoteResponse) Reset() {
 	*x = QuoteResponse{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[24]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2564,7 +3015,7 @@ func (x *QuoteResponse) String() string {
 func (*QuoteResponse) ProtoMessage() {}
 
 func (x *QuoteResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[24]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2577,7 +3028,7 @@ func (x *QuoteResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use QuoteResponse.ProtoReflect.Descriptor instead.
 func (*QuoteResponse) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{24}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *QuoteResponse) GetPromptTokens() int32 {
@@ -2645,7 +3096,7 @@ type TokenizeRequest struct {
 
 func (x *TokenizeRequest) Reset() {
 	*x = TokenizeRequest{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[25]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2657,7 +3108,7 @@ func (x *TokenizeRequest) String() string {
 func (*TokenizeRequest) ProtoMessage() {}
 
 func (x *TokenizeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[25]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2670,7 +3121,7 @@ func (x *TokenizeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TokenizeRequest.ProtoReflect.Descriptor instead.
 func (*TokenizeRequest) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{25}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *TokenizeRequest) GetInput() isTokenizeRequest_Input {
@@ -2727,7 +3178,7 @@ type TokenizeResponse struct {
 
 func (x *TokenizeResponse) Reset() {
 	*x = TokenizeResponse{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[26]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2739,7 +3190,7 @@ func (x *TokenizeResponse) String() string {
 func (*TokenizeResponse) ProtoMessage() {}
 
 func (x *TokenizeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[26]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2752,7 +3203,7 @@ func (x *TokenizeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TokenizeResponse.ProtoReflect.Descriptor instead.
 func (*TokenizeResponse) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{26}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *TokenizeResponse) GetTokenIds() []int32 {
@@ -2775,7 +3226,7 @@ type DetokenizeRequest struct {
 
 func (x *DetokenizeRequest) Reset() {
 	*x = DetokenizeRequest{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[27]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2787,7 +3238,7 @@ func (x *DetokenizeRequest) String() string {
 func (*DetokenizeRequest) ProtoMessage() {}
 
 func (x *DetokenizeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[27]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2800,7 +3251,7 @@ func (x *DetokenizeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DetokenizeRequest.ProtoReflect.Descriptor instead.
 func (*DetokenizeRequest) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{27}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *DetokenizeRequest) GetTokenIds() []int32 {
@@ -2832,7 +3283,7 @@ type DetokenizeResponse struct {
 
 func (x *DetokenizeResponse) Reset() {
 	*x = DetokenizeResponse{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[28]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2844,7 +3295,7 @@ func (x *DetokenizeResponse) String() string {
 func (*DetokenizeResponse) ProtoMessage() {}
 
 func (x *DetokenizeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[28]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2857,7 +3308,7 @@ func (x *DetokenizeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DetokenizeResponse.ProtoReflect.Descriptor instead.
 func (*DetokenizeResponse) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{28}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *DetokenizeResponse) GetText() string {
@@ -2883,7 +3334,7 @@ type ModelInfoRequest struct {
 
 func (x *ModelInfoRequest) Reset() {
 	*x = ModelInfoRequest{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[29]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2895,7 +3346,7 @@ func (x *ModelInfoRequest) String() string {
 func (*ModelInfoRequest) ProtoMessage() {}
 
 func (x *ModelInfoRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[29]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2908,7 +3359,7 @@ func (x *ModelInfoRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ModelInfoRequest.ProtoReflect.Descriptor instead.
 func (*ModelInfoRequest) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{29}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{33}
 }
 
 // The model, and how this replica runs it.
@@ -2947,7 +3398,7 @@ type ModelInfoResponse struct {
 
 func (x *ModelInfoResponse) Reset() {
 	*x = ModelInfoResponse{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[30]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2959,7 +3410,7 @@ func (x *ModelInfoResponse) String() string {
 func (*ModelInfoResponse) ProtoMessage() {}
 
 func (x *ModelInfoResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[30]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2972,7 +3423,7 @@ func (x *ModelInfoResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ModelInfoResponse.ProtoReflect.Descriptor instead.
 func (*ModelInfoResponse) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{30}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *ModelInfoResponse) GetModel() string {
@@ -3133,13 +3584,17 @@ type Limits struct {
 	MaxRollingLogprobs int32 `protobuf:"varint,31,opt,name=max_rolling_logprobs,json=maxRollingLogprobs,proto3" json:"max_rolling_logprobs,omitempty"`
 	// Continuations in a ScoreRequest. Each is a sequence, so this is at most max_running.
 	MaxContinuations int32 `protobuf:"varint,32,opt,name=max_continuations,json=maxContinuations,proto3" json:"max_continuations,omitempty"`
-	unknownFields    protoimpl.UnknownFields
-	sizeCache        protoimpl.SizeCache
+	// Requests in one ListRequestsResponse.
+	MaxListedRequests int32 `protobuf:"varint,33,opt,name=max_listed_requests,json=maxListedRequests,proto3" json:"max_listed_requests,omitempty"`
+	// Bytes in a tenant's name.
+	MaxTenantBytes int32 `protobuf:"varint,34,opt,name=max_tenant_bytes,json=maxTenantBytes,proto3" json:"max_tenant_bytes,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *Limits) Reset() {
 	*x = Limits{}
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[31]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3151,7 +3606,7 @@ func (x *Limits) String() string {
 func (*Limits) ProtoMessage() {}
 
 func (x *Limits) ProtoReflect() protoreflect.Message {
-	mi := &file_pagewarden_v1_inference_proto_msgTypes[31]
+	mi := &file_pagewarden_v1_inference_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3164,7 +3619,7 @@ func (x *Limits) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Limits.ProtoReflect.Descriptor instead.
 func (*Limits) Descriptor() ([]byte, []int) {
-	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{31}
+	return file_pagewarden_v1_inference_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *Limits) GetMaxRequestBytes() int32 {
@@ -3391,6 +3846,20 @@ func (x *Limits) GetMaxContinuations() int32 {
 	return 0
 }
 
+func (x *Limits) GetMaxListedRequests() int32 {
+	if x != nil {
+		return x.MaxListedRequests
+	}
+	return 0
+}
+
+func (x *Limits) GetMaxTenantBytes() int32 {
+	if x != nil {
+		return x.MaxTenantBytes
+	}
+	return 0
+}
+
 var File_pagewarden_v1_inference_proto protoreflect.FileDescriptor
 
 const file_pagewarden_v1_inference_proto_rawDesc = "" +
@@ -3575,16 +4044,40 @@ const file_pagewarden_v1_inference_proto_rawDesc = "" +
 	"\alogprob\x18\x01 \x01(\x01R\alogprob\x12\x1f\n" +
 	"\vtoken_count\x18\x02 \x01(\x05R\n" +
 	"tokenCount\x12\x1b\n" +
-	"\tis_greedy\x18\x03 \x01(\bR\bisGreedy\".\n" +
+	"\tis_greedy\x18\x03 \x01(\bR\bisGreedy\"F\n" +
 	"\rCancelRequest\x12\x1d\n" +
 	"\n" +
-	"request_id\x18\x01 \x01(\tR\trequestId\"l\n" +
+	"request_id\x18\x01 \x01(\tR\trequestId\x12\x16\n" +
+	"\x06tenant\x18\x02 \x01(\tR\x06tenant\"l\n" +
 	"\x0eCancelResponse\x12\x14\n" +
 	"\x05found\x18\x01 \x01(\bR\x05found\x12%\n" +
 	"\x0ereleased_pages\x18\x02 \x01(\x05R\rreleasedPages\x12\x1d\n" +
 	"\n" +
-	"replica_id\x18\x03 \x01(\tR\treplicaId\"\x13\n" +
-	"\x11CacheStatsRequest\"\x8b\x05\n" +
+	"replica_id\x18\x03 \x01(\tR\treplicaId\"|\n" +
+	"\x13ListRequestsRequest\x12 \n" +
+	"\tpage_size\x18\x01 \x01(\x05H\x00R\bpageSize\x88\x01\x01\x12\x1d\n" +
+	"\n" +
+	"page_token\x18\x02 \x01(\tR\tpageToken\x12\x16\n" +
+	"\x06tenant\x18\x03 \x01(\tR\x06tenantB\f\n" +
+	"\n" +
+	"_page_size\"\x95\x01\n" +
+	"\x14ListRequestsResponse\x126\n" +
+	"\brequests\x18\x01 \x03(\v2\x1a.pagewarden.v1.LiveRequestR\brequests\x12&\n" +
+	"\x0fnext_page_token\x18\x02 \x01(\tR\rnextPageToken\x12\x1d\n" +
+	"\n" +
+	"replica_id\x18\x03 \x01(\tR\treplicaId\"\xbc\x02\n" +
+	"\vLiveRequest\x12\x1d\n" +
+	"\n" +
+	"request_id\x18\x01 \x01(\tR\trequestId\x12\x16\n" +
+	"\x06tenant\x18\x02 \x01(\tR\x06tenant\x121\n" +
+	"\x05state\x18\x03 \x01(\x0e2\x1b.pagewarden.v1.RequestStateR\x05state\x12\x1d\n" +
+	"\n" +
+	"used_pages\x18\x04 \x01(\x05R\tusedPages\x12%\n" +
+	"\x0ereserved_pages\x18\x05 \x01(\x05R\rreservedPages\x12#\n" +
+	"\rprompt_tokens\x18\x06 \x01(\x05R\fpromptTokens\x12+\n" +
+	"\x11completion_tokens\x18\a \x01(\x05R\x10completionTokens\x12+\n" +
+	"\x03age\x18\b \x01(\v2\x19.google.protobuf.DurationR\x03age\"\x13\n" +
+	"\x11CacheStatsRequest\"\xc1\x05\n" +
 	"\x12CacheStatsResponse\x12\x1b\n" +
 	"\tpage_size\x18\x01 \x01(\x05R\bpageSize\x12\x1f\n" +
 	"\vtotal_pages\x18\x02 \x01(\x05R\n" +
@@ -3607,7 +4100,20 @@ const file_pagewarden_v1_inference_proto_rawDesc = "" +
 	"\x0fpaused_requests\x18\x0e \x01(\x03R\x0epausedRequests\x12+\n" +
 	"\x11completion_tokens\x18\x0f \x01(\x03R\x10completionTokens\x12%\n" +
 	"\x0edrafted_tokens\x18\x10 \x01(\x03R\rdraftedTokens\x12'\n" +
-	"\x0faccepted_drafts\x18\x11 \x01(\x03R\x0eacceptedDrafts\"H\n" +
+	"\x0faccepted_drafts\x18\x11 \x01(\x03R\x0eacceptedDrafts\x124\n" +
+	"\atenants\x18\x12 \x03(\v2\x1a.pagewarden.v1.TenantStatsR\atenants\"\xd6\x02\n" +
+	"\vTenantStats\x12\x16\n" +
+	"\x06tenant\x18\x01 \x01(\tR\x06tenant\x12\x16\n" +
+	"\x06weight\x18\x02 \x01(\x01R\x06weight\x12\x1b\n" +
+	"\tmax_pages\x18\x03 \x01(\x05R\bmaxPages\x12\x1b\n" +
+	"\tmax_queue\x18\x04 \x01(\x05R\bmaxQueue\x12!\n" +
+	"\fmax_priority\x18\x05 \x01(\x05R\vmaxPriority\x12\x14\n" +
+	"\x05pages\x18\x06 \x01(\x05R\x05pages\x12)\n" +
+	"\x10running_requests\x18\a \x01(\x05R\x0frunningRequests\x12'\n" +
+	"\x0fqueued_requests\x18\b \x01(\x05R\x0equeuedRequests\x12#\n" +
+	"\rprompt_tokens\x18\t \x01(\x03R\fpromptTokens\x12+\n" +
+	"\x11completion_tokens\x18\n" +
+	" \x01(\x03R\x10completionTokens\"H\n" +
 	"\fQuoteRequest\x128\n" +
 	"\arequest\x18\x01 \x01(\v2\x1e.pagewarden.v1.GenerateRequestR\arequest\"\x93\x02\n" +
 	"\rQuoteResponse\x12#\n" +
@@ -3650,7 +4156,7 @@ const file_pagewarden_v1_inference_proto_rawDesc = "" +
 	"\vtool_format\x18\v \x01(\tR\n" +
 	"toolFormat\x12)\n" +
 	"\x10reasoning_format\x18\f \x01(\tR\x0freasoningFormat\x12.\n" +
-	"\x13has_thinking_switch\x18\r \x01(\bR\x11hasThinkingSwitch\"\xa5\v\n" +
+	"\x13has_thinking_switch\x18\r \x01(\bR\x11hasThinkingSwitch\"\xff\v\n" +
 	"\x06Limits\x12*\n" +
 	"\x11max_request_bytes\x18\x01 \x01(\x05R\x0fmaxRequestBytes\x12,\n" +
 	"\x12max_response_bytes\x18\x02 \x01(\x05R\x10maxResponseBytes\x12/\n" +
@@ -3686,7 +4192,9 @@ const file_pagewarden_v1_inference_proto_rawDesc = "" +
 	"\x0emax_tool_calls\x18\x1d \x01(\x05R\fmaxToolCalls\x12,\n" +
 	"\x12max_rolling_tokens\x18\x1e \x01(\x05R\x10maxRollingTokens\x120\n" +
 	"\x14max_rolling_logprobs\x18\x1f \x01(\x05R\x12maxRollingLogprobs\x12+\n" +
-	"\x11max_continuations\x18  \x01(\x05R\x10maxContinuations*\x8e\x01\n" +
+	"\x11max_continuations\x18  \x01(\x05R\x10maxContinuations\x12.\n" +
+	"\x13max_listed_requests\x18! \x01(\x05R\x11maxListedRequests\x12(\n" +
+	"\x10max_tenant_bytes\x18\" \x01(\x05R\x0emaxTenantBytes*\x8e\x01\n" +
 	"\n" +
 	"Truncation\x12\x1a\n" +
 	"\x16TRUNCATION_UNSPECIFIED\x10\x00\x12\x17\n" +
@@ -3708,11 +4216,19 @@ const file_pagewarden_v1_inference_proto_rawDesc = "" +
 	"\x18LENGTH_LIMIT_UNSPECIFIED\x10\x00\x12\x1b\n" +
 	"\x17LENGTH_LIMIT_MAX_TOKENS\x10\x01\x12\x1f\n" +
 	"\x1bLENGTH_LIMIT_CONTEXT_WINDOW\x10\x02\x12\x1f\n" +
-	"\x1bLENGTH_LIMIT_CACHE_CAPACITY\x10\x032\xf3\x04\n" +
+	"\x1bLENGTH_LIMIT_CACHE_CAPACITY\x10\x03*\xb3\x01\n" +
+	"\fRequestState\x12\x1d\n" +
+	"\x19REQUEST_STATE_UNSPECIFIED\x10\x00\x12\x1b\n" +
+	"\x17REQUEST_STATE_PREPARING\x10\x01\x12\x18\n" +
+	"\x14REQUEST_STATE_QUEUED\x10\x02\x12\x19\n" +
+	"\x15REQUEST_STATE_RUNNING\x10\x03\x12\x18\n" +
+	"\x14REQUEST_STATE_PAUSED\x10\x04\x12\x18\n" +
+	"\x14REQUEST_STATE_ENDING\x10\x052\xcc\x05\n" +
 	"\x10InferenceService\x12M\n" +
 	"\bGenerate\x12\x1e.pagewarden.v1.GenerateRequest\x1a\x1f.pagewarden.v1.GenerateResponse0\x01\x12B\n" +
 	"\x05Score\x12\x1b.pagewarden.v1.ScoreRequest\x1a\x1c.pagewarden.v1.ScoreResponse\x12E\n" +
-	"\x06Cancel\x12\x1c.pagewarden.v1.CancelRequest\x1a\x1d.pagewarden.v1.CancelResponse\x12Q\n" +
+	"\x06Cancel\x12\x1c.pagewarden.v1.CancelRequest\x1a\x1d.pagewarden.v1.CancelResponse\x12W\n" +
+	"\fListRequests\x12\".pagewarden.v1.ListRequestsRequest\x1a#.pagewarden.v1.ListRequestsResponse\x12Q\n" +
 	"\n" +
 	"CacheStats\x12 .pagewarden.v1.CacheStatsRequest\x1a!.pagewarden.v1.CacheStatsResponse\x12B\n" +
 	"\x05Quote\x12\x1b.pagewarden.v1.QuoteRequest\x1a\x1c.pagewarden.v1.QuoteResponse\x12K\n" +
@@ -3733,108 +4249,119 @@ func file_pagewarden_v1_inference_proto_rawDescGZIP() []byte {
 	return file_pagewarden_v1_inference_proto_rawDescData
 }
 
-var file_pagewarden_v1_inference_proto_enumTypes = make([]protoimpl.EnumInfo, 4)
-var file_pagewarden_v1_inference_proto_msgTypes = make([]protoimpl.MessageInfo, 33)
+var file_pagewarden_v1_inference_proto_enumTypes = make([]protoimpl.EnumInfo, 5)
+var file_pagewarden_v1_inference_proto_msgTypes = make([]protoimpl.MessageInfo, 37)
 var file_pagewarden_v1_inference_proto_goTypes = []any{
-	(Truncation)(0),             // 0: pagewarden.v1.Truncation
-	(ToolChoice)(0),             // 1: pagewarden.v1.ToolChoice
-	(FinishReason)(0),           // 2: pagewarden.v1.FinishReason
-	(LengthLimit)(0),            // 3: pagewarden.v1.LengthLimit
-	(*GenerateRequest)(nil),     // 4: pagewarden.v1.GenerateRequest
-	(*Rolling)(nil),             // 5: pagewarden.v1.Rolling
-	(*Constraint)(nil),          // 6: pagewarden.v1.Constraint
-	(*Choice)(nil),              // 7: pagewarden.v1.Choice
-	(*Chat)(nil),                // 8: pagewarden.v1.Chat
-	(*Tool)(nil),                // 9: pagewarden.v1.Tool
-	(*ToolCall)(nil),            // 10: pagewarden.v1.ToolCall
-	(*ChatMessage)(nil),         // 11: pagewarden.v1.ChatMessage
-	(*TokenIds)(nil),            // 12: pagewarden.v1.TokenIds
-	(*Sampling)(nil),            // 13: pagewarden.v1.Sampling
-	(*Guidance)(nil),            // 14: pagewarden.v1.Guidance
-	(*GenerateResponse)(nil),    // 15: pagewarden.v1.GenerateResponse
-	(*TokenLogprobs)(nil),       // 16: pagewarden.v1.TokenLogprobs
-	(*TopLogprob)(nil),          // 17: pagewarden.v1.TopLogprob
-	(*Usage)(nil),               // 18: pagewarden.v1.Usage
-	(*ScoreRequest)(nil),        // 19: pagewarden.v1.ScoreRequest
-	(*Continuation)(nil),        // 20: pagewarden.v1.Continuation
-	(*ScoreResponse)(nil),       // 21: pagewarden.v1.ScoreResponse
-	(*ContinuationScore)(nil),   // 22: pagewarden.v1.ContinuationScore
-	(*CancelRequest)(nil),       // 23: pagewarden.v1.CancelRequest
-	(*CancelResponse)(nil),      // 24: pagewarden.v1.CancelResponse
-	(*CacheStatsRequest)(nil),   // 25: pagewarden.v1.CacheStatsRequest
-	(*CacheStatsResponse)(nil),  // 26: pagewarden.v1.CacheStatsResponse
-	(*QuoteRequest)(nil),        // 27: pagewarden.v1.QuoteRequest
-	(*QuoteResponse)(nil),       // 28: pagewarden.v1.QuoteResponse
-	(*TokenizeRequest)(nil),     // 29: pagewarden.v1.TokenizeRequest
-	(*TokenizeResponse)(nil),    // 30: pagewarden.v1.TokenizeResponse
-	(*DetokenizeRequest)(nil),   // 31: pagewarden.v1.DetokenizeRequest
-	(*DetokenizeResponse)(nil),  // 32: pagewarden.v1.DetokenizeResponse
-	(*ModelInfoRequest)(nil),    // 33: pagewarden.v1.ModelInfoRequest
-	(*ModelInfoResponse)(nil),   // 34: pagewarden.v1.ModelInfoResponse
-	(*Limits)(nil),              // 35: pagewarden.v1.Limits
-	nil,                         // 36: pagewarden.v1.Sampling.LogitBiasEntry
-	(*durationpb.Duration)(nil), // 37: google.protobuf.Duration
+	(Truncation)(0),              // 0: pagewarden.v1.Truncation
+	(ToolChoice)(0),              // 1: pagewarden.v1.ToolChoice
+	(FinishReason)(0),            // 2: pagewarden.v1.FinishReason
+	(LengthLimit)(0),             // 3: pagewarden.v1.LengthLimit
+	(RequestState)(0),            // 4: pagewarden.v1.RequestState
+	(*GenerateRequest)(nil),      // 5: pagewarden.v1.GenerateRequest
+	(*Rolling)(nil),              // 6: pagewarden.v1.Rolling
+	(*Constraint)(nil),           // 7: pagewarden.v1.Constraint
+	(*Choice)(nil),               // 8: pagewarden.v1.Choice
+	(*Chat)(nil),                 // 9: pagewarden.v1.Chat
+	(*Tool)(nil),                 // 10: pagewarden.v1.Tool
+	(*ToolCall)(nil),             // 11: pagewarden.v1.ToolCall
+	(*ChatMessage)(nil),          // 12: pagewarden.v1.ChatMessage
+	(*TokenIds)(nil),             // 13: pagewarden.v1.TokenIds
+	(*Sampling)(nil),             // 14: pagewarden.v1.Sampling
+	(*Guidance)(nil),             // 15: pagewarden.v1.Guidance
+	(*GenerateResponse)(nil),     // 16: pagewarden.v1.GenerateResponse
+	(*TokenLogprobs)(nil),        // 17: pagewarden.v1.TokenLogprobs
+	(*TopLogprob)(nil),           // 18: pagewarden.v1.TopLogprob
+	(*Usage)(nil),                // 19: pagewarden.v1.Usage
+	(*ScoreRequest)(nil),         // 20: pagewarden.v1.ScoreRequest
+	(*Continuation)(nil),         // 21: pagewarden.v1.Continuation
+	(*ScoreResponse)(nil),        // 22: pagewarden.v1.ScoreResponse
+	(*ContinuationScore)(nil),    // 23: pagewarden.v1.ContinuationScore
+	(*CancelRequest)(nil),        // 24: pagewarden.v1.CancelRequest
+	(*CancelResponse)(nil),       // 25: pagewarden.v1.CancelResponse
+	(*ListRequestsRequest)(nil),  // 26: pagewarden.v1.ListRequestsRequest
+	(*ListRequestsResponse)(nil), // 27: pagewarden.v1.ListRequestsResponse
+	(*LiveRequest)(nil),          // 28: pagewarden.v1.LiveRequest
+	(*CacheStatsRequest)(nil),    // 29: pagewarden.v1.CacheStatsRequest
+	(*CacheStatsResponse)(nil),   // 30: pagewarden.v1.CacheStatsResponse
+	(*TenantStats)(nil),          // 31: pagewarden.v1.TenantStats
+	(*QuoteRequest)(nil),         // 32: pagewarden.v1.QuoteRequest
+	(*QuoteResponse)(nil),        // 33: pagewarden.v1.QuoteResponse
+	(*TokenizeRequest)(nil),      // 34: pagewarden.v1.TokenizeRequest
+	(*TokenizeResponse)(nil),     // 35: pagewarden.v1.TokenizeResponse
+	(*DetokenizeRequest)(nil),    // 36: pagewarden.v1.DetokenizeRequest
+	(*DetokenizeResponse)(nil),   // 37: pagewarden.v1.DetokenizeResponse
+	(*ModelInfoRequest)(nil),     // 38: pagewarden.v1.ModelInfoRequest
+	(*ModelInfoResponse)(nil),    // 39: pagewarden.v1.ModelInfoResponse
+	(*Limits)(nil),               // 40: pagewarden.v1.Limits
+	nil,                          // 41: pagewarden.v1.Sampling.LogitBiasEntry
+	(*durationpb.Duration)(nil),  // 42: google.protobuf.Duration
 }
 var file_pagewarden_v1_inference_proto_depIdxs = []int32{
-	8,  // 0: pagewarden.v1.GenerateRequest.chat:type_name -> pagewarden.v1.Chat
-	12, // 1: pagewarden.v1.GenerateRequest.prompt_ids:type_name -> pagewarden.v1.TokenIds
-	13, // 2: pagewarden.v1.GenerateRequest.sampling:type_name -> pagewarden.v1.Sampling
-	14, // 3: pagewarden.v1.GenerateRequest.guidance:type_name -> pagewarden.v1.Guidance
-	37, // 4: pagewarden.v1.GenerateRequest.max_queue_time:type_name -> google.protobuf.Duration
-	6,  // 5: pagewarden.v1.GenerateRequest.constraint:type_name -> pagewarden.v1.Constraint
+	9,  // 0: pagewarden.v1.GenerateRequest.chat:type_name -> pagewarden.v1.Chat
+	13, // 1: pagewarden.v1.GenerateRequest.prompt_ids:type_name -> pagewarden.v1.TokenIds
+	14, // 2: pagewarden.v1.GenerateRequest.sampling:type_name -> pagewarden.v1.Sampling
+	15, // 3: pagewarden.v1.GenerateRequest.guidance:type_name -> pagewarden.v1.Guidance
+	42, // 4: pagewarden.v1.GenerateRequest.max_queue_time:type_name -> google.protobuf.Duration
+	7,  // 5: pagewarden.v1.GenerateRequest.constraint:type_name -> pagewarden.v1.Constraint
 	0,  // 6: pagewarden.v1.GenerateRequest.truncation:type_name -> pagewarden.v1.Truncation
-	5,  // 7: pagewarden.v1.GenerateRequest.rolling:type_name -> pagewarden.v1.Rolling
-	7,  // 8: pagewarden.v1.Constraint.choice:type_name -> pagewarden.v1.Choice
-	11, // 9: pagewarden.v1.Chat.messages:type_name -> pagewarden.v1.ChatMessage
-	9,  // 10: pagewarden.v1.Chat.tools:type_name -> pagewarden.v1.Tool
+	6,  // 7: pagewarden.v1.GenerateRequest.rolling:type_name -> pagewarden.v1.Rolling
+	8,  // 8: pagewarden.v1.Constraint.choice:type_name -> pagewarden.v1.Choice
+	12, // 9: pagewarden.v1.Chat.messages:type_name -> pagewarden.v1.ChatMessage
+	10, // 10: pagewarden.v1.Chat.tools:type_name -> pagewarden.v1.Tool
 	1,  // 11: pagewarden.v1.Chat.tool_choice:type_name -> pagewarden.v1.ToolChoice
-	10, // 12: pagewarden.v1.ChatMessage.tool_calls:type_name -> pagewarden.v1.ToolCall
-	36, // 13: pagewarden.v1.Sampling.logit_bias:type_name -> pagewarden.v1.Sampling.LogitBiasEntry
-	8,  // 14: pagewarden.v1.Guidance.negative_chat:type_name -> pagewarden.v1.Chat
-	12, // 15: pagewarden.v1.Guidance.negative_ids:type_name -> pagewarden.v1.TokenIds
-	16, // 16: pagewarden.v1.GenerateResponse.logprobs:type_name -> pagewarden.v1.TokenLogprobs
+	11, // 12: pagewarden.v1.ChatMessage.tool_calls:type_name -> pagewarden.v1.ToolCall
+	41, // 13: pagewarden.v1.Sampling.logit_bias:type_name -> pagewarden.v1.Sampling.LogitBiasEntry
+	9,  // 14: pagewarden.v1.Guidance.negative_chat:type_name -> pagewarden.v1.Chat
+	13, // 15: pagewarden.v1.Guidance.negative_ids:type_name -> pagewarden.v1.TokenIds
+	17, // 16: pagewarden.v1.GenerateResponse.logprobs:type_name -> pagewarden.v1.TokenLogprobs
 	2,  // 17: pagewarden.v1.GenerateResponse.finish_reason:type_name -> pagewarden.v1.FinishReason
 	3,  // 18: pagewarden.v1.GenerateResponse.length_limit:type_name -> pagewarden.v1.LengthLimit
-	18, // 19: pagewarden.v1.GenerateResponse.usage:type_name -> pagewarden.v1.Usage
-	16, // 20: pagewarden.v1.GenerateResponse.prompt_logprobs:type_name -> pagewarden.v1.TokenLogprobs
-	10, // 21: pagewarden.v1.GenerateResponse.tool_calls:type_name -> pagewarden.v1.ToolCall
-	17, // 22: pagewarden.v1.TokenLogprobs.top:type_name -> pagewarden.v1.TopLogprob
-	37, // 23: pagewarden.v1.Usage.queue_time:type_name -> google.protobuf.Duration
-	8,  // 24: pagewarden.v1.ScoreRequest.chat:type_name -> pagewarden.v1.Chat
-	12, // 25: pagewarden.v1.ScoreRequest.prompt_ids:type_name -> pagewarden.v1.TokenIds
-	20, // 26: pagewarden.v1.ScoreRequest.continuations:type_name -> pagewarden.v1.Continuation
-	37, // 27: pagewarden.v1.ScoreRequest.max_queue_time:type_name -> google.protobuf.Duration
-	12, // 28: pagewarden.v1.Continuation.ids:type_name -> pagewarden.v1.TokenIds
-	22, // 29: pagewarden.v1.ScoreResponse.scores:type_name -> pagewarden.v1.ContinuationScore
-	18, // 30: pagewarden.v1.ScoreResponse.usage:type_name -> pagewarden.v1.Usage
-	4,  // 31: pagewarden.v1.QuoteRequest.request:type_name -> pagewarden.v1.GenerateRequest
-	37, // 32: pagewarden.v1.QuoteResponse.estimated_wait:type_name -> google.protobuf.Duration
-	8,  // 33: pagewarden.v1.TokenizeRequest.chat:type_name -> pagewarden.v1.Chat
-	35, // 34: pagewarden.v1.ModelInfoResponse.limits:type_name -> pagewarden.v1.Limits
-	37, // 35: pagewarden.v1.Limits.max_queue_time:type_name -> google.protobuf.Duration
-	37, // 36: pagewarden.v1.Limits.default_max_queue_time:type_name -> google.protobuf.Duration
-	37, // 37: pagewarden.v1.Limits.max_compile_time:type_name -> google.protobuf.Duration
-	4,  // 38: pagewarden.v1.InferenceService.Generate:input_type -> pagewarden.v1.GenerateRequest
-	19, // 39: pagewarden.v1.InferenceService.Score:input_type -> pagewarden.v1.ScoreRequest
-	23, // 40: pagewarden.v1.InferenceService.Cancel:input_type -> pagewarden.v1.CancelRequest
-	25, // 41: pagewarden.v1.InferenceService.CacheStats:input_type -> pagewarden.v1.CacheStatsRequest
-	27, // 42: pagewarden.v1.InferenceService.Quote:input_type -> pagewarden.v1.QuoteRequest
-	29, // 43: pagewarden.v1.InferenceService.Tokenize:input_type -> pagewarden.v1.TokenizeRequest
-	31, // 44: pagewarden.v1.InferenceService.Detokenize:input_type -> pagewarden.v1.DetokenizeRequest
-	33, // 45: pagewarden.v1.InferenceService.ModelInfo:input_type -> pagewarden.v1.ModelInfoRequest
-	15, // 46: pagewarden.v1.InferenceService.Generate:output_type -> pagewarden.v1.GenerateResponse
-	21, // 47: pagewarden.v1.InferenceService.Score:output_type -> pagewarden.v1.ScoreResponse
-	24, // 48: pagewarden.v1.InferenceService.Cancel:output_type -> pagewarden.v1.CancelResponse
-	26, // 49: pagewarden.v1.InferenceService.CacheStats:output_type -> pagewarden.v1.CacheStatsResponse
-	28, // 50: pagewarden.v1.InferenceService.Quote:output_type -> pagewarden.v1.QuoteResponse
-	30, // 51: pagewarden.v1.InferenceService.Tokenize:output_type -> pagewarden.v1.TokenizeResponse
-	32, // 52: pagewarden.v1.InferenceService.Detokenize:output_type -> pagewarden.v1.DetokenizeResponse
-	34, // 53: pagewarden.v1.InferenceService.ModelInfo:output_type -> pagewarden.v1.ModelInfoResponse
-	46, // [46:54] is the sub-list for method output_type
-	38, // [38:46] is the sub-list for method input_type
-	38, // [38:38] is the sub-list for extension type_name
-	38, // [38:38] is the sub-list for extension extendee
-	0,  // [0:38] is the sub-list for field type_name
+	19, // 19: pagewarden.v1.GenerateResponse.usage:type_name -> pagewarden.v1.Usage
+	17, // 20: pagewarden.v1.GenerateResponse.prompt_logprobs:type_name -> pagewarden.v1.TokenLogprobs
+	11, // 21: pagewarden.v1.GenerateResponse.tool_calls:type_name -> pagewarden.v1.ToolCall
+	18, // 22: pagewarden.v1.TokenLogprobs.top:type_name -> pagewarden.v1.TopLogprob
+	42, // 23: pagewarden.v1.Usage.queue_time:type_name -> google.protobuf.Duration
+	9,  // 24: pagewarden.v1.ScoreRequest.chat:type_name -> pagewarden.v1.Chat
+	13, // 25: pagewarden.v1.ScoreRequest.prompt_ids:type_name -> pagewarden.v1.TokenIds
+	21, // 26: pagewarden.v1.ScoreRequest.continuations:type_name -> pagewarden.v1.Continuation
+	42, // 27: pagewarden.v1.ScoreRequest.max_queue_time:type_name -> google.protobuf.Duration
+	13, // 28: pagewarden.v1.Continuation.ids:type_name -> pagewarden.v1.TokenIds
+	23, // 29: pagewarden.v1.ScoreResponse.scores:type_name -> pagewarden.v1.ContinuationScore
+	19, // 30: pagewarden.v1.ScoreResponse.usage:type_name -> pagewarden.v1.Usage
+	28, // 31: pagewarden.v1.ListRequestsResponse.requests:type_name -> pagewarden.v1.LiveRequest
+	4,  // 32: pagewarden.v1.LiveRequest.state:type_name -> pagewarden.v1.RequestState
+	42, // 33: pagewarden.v1.LiveRequest.age:type_name -> google.protobuf.Duration
+	31, // 34: pagewarden.v1.CacheStatsResponse.tenants:type_name -> pagewarden.v1.TenantStats
+	5,  // 35: pagewarden.v1.QuoteRequest.request:type_name -> pagewarden.v1.GenerateRequest
+	42, // 36: pagewarden.v1.QuoteResponse.estimated_wait:type_name -> google.protobuf.Duration
+	9,  // 37: pagewarden.v1.TokenizeRequest.chat:type_name -> pagewarden.v1.Chat
+	40, // 38: pagewarden.v1.ModelInfoResponse.limits:type_name -> pagewarden.v1.Limits
+	42, // 39: pagewarden.v1.Limits.max_queue_time:type_name -> google.protobuf.Duration
+	42, // 40: pagewarden.v1.Limits.default_max_queue_time:type_name -> google.protobuf.Duration
+	42, // 41: pagewarden.v1.Limits.max_compile_time:type_name -> google.protobuf.Duration
+	5,  // 42: pagewarden.v1.InferenceService.Generate:input_type -> pagewarden.v1.GenerateRequest
+	20, // 43: pagewarden.v1.InferenceService.Score:input_type -> pagewarden.v1.ScoreRequest
+	24, // 44: pagewarden.v1.InferenceService.Cancel:input_type -> pagewarden.v1.CancelRequest
+	26, // 45: pagewarden.v1.InferenceService.ListRequests:input_type -> pagewarden.v1.ListRequestsRequest
+	29, // 46: pagewarden.v1.InferenceService.CacheStats:input_type -> pagewarden.v1.CacheStatsRequest
+	32, // 47: pagewarden.v1.InferenceService.Quote:input_type -> pagewarden.v1.QuoteRequest
+	34, // 48: pagewarden.v1.InferenceService.Tokenize:input_type -> pagewarden.v1.TokenizeRequest
+	36, // 49: pagewarden.v1.InferenceService.Detokenize:input_type -> pagewarden.v1.DetokenizeRequest
+	38, // 50: pagewarden.v1.InferenceService.ModelInfo:input_type -> pagewarden.v1.ModelInfoRequest
+	16, // 51: pagewarden.v1.InferenceService.Generate:output_type -> pagewarden.v1.GenerateResponse
+	22, // 52: pagewarden.v1.InferenceService.Score:output_type -> pagewarden.v1.ScoreResponse
+	25, // 53: pagewarden.v1.InferenceService.Cancel:output_type -> pagewarden.v1.CancelResponse
+	27, // 54: pagewarden.v1.InferenceService.ListRequests:output_type -> pagewarden.v1.ListRequestsResponse
+	30, // 55: pagewarden.v1.InferenceService.CacheStats:output_type -> pagewarden.v1.CacheStatsResponse
+	33, // 56: pagewarden.v1.InferenceService.Quote:output_type -> pagewarden.v1.QuoteResponse
+	35, // 57: pagewarden.v1.InferenceService.Tokenize:output_type -> pagewarden.v1.TokenizeResponse
+	37, // 58: pagewarden.v1.InferenceService.Detokenize:output_type -> pagewarden.v1.DetokenizeResponse
+	39, // 59: pagewarden.v1.InferenceService.ModelInfo:output_type -> pagewarden.v1.ModelInfoResponse
+	51, // [51:60] is the sub-list for method output_type
+	42, // [42:51] is the sub-list for method input_type
+	42, // [42:42] is the sub-list for extension type_name
+	42, // [42:42] is the sub-list for extension extendee
+	0,  // [0:42] is the sub-list for field type_name
 }
 
 func init() { file_pagewarden_v1_inference_proto_init() }
@@ -3871,7 +4398,8 @@ func file_pagewarden_v1_inference_proto_init() {
 		(*Continuation_Text)(nil),
 		(*Continuation_Ids)(nil),
 	}
-	file_pagewarden_v1_inference_proto_msgTypes[25].OneofWrappers = []any{
+	file_pagewarden_v1_inference_proto_msgTypes[21].OneofWrappers = []any{}
+	file_pagewarden_v1_inference_proto_msgTypes[29].OneofWrappers = []any{
 		(*TokenizeRequest_Prompt)(nil),
 		(*TokenizeRequest_Chat)(nil),
 	}
@@ -3880,8 +4408,8 @@ func file_pagewarden_v1_inference_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_pagewarden_v1_inference_proto_rawDesc), len(file_pagewarden_v1_inference_proto_rawDesc)),
-			NumEnums:      4,
-			NumMessages:   33,
+			NumEnums:      5,
+			NumMessages:   37,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

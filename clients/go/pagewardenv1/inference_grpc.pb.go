@@ -19,14 +19,15 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	InferenceService_Generate_FullMethodName   = "/pagewarden.v1.InferenceService/Generate"
-	InferenceService_Score_FullMethodName      = "/pagewarden.v1.InferenceService/Score"
-	InferenceService_Cancel_FullMethodName     = "/pagewarden.v1.InferenceService/Cancel"
-	InferenceService_CacheStats_FullMethodName = "/pagewarden.v1.InferenceService/CacheStats"
-	InferenceService_Quote_FullMethodName      = "/pagewarden.v1.InferenceService/Quote"
-	InferenceService_Tokenize_FullMethodName   = "/pagewarden.v1.InferenceService/Tokenize"
-	InferenceService_Detokenize_FullMethodName = "/pagewarden.v1.InferenceService/Detokenize"
-	InferenceService_ModelInfo_FullMethodName  = "/pagewarden.v1.InferenceService/ModelInfo"
+	InferenceService_Generate_FullMethodName     = "/pagewarden.v1.InferenceService/Generate"
+	InferenceService_Score_FullMethodName        = "/pagewarden.v1.InferenceService/Score"
+	InferenceService_Cancel_FullMethodName       = "/pagewarden.v1.InferenceService/Cancel"
+	InferenceService_ListRequests_FullMethodName = "/pagewarden.v1.InferenceService/ListRequests"
+	InferenceService_CacheStats_FullMethodName   = "/pagewarden.v1.InferenceService/CacheStats"
+	InferenceService_Quote_FullMethodName        = "/pagewarden.v1.InferenceService/Quote"
+	InferenceService_Tokenize_FullMethodName     = "/pagewarden.v1.InferenceService/Tokenize"
+	InferenceService_Detokenize_FullMethodName   = "/pagewarden.v1.InferenceService/Detokenize"
+	InferenceService_ModelInfo_FullMethodName    = "/pagewarden.v1.InferenceService/ModelInfo"
 )
 
 // InferenceServiceClient is the client API for InferenceService service.
@@ -39,16 +40,22 @@ const (
 // Every error is a google.rpc.Status with a google.rpc.ErrorInfo in the domain "pagewarden". Act on
 // its reason, not on its message. Requests are strict: an unknown field, a NaN, an infinity or a
 // value out of range is refused with INVALID_REQUEST, and nothing is clamped.
+//
+// Generate and Score end with an ORCA load report, in the trailer "endpoint-load-metrics-bin".
 type InferenceServiceClient interface {
 	// Streams the tokens of one request. Nothing is sent before the request is admitted, not even
 	// headers, so every refusal can be retried on another replica. Closing the stream cancels.
 	Generate(ctx context.Context, in *GenerateRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[GenerateResponse], error)
 	// Says how likely each of several continuations of one context is, and generates nothing. It is
-	// admitted, queued or refused as Generate is. Ending the call cancels.
+	// admitted, queued or refused as Generate is. Ending the call cancels. So does Cancel, with the id
+	// that ListRequests gives, and the call then ends with REQUEST_CANCELLED.
 	Score(ctx context.Context, in *ScoreRequest, opts ...grpc.CallOption) (*ScoreResponse, error)
 	// Ends a request on this replica, in any state, and replies once its pages are settled.
 	// Repeating it is harmless.
 	Cancel(ctx context.Context, in *CancelRequest, opts ...grpc.CallOption) (*CancelResponse, error)
+	// Lists the live requests on this replica, oldest first, with no text: the caller's tenant's, or
+	// for an operator everyone's.
+	ListRequests(ctx context.Context, in *ListRequestsRequest, opts ...grpc.CallOption) (*ListRequestsResponse, error)
 	// Returns this replica's page ledger, as it is now.
 	CacheStats(ctx context.Context, in *CacheStatsRequest, opts ...grpc.CallOption) (*CacheStatsResponse, error)
 	// Says what a request would cost on this replica and how long it would wait, and runs nothing.
@@ -103,6 +110,16 @@ func (c *inferenceServiceClient) Cancel(ctx context.Context, in *CancelRequest, 
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(CancelResponse)
 	err := c.cc.Invoke(ctx, InferenceService_Cancel_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *inferenceServiceClient) ListRequests(ctx context.Context, in *ListRequestsRequest, opts ...grpc.CallOption) (*ListRequestsResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ListRequestsResponse)
+	err := c.cc.Invoke(ctx, InferenceService_ListRequests_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -169,16 +186,22 @@ func (c *inferenceServiceClient) ModelInfo(ctx context.Context, in *ModelInfoReq
 // Every error is a google.rpc.Status with a google.rpc.ErrorInfo in the domain "pagewarden". Act on
 // its reason, not on its message. Requests are strict: an unknown field, a NaN, an infinity or a
 // value out of range is refused with INVALID_REQUEST, and nothing is clamped.
+//
+// Generate and Score end with an ORCA load report, in the trailer "endpoint-load-metrics-bin".
 type InferenceServiceServer interface {
 	// Streams the tokens of one request. Nothing is sent before the request is admitted, not even
 	// headers, so every refusal can be retried on another replica. Closing the stream cancels.
 	Generate(*GenerateRequest, grpc.ServerStreamingServer[GenerateResponse]) error
 	// Says how likely each of several continuations of one context is, and generates nothing. It is
-	// admitted, queued or refused as Generate is. Ending the call cancels.
+	// admitted, queued or refused as Generate is. Ending the call cancels. So does Cancel, with the id
+	// that ListRequests gives, and the call then ends with REQUEST_CANCELLED.
 	Score(context.Context, *ScoreRequest) (*ScoreResponse, error)
 	// Ends a request on this replica, in any state, and replies once its pages are settled.
 	// Repeating it is harmless.
 	Cancel(context.Context, *CancelRequest) (*CancelResponse, error)
+	// Lists the live requests on this replica, oldest first, with no text: the caller's tenant's, or
+	// for an operator everyone's.
+	ListRequests(context.Context, *ListRequestsRequest) (*ListRequestsResponse, error)
 	// Returns this replica's page ledger, as it is now.
 	CacheStats(context.Context, *CacheStatsRequest) (*CacheStatsResponse, error)
 	// Says what a request would cost on this replica and how long it would wait, and runs nothing.
@@ -208,6 +231,9 @@ func (UnimplementedInferenceServiceServer) Score(context.Context, *ScoreRequest)
 }
 func (UnimplementedInferenceServiceServer) Cancel(context.Context, *CancelRequest) (*CancelResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Cancel not implemented")
+}
+func (UnimplementedInferenceServiceServer) ListRequests(context.Context, *ListRequestsRequest) (*ListRequestsResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ListRequests not implemented")
 }
 func (UnimplementedInferenceServiceServer) CacheStats(context.Context, *CacheStatsRequest) (*CacheStatsResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method CacheStats not implemented")
@@ -288,6 +314,24 @@ func _InferenceService_Cancel_Handler(srv interface{}, ctx context.Context, dec 
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
 		return srv.(InferenceServiceServer).Cancel(ctx, req.(*CancelRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _InferenceService_ListRequests_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ListRequestsRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(InferenceServiceServer).ListRequests(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: InferenceService_ListRequests_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(InferenceServiceServer).ListRequests(ctx, req.(*ListRequestsRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -396,6 +440,10 @@ var InferenceService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Cancel",
 			Handler:    _InferenceService_Cancel_Handler,
+		},
+		{
+			MethodName: "ListRequests",
+			Handler:    _InferenceService_ListRequests_Handler,
 		},
 		{
 			MethodName: "CacheStats",

@@ -134,7 +134,9 @@ class _LengthLimitEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._En
     LENGTH_LIMIT_CONTEXT_WINDOW: _LengthLimit.ValueType  # 2
     """The context window, less the request's longest prompt."""
     LENGTH_LIMIT_CACHE_CAPACITY: _LengthLimit.ValueType  # 3
-    """The size of the whole pool. Only where an unset max_tokens was lowered."""
+    """The size of the pool, or of the tenant's max_share of it. Only where an unset max_tokens was
+    lowered.
+    """
 
 class LengthLimit(_LengthLimit, metaclass=_LengthLimitEnumTypeWrapper):
     """What set the budget of a choice that used all of it."""
@@ -146,8 +148,46 @@ LENGTH_LIMIT_MAX_TOKENS: LengthLimit.ValueType  # 1
 LENGTH_LIMIT_CONTEXT_WINDOW: LengthLimit.ValueType  # 2
 """The context window, less the request's longest prompt."""
 LENGTH_LIMIT_CACHE_CAPACITY: LengthLimit.ValueType  # 3
-"""The size of the whole pool. Only where an unset max_tokens was lowered."""
+"""The size of the pool, or of the tenant's max_share of it. Only where an unset max_tokens was
+lowered.
+"""
 global___LengthLimit = LengthLimit
+
+class _RequestState:
+    ValueType = typing.NewType("ValueType", builtins.int)
+    V: typing_extensions.TypeAlias = ValueType
+
+class _RequestStateEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[_RequestState.ValueType], builtins.type):
+    DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+    REQUEST_STATE_UNSPECIFIED: _RequestState.ValueType  # 0
+    """Never sent."""
+    REQUEST_STATE_PREPARING: _RequestState.ValueType  # 1
+    """It is being tokenized or compiled, or waits for that."""
+    REQUEST_STATE_QUEUED: _RequestState.ValueType  # 2
+    """It waits for admission."""
+    REQUEST_STATE_RUNNING: _RequestState.ValueType  # 3
+    """It holds pages."""
+    REQUEST_STATE_PAUSED: _RequestState.ValueType  # 4
+    """It gave up its pages, and will be recomputed."""
+    REQUEST_STATE_ENDING: _RequestState.ValueType  # 5
+    """It is over, and its pages return when the step that uses them ends."""
+
+class RequestState(_RequestState, metaclass=_RequestStateEnumTypeWrapper):
+    """How far a live request has come."""
+
+REQUEST_STATE_UNSPECIFIED: RequestState.ValueType  # 0
+"""Never sent."""
+REQUEST_STATE_PREPARING: RequestState.ValueType  # 1
+"""It is being tokenized or compiled, or waits for that."""
+REQUEST_STATE_QUEUED: RequestState.ValueType  # 2
+"""It waits for admission."""
+REQUEST_STATE_RUNNING: RequestState.ValueType  # 3
+"""It holds pages."""
+REQUEST_STATE_PAUSED: RequestState.ValueType  # 4
+"""It gave up its pages, and will be recomputed."""
+REQUEST_STATE_ENDING: RequestState.ValueType  # 5
+"""It is over, and its pages return when the step that uses them ends."""
+global___RequestState = RequestState
 
 @typing.final
 class GenerateRequest(google.protobuf.message.Message):
@@ -200,8 +240,9 @@ class GenerateRequest(google.protobuf.message.Message):
     cache_salt: builtins.str
     """Requests with different salts share no cached pages. At most 256 bytes. Default: empty."""
     priority: builtins.int
-    """Among waiting requests, higher starts first; any value. Five seconds of waiting count as one
-    more, so a low priority is not starved. It never displaces a running request. Default: 0.
+    """Among a tenant's waiting requests, higher starts first; any value. Five seconds of waiting count
+    as one more, so a low priority is not starved. Against other tenants it counts up to the
+    tenant's max_priority. It never displaces a running request. Default: 0.
     """
     truncation: global___Truncation.ValueType
     """What to do with a prompt, or a negative prompt, that is too long. Default: refuse it."""
@@ -1037,14 +1078,20 @@ class CancelRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     REQUEST_ID_FIELD_NUMBER: builtins.int
+    TENANT_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     """Matched exactly. Required: 1 to 128 printable ASCII bytes."""
+    tenant: builtins.str
+    """Whose request it is; at most limits.max_tenant_bytes. Only an operator may set it, and anyone
+    else gets PERMISSION_DENIED. Default: the caller's tenant.
+    """
     def __init__(
         self,
         *,
         request_id: builtins.str = ...,
+        tenant: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["request_id", b"request_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["request_id", b"request_id", "tenant", b"tenant"]) -> None: ...
 
 global___CancelRequest = CancelRequest
 
@@ -1075,6 +1122,113 @@ class CancelResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["found", b"found", "released_pages", b"released_pages", "replica_id", b"replica_id"]) -> None: ...
 
 global___CancelResponse = CancelResponse
+
+@typing.final
+class ListRequestsRequest(google.protobuf.message.Message):
+    """Asks for one page of the live requests."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PAGE_SIZE_FIELD_NUMBER: builtins.int
+    PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    TENANT_FIELD_NUMBER: builtins.int
+    page_size: builtins.int
+    """The most to return; 1 to limits.max_listed_requests. Default: that limit."""
+    page_token: builtins.str
+    """The next_page_token of the page before, from the same replica. Default: the first page."""
+    tenant: builtins.str
+    """Only this tenant's; at most limits.max_tenant_bytes. Only an operator may set it, and anyone
+    else gets PERMISSION_DENIED. Default: all that the caller may see.
+    """
+    def __init__(
+        self,
+        *,
+        page_size: builtins.int | None = ...,
+        page_token: builtins.str = ...,
+        tenant: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_page_size", b"_page_size", "page_size", b"page_size"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_page_size", b"_page_size", "page_size", b"page_size", "page_token", b"page_token", "tenant", b"tenant"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_page_size", b"_page_size"]) -> typing.Literal["page_size"] | None: ...
+
+global___ListRequestsRequest = ListRequestsRequest
+
+@typing.final
+class ListRequestsResponse(google.protobuf.message.Message):
+    """One page of the live requests. One that lives through a whole listing is in it exactly once."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REQUESTS_FIELD_NUMBER: builtins.int
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: builtins.int
+    REPLICA_ID_FIELD_NUMBER: builtins.int
+    next_page_token: builtins.str
+    """Empty on the last page."""
+    replica_id: builtins.str
+    """The replica that answered."""
+    @property
+    def requests(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___LiveRequest]:
+        """Oldest first."""
+
+    def __init__(
+        self,
+        *,
+        requests: collections.abc.Iterable[global___LiveRequest] | None = ...,
+        next_page_token: builtins.str = ...,
+        replica_id: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["next_page_token", b"next_page_token", "replica_id", b"replica_id", "requests", b"requests"]) -> None: ...
+
+global___ListRequestsResponse = ListRequestsResponse
+
+@typing.final
+class LiveRequest(google.protobuf.message.Message):
+    """A Generate or Score call that is not yet settled."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    REQUEST_ID_FIELD_NUMBER: builtins.int
+    TENANT_FIELD_NUMBER: builtins.int
+    STATE_FIELD_NUMBER: builtins.int
+    USED_PAGES_FIELD_NUMBER: builtins.int
+    RESERVED_PAGES_FIELD_NUMBER: builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: builtins.int
+    COMPLETION_TOKENS_FIELD_NUMBER: builtins.int
+    AGE_FIELD_NUMBER: builtins.int
+    request_id: builtins.str
+    """Its handle for Cancel."""
+    tenant: builtins.str
+    """Whose it is. Empty on a server with no keys."""
+    state: global___RequestState.ValueType
+    """How far it has come."""
+    used_pages: builtins.int
+    """Pages that it holds. Each request that shares a page counts it."""
+    reserved_pages: builtins.int
+    """Pages promised to it, and not yet drawn."""
+    prompt_tokens: builtins.int
+    """Tokens in the prompt. Zero until it is tokenized."""
+    completion_tokens: builtins.int
+    """Tokens generated or scored so far, for all its choices."""
+    @property
+    def age(self) -> google.protobuf.duration_pb2.Duration:
+        """The time since it arrived."""
+
+    def __init__(
+        self,
+        *,
+        request_id: builtins.str = ...,
+        tenant: builtins.str = ...,
+        state: global___RequestState.ValueType = ...,
+        used_pages: builtins.int = ...,
+        reserved_pages: builtins.int = ...,
+        prompt_tokens: builtins.int = ...,
+        completion_tokens: builtins.int = ...,
+        age: google.protobuf.duration_pb2.Duration | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["age", b"age"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["age", b"age", "completion_tokens", b"completion_tokens", "prompt_tokens", b"prompt_tokens", "request_id", b"request_id", "reserved_pages", b"reserved_pages", "state", b"state", "tenant", b"tenant", "used_pages", b"used_pages"]) -> None: ...
+
+global___LiveRequest = LiveRequest
 
 @typing.final
 class CacheStatsRequest(google.protobuf.message.Message):
@@ -1113,6 +1267,7 @@ class CacheStatsResponse(google.protobuf.message.Message):
     COMPLETION_TOKENS_FIELD_NUMBER: builtins.int
     DRAFTED_TOKENS_FIELD_NUMBER: builtins.int
     ACCEPTED_DRAFTS_FIELD_NUMBER: builtins.int
+    TENANTS_FIELD_NUMBER: builtins.int
     page_size: builtins.int
     """Tokens in a page."""
     total_pages: builtins.int
@@ -1149,6 +1304,10 @@ class CacheStatsResponse(google.protobuf.message.Message):
     """Tokens that --speculate has drafted since the server started."""
     accepted_drafts: builtins.int
     """Those of drafted_tokens that were right, each of which saved a step."""
+    @property
+    def tenants(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TenantStats]:
+        """By name: the caller's tenant, or for an operator every tenant. Empty on a server with no keys."""
+
     def __init__(
         self,
         *,
@@ -1169,10 +1328,65 @@ class CacheStatsResponse(google.protobuf.message.Message):
         completion_tokens: builtins.int = ...,
         drafted_tokens: builtins.int = ...,
         accepted_drafts: builtins.int = ...,
+        tenants: collections.abc.Iterable[global___TenantStats] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["accepted_drafts", b"accepted_drafts", "cached_pages", b"cached_pages", "cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "drafted_tokens", b"drafted_tokens", "evicted_pages", b"evicted_pages", "free_pages", b"free_pages", "page_size", b"page_size", "paused_requests", b"paused_requests", "prompt_tokens", b"prompt_tokens", "queued_requests", b"queued_requests", "replica_id", b"replica_id", "reserved_pages", b"reserved_pages", "running_requests", b"running_requests", "total_pages", b"total_pages", "used_pages", b"used_pages", "worker_restarts", b"worker_restarts"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["accepted_drafts", b"accepted_drafts", "cached_pages", b"cached_pages", "cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "drafted_tokens", b"drafted_tokens", "evicted_pages", b"evicted_pages", "free_pages", b"free_pages", "page_size", b"page_size", "paused_requests", b"paused_requests", "prompt_tokens", b"prompt_tokens", "queued_requests", b"queued_requests", "replica_id", b"replica_id", "reserved_pages", b"reserved_pages", "running_requests", b"running_requests", "tenants", b"tenants", "total_pages", b"total_pages", "used_pages", b"used_pages", "worker_restarts", b"worker_restarts"]) -> None: ...
 
 global___CacheStatsResponse = CacheStatsResponse
+
+@typing.final
+class TenantStats(google.protobuf.message.Message):
+    """One tenant's terms, and its part of this replica."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TENANT_FIELD_NUMBER: builtins.int
+    WEIGHT_FIELD_NUMBER: builtins.int
+    MAX_PAGES_FIELD_NUMBER: builtins.int
+    MAX_QUEUE_FIELD_NUMBER: builtins.int
+    MAX_PRIORITY_FIELD_NUMBER: builtins.int
+    PAGES_FIELD_NUMBER: builtins.int
+    RUNNING_REQUESTS_FIELD_NUMBER: builtins.int
+    QUEUED_REQUESTS_FIELD_NUMBER: builtins.int
+    PROMPT_TOKENS_FIELD_NUMBER: builtins.int
+    COMPLETION_TOKENS_FIELD_NUMBER: builtins.int
+    tenant: builtins.str
+    """Its name."""
+    weight: builtins.float
+    """Its share of a contended server, against the other tenants' weights."""
+    max_pages: builtins.int
+    """The most pages that it may take: its max_share of the pool."""
+    max_queue: builtins.int
+    """The most requests that it may have waiting."""
+    max_priority: builtins.int
+    """The highest priority that counts against other tenants."""
+    pages: builtins.int
+    """Its part of used_pages and reserved_pages together."""
+    running_requests: builtins.int
+    """Its part of running_requests."""
+    queued_requests: builtins.int
+    """Its part of queued_requests."""
+    prompt_tokens: builtins.int
+    """Its part of prompt_tokens."""
+    completion_tokens: builtins.int
+    """Its part of completion_tokens."""
+    def __init__(
+        self,
+        *,
+        tenant: builtins.str = ...,
+        weight: builtins.float = ...,
+        max_pages: builtins.int = ...,
+        max_queue: builtins.int = ...,
+        max_priority: builtins.int = ...,
+        pages: builtins.int = ...,
+        running_requests: builtins.int = ...,
+        queued_requests: builtins.int = ...,
+        prompt_tokens: builtins.int = ...,
+        completion_tokens: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["completion_tokens", b"completion_tokens", "max_pages", b"max_pages", "max_priority", b"max_priority", "max_queue", b"max_queue", "pages", b"pages", "prompt_tokens", b"prompt_tokens", "queued_requests", b"queued_requests", "running_requests", b"running_requests", "tenant", b"tenant", "weight", b"weight"]) -> None: ...
+
+global___TenantStats = TenantStats
 
 @typing.final
 class QuoteRequest(google.protobuf.message.Message):
@@ -1461,6 +1675,8 @@ class Limits(google.protobuf.message.Message):
     MAX_ROLLING_TOKENS_FIELD_NUMBER: builtins.int
     MAX_ROLLING_LOGPROBS_FIELD_NUMBER: builtins.int
     MAX_CONTINUATIONS_FIELD_NUMBER: builtins.int
+    MAX_LISTED_REQUESTS_FIELD_NUMBER: builtins.int
+    MAX_TENANT_BYTES_FIELD_NUMBER: builtins.int
     max_request_bytes: builtins.int
     """Bytes in an encoded request. gRPC itself refuses a larger one."""
     max_response_bytes: builtins.int
@@ -1519,6 +1735,10 @@ class Limits(google.protobuf.message.Message):
     """With rolling and logprobs: n times max_tokens times (1 + logprobs)."""
     max_continuations: builtins.int
     """Continuations in a ScoreRequest. Each is a sequence, so this is at most max_running."""
+    max_listed_requests: builtins.int
+    """Requests in one ListRequestsResponse."""
+    max_tenant_bytes: builtins.int
+    """Bytes in a tenant's name."""
     @property
     def max_queue_time(self) -> google.protobuf.duration_pb2.Duration:
         """The longest max_queue_time."""
@@ -1566,8 +1786,10 @@ class Limits(google.protobuf.message.Message):
         max_rolling_tokens: builtins.int = ...,
         max_rolling_logprobs: builtins.int = ...,
         max_continuations: builtins.int = ...,
+        max_listed_requests: builtins.int = ...,
+        max_tenant_bytes: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["default_max_queue_time", b"default_max_queue_time", "max_compile_time", b"max_compile_time", "max_queue_time", b"max_queue_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["default_max_queue_time", b"default_max_queue_time", "default_max_tokens", b"default_max_tokens", "max_cache_salt_bytes", b"max_cache_salt_bytes", "max_chat_messages", b"max_chat_messages", "max_choice_options", b"max_choice_options", "max_choices", b"max_choices", "max_compile_time", b"max_compile_time", "max_constraint_bytes", b"max_constraint_bytes", "max_continuations", b"max_continuations", "max_detokenize_ids", b"max_detokenize_ids", "max_logit_bias_entries", b"max_logit_bias_entries", "max_logprobs", b"max_logprobs", "max_prompt_bytes", b"max_prompt_bytes", "max_prompt_ids", b"max_prompt_ids", "max_queue", b"max_queue", "max_queue_time", b"max_queue_time", "max_reply_bytes", b"max_reply_bytes", "max_request_bytes", b"max_request_bytes", "max_request_id_bytes", b"max_request_id_bytes", "max_response_bytes", b"max_response_bytes", "max_role_bytes", b"max_role_bytes", "max_rolling_logprobs", b"max_rolling_logprobs", "max_rolling_tokens", b"max_rolling_tokens", "max_running", b"max_running", "max_schema_depth", b"max_schema_depth", "max_stop_bytes", b"max_stop_bytes", "max_stop_strings", b"max_stop_strings", "max_stop_token_ids", b"max_stop_token_ids", "max_tool_calls", b"max_tool_calls", "max_tool_name_bytes", b"max_tool_name_bytes", "max_tools", b"max_tools", "max_tools_bytes", b"max_tools_bytes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["default_max_queue_time", b"default_max_queue_time", "default_max_tokens", b"default_max_tokens", "max_cache_salt_bytes", b"max_cache_salt_bytes", "max_chat_messages", b"max_chat_messages", "max_choice_options", b"max_choice_options", "max_choices", b"max_choices", "max_compile_time", b"max_compile_time", "max_constraint_bytes", b"max_constraint_bytes", "max_continuations", b"max_continuations", "max_detokenize_ids", b"max_detokenize_ids", "max_listed_requests", b"max_listed_requests", "max_logit_bias_entries", b"max_logit_bias_entries", "max_logprobs", b"max_logprobs", "max_prompt_bytes", b"max_prompt_bytes", "max_prompt_ids", b"max_prompt_ids", "max_queue", b"max_queue", "max_queue_time", b"max_queue_time", "max_reply_bytes", b"max_reply_bytes", "max_request_bytes", b"max_request_bytes", "max_request_id_bytes", b"max_request_id_bytes", "max_response_bytes", b"max_response_bytes", "max_role_bytes", b"max_role_bytes", "max_rolling_logprobs", b"max_rolling_logprobs", "max_rolling_tokens", b"max_rolling_tokens", "max_running", b"max_running", "max_schema_depth", b"max_schema_depth", "max_stop_bytes", b"max_stop_bytes", "max_stop_strings", b"max_stop_strings", "max_stop_token_ids", b"max_stop_token_ids", "max_tenant_bytes", b"max_tenant_bytes", "max_tool_calls", b"max_tool_calls", "max_tool_name_bytes", b"max_tool_name_bytes", "max_tools", b"max_tools", "max_tools_bytes", b"max_tools_bytes"]) -> None: ...
 
 global___Limits = Limits

@@ -32,6 +32,8 @@ class InferenceServiceStub(object):
     Every error is a google.rpc.Status with a google.rpc.ErrorInfo in the domain "pagewarden". Act on
     its reason, not on its message. Requests are strict: an unknown field, a NaN, an infinity or a
     value out of range is refused with INVALID_REQUEST, and nothing is clamped.
+
+    Generate and Score end with an ORCA load report, in the trailer "endpoint-load-metrics-bin".
     """
 
     def __init__(self, channel):
@@ -54,6 +56,11 @@ class InferenceServiceStub(object):
                 '/pagewarden.v1.InferenceService/Cancel',
                 request_serializer=pagewarden_dot_v1_dot_inference__pb2.CancelRequest.SerializeToString,
                 response_deserializer=pagewarden_dot_v1_dot_inference__pb2.CancelResponse.FromString,
+                _registered_method=True)
+        self.ListRequests = channel.unary_unary(
+                '/pagewarden.v1.InferenceService/ListRequests',
+                request_serializer=pagewarden_dot_v1_dot_inference__pb2.ListRequestsRequest.SerializeToString,
+                response_deserializer=pagewarden_dot_v1_dot_inference__pb2.ListRequestsResponse.FromString,
                 _registered_method=True)
         self.CacheStats = channel.unary_unary(
                 '/pagewarden.v1.InferenceService/CacheStats',
@@ -89,6 +96,8 @@ class InferenceServiceServicer(object):
     Every error is a google.rpc.Status with a google.rpc.ErrorInfo in the domain "pagewarden". Act on
     its reason, not on its message. Requests are strict: an unknown field, a NaN, an infinity or a
     value out of range is refused with INVALID_REQUEST, and nothing is clamped.
+
+    Generate and Score end with an ORCA load report, in the trailer "endpoint-load-metrics-bin".
     """
 
     def Generate(self, request, context):
@@ -101,7 +110,8 @@ class InferenceServiceServicer(object):
 
     def Score(self, request, context):
         """Says how likely each of several continuations of one context is, and generates nothing. It is
-        admitted, queued or refused as Generate is. Ending the call cancels.
+        admitted, queued or refused as Generate is. Ending the call cancels. So does Cancel, with the id
+        that ListRequests gives, and the call then ends with REQUEST_CANCELLED.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -110,6 +120,14 @@ class InferenceServiceServicer(object):
     def Cancel(self, request, context):
         """Ends a request on this replica, in any state, and replies once its pages are settled.
         Repeating it is harmless.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListRequests(self, request, context):
+        """Lists the live requests on this replica, oldest first, with no text: the caller's tenant's, or
+        for an operator everyone's.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -169,6 +187,11 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     request_deserializer=pagewarden_dot_v1_dot_inference__pb2.CancelRequest.FromString,
                     response_serializer=pagewarden_dot_v1_dot_inference__pb2.CancelResponse.SerializeToString,
             ),
+            'ListRequests': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListRequests,
+                    request_deserializer=pagewarden_dot_v1_dot_inference__pb2.ListRequestsRequest.FromString,
+                    response_serializer=pagewarden_dot_v1_dot_inference__pb2.ListRequestsResponse.SerializeToString,
+            ),
             'CacheStats': grpc.unary_unary_rpc_method_handler(
                     servicer.CacheStats,
                     request_deserializer=pagewarden_dot_v1_dot_inference__pb2.CacheStatsRequest.FromString,
@@ -209,6 +232,8 @@ class InferenceService(object):
     Every error is a google.rpc.Status with a google.rpc.ErrorInfo in the domain "pagewarden". Act on
     its reason, not on its message. Requests are strict: an unknown field, a NaN, an infinity or a
     value out of range is refused with INVALID_REQUEST, and nothing is clamped.
+
+    Generate and Score end with an ORCA load report, in the trailer "endpoint-load-metrics-bin".
     """
 
     @staticmethod
@@ -282,6 +307,33 @@ class InferenceService(object):
             '/pagewarden.v1.InferenceService/Cancel',
             pagewarden_dot_v1_dot_inference__pb2.CancelRequest.SerializeToString,
             pagewarden_dot_v1_dot_inference__pb2.CancelResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListRequests(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/pagewarden.v1.InferenceService/ListRequests',
+            pagewarden_dot_v1_dot_inference__pb2.ListRequestsRequest.SerializeToString,
+            pagewarden_dot_v1_dot_inference__pb2.ListRequestsResponse.FromString,
             options,
             channel_credentials,
             insecure,

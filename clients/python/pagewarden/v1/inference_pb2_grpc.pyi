@@ -24,6 +24,8 @@ class InferenceServiceStub:
     Every error is a google.rpc.Status with a google.rpc.ErrorInfo in the domain "pagewarden". Act on
     its reason, not on its message. Requests are strict: an unknown field, a NaN, an infinity or a
     value out of range is refused with INVALID_REQUEST, and nothing is clamped.
+
+    Generate and Score end with an ORCA load report, in the trailer "endpoint-load-metrics-bin".
     """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
@@ -40,7 +42,8 @@ class InferenceServiceStub:
         pagewarden.v1.inference_pb2.ScoreResponse,
     ]
     """Says how likely each of several continuations of one context is, and generates nothing. It is
-    admitted, queued or refused as Generate is. Ending the call cancels.
+    admitted, queued or refused as Generate is. Ending the call cancels. So does Cancel, with the id
+    that ListRequests gives, and the call then ends with REQUEST_CANCELLED.
     """
 
     Cancel: grpc.UnaryUnaryMultiCallable[
@@ -49,6 +52,14 @@ class InferenceServiceStub:
     ]
     """Ends a request on this replica, in any state, and replies once its pages are settled.
     Repeating it is harmless.
+    """
+
+    ListRequests: grpc.UnaryUnaryMultiCallable[
+        pagewarden.v1.inference_pb2.ListRequestsRequest,
+        pagewarden.v1.inference_pb2.ListRequestsResponse,
+    ]
+    """Lists the live requests on this replica, oldest first, with no text: the caller's tenant's, or
+    for an operator everyone's.
     """
 
     CacheStats: grpc.UnaryUnaryMultiCallable[
@@ -90,6 +101,8 @@ class InferenceServiceAsyncStub:
     Every error is a google.rpc.Status with a google.rpc.ErrorInfo in the domain "pagewarden". Act on
     its reason, not on its message. Requests are strict: an unknown field, a NaN, an infinity or a
     value out of range is refused with INVALID_REQUEST, and nothing is clamped.
+
+    Generate and Score end with an ORCA load report, in the trailer "endpoint-load-metrics-bin".
     """
 
     Generate: grpc.aio.UnaryStreamMultiCallable[
@@ -105,7 +118,8 @@ class InferenceServiceAsyncStub:
         pagewarden.v1.inference_pb2.ScoreResponse,
     ]
     """Says how likely each of several continuations of one context is, and generates nothing. It is
-    admitted, queued or refused as Generate is. Ending the call cancels.
+    admitted, queued or refused as Generate is. Ending the call cancels. So does Cancel, with the id
+    that ListRequests gives, and the call then ends with REQUEST_CANCELLED.
     """
 
     Cancel: grpc.aio.UnaryUnaryMultiCallable[
@@ -114,6 +128,14 @@ class InferenceServiceAsyncStub:
     ]
     """Ends a request on this replica, in any state, and replies once its pages are settled.
     Repeating it is harmless.
+    """
+
+    ListRequests: grpc.aio.UnaryUnaryMultiCallable[
+        pagewarden.v1.inference_pb2.ListRequestsRequest,
+        pagewarden.v1.inference_pb2.ListRequestsResponse,
+    ]
+    """Lists the live requests on this replica, oldest first, with no text: the caller's tenant's, or
+    for an operator everyone's.
     """
 
     CacheStats: grpc.aio.UnaryUnaryMultiCallable[
@@ -155,6 +177,8 @@ class InferenceServiceServicer(metaclass=abc.ABCMeta):
     Every error is a google.rpc.Status with a google.rpc.ErrorInfo in the domain "pagewarden". Act on
     its reason, not on its message. Requests are strict: an unknown field, a NaN, an infinity or a
     value out of range is refused with INVALID_REQUEST, and nothing is clamped.
+
+    Generate and Score end with an ORCA load report, in the trailer "endpoint-load-metrics-bin".
     """
 
     @abc.abstractmethod
@@ -174,7 +198,8 @@ class InferenceServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[pagewarden.v1.inference_pb2.ScoreResponse, collections.abc.Awaitable[pagewarden.v1.inference_pb2.ScoreResponse]]:
         """Says how likely each of several continuations of one context is, and generates nothing. It is
-        admitted, queued or refused as Generate is. Ending the call cancels.
+        admitted, queued or refused as Generate is. Ending the call cancels. So does Cancel, with the id
+        that ListRequests gives, and the call then ends with REQUEST_CANCELLED.
         """
 
     @abc.abstractmethod
@@ -185,6 +210,16 @@ class InferenceServiceServicer(metaclass=abc.ABCMeta):
     ) -> typing.Union[pagewarden.v1.inference_pb2.CancelResponse, collections.abc.Awaitable[pagewarden.v1.inference_pb2.CancelResponse]]:
         """Ends a request on this replica, in any state, and replies once its pages are settled.
         Repeating it is harmless.
+        """
+
+    @abc.abstractmethod
+    def ListRequests(
+        self,
+        request: pagewarden.v1.inference_pb2.ListRequestsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[pagewarden.v1.inference_pb2.ListRequestsResponse, collections.abc.Awaitable[pagewarden.v1.inference_pb2.ListRequestsResponse]]:
+        """Lists the live requests on this replica, oldest first, with no text: the caller's tenant's, or
+        for an operator everyone's.
         """
 
     @abc.abstractmethod
