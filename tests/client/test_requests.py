@@ -33,7 +33,7 @@ def test_every_field_of_the_request_has_a_keyword():
     expected = fields - {"prompt", "sampling", "guidance", "scale", "constraint"} | {
         "guidance_scale"
     }
-    assert set(pagewarden.GenerateOptions.__annotations__) == expected
+    assert set(pagewarden.GenerateOptions.__annotations__) == expected | {"affinity"}
 
 
 def test_keywords_reach_their_fields(sent):

@@ -5,6 +5,7 @@
 
 import asyncio
 import contextlib
+import copy
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Self, TypeAlias, TypeVar, Unpack, cast
 
@@ -23,6 +24,7 @@ from pagewarden._request import (
     cancel_request,
     detokenize_request,
     generate_request,
+    listing_request,
     score_request,
     tokenize_request,
 )
@@ -215,11 +217,39 @@ class AsyncClient(BaseClient[grpc.aio.Channel, "InferenceServiceAsyncStub"]):
         response = await self._ask_any(lambda link: link.inference.Detokenize, request, timeout)
         return list(response.spellings)
 
-    async def cancel(self, request_id: str, *, timeout: float | None = None) -> pb.CancelResponse:
-        """Ends a request on whichever replica has it, and returns once its pages are settled."""
-        request = cancel_request(request_id)
+    async def cancel(
+        self, request_id: str, *, tenant: str | None = None, timeout: float | None = None
+    ) -> pb.CancelResponse:
+        """Ends a request on whichever replica has it, and returns once its pages are settled.
+
+        Only an operator may name the `tenant` whose request it is.
+        """
+        request = cancel_request(request_id, tenant)
         outcomes = await self._ask_each(lambda link: link.inference.Cancel, request, timeout)
         return _fleet.cancellation(outcomes)
+
+    async def list_requests(
+        self, *, tenant: str | None = None, timeout: float | None = None
+    ) -> list[pb.LiveRequest]:
+        """Returns the live requests of every replica that answers, oldest first.
+
+        A tenant sees its own. An operator sees everyone's, or those of `tenant`.
+        """
+        first_page, options = listing_request(tenant), self._call_options(timeout)
+
+        async def read_pages(replica: Self) -> list[pb.LiveRequest]:
+            request = copy.copy(first_page)
+            requests: list[pb.LiveRequest] = []
+            while True:
+                page = await replica._ask(
+                    lambda link: link.inference.ListRequests, request, options
+                )
+                requests += page.requests
+                if not page.next_page_token:
+                    return requests
+                request.page_token = page.next_page_token
+
+        return _fleet.listing(await self._at_each(read_pages))
 
     async def cache_stats(self, *, timeout: float | None = None) -> pb.CacheStatsResponse:
         """Returns one replica's page ledger, as it is now."""
@@ -272,10 +302,14 @@ class AsyncClient(BaseClient[grpc.aio.Channel, "InferenceServiceAsyncStub"]):
         self, method: _Method[_Reply], request: Message, timeout: float | None
     ) -> list[_Reply | PagewardenError]:
         options = self._call_options(timeout)
+        return await self._at_each(lambda replica: replica._ask(method, request, options))
 
+    async def _at_each(
+        self, ask: Callable[[Self], Awaitable[_Reply]]
+    ) -> list[_Reply | PagewardenError]:
         async def outcome(replica: Self) -> _Reply | PagewardenError:
             try:
-                return await replica._ask(method, request, options)
+                return await ask(replica)
             except PagewardenError as error:
                 return error
 

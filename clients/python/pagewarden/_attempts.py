@@ -85,7 +85,7 @@ class Attempts(Generic[_Channel, _Stub, _Request]):
 
     def _retries(self) -> bool:
         asked = self._client._retries
-        return self._route.is_fleet if asked is None else asked
+        return self._route.is_fleet if asked is None else bool(asked)
 
     def _backoff(self) -> float:
         first, most = (float(_POLICY[key].rstrip("s")) for key in ("initialBackoff", "maxBackoff"))

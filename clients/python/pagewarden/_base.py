@@ -6,7 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Generic, Self, TypeVar
+from typing import Generic, Literal, Self, TypeAlias, TypeVar
 
 import grpc
 
@@ -16,6 +16,8 @@ from pagewarden._transport import DEFAULT_ADDRESS, CallOptions, channel_options,
 from pagewarden.errors import PagewardenError, TransportError
 
 LOOKUP_INTERVAL = 5.0  # seconds
+
+Retries: TypeAlias = bool | Literal["until_deadline"] | None
 
 _Channel = TypeVar("_Channel")
 _Stub = TypeVar("_Stub")
@@ -37,7 +39,7 @@ class BaseClient(Generic[_Channel, _Stub]):
         *,
         api_key: str | None = None,
         tls: Tls | None = None,
-        retries: bool | None = None,
+        retries: Retries = None,
     ) -> None:
         """`address` is one server, a name that has several, or a list of replicas.
 
@@ -50,7 +52,7 @@ class BaseClient(Generic[_Channel, _Stub]):
         self._credentials = None if tls is None else channel_credentials(tls)
         self._aim_at(target, retries)
 
-    def _aim_at(self, target: Target, retries: bool | None) -> None:
+    def _aim_at(self, target: Target, retries: Retries) -> None:
         self._target = target
         self._retries = retries
         self._route = target.look_up()

@@ -1,5 +1,6 @@
 """The blocking client."""
 
+import copy
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +21,7 @@ from pagewarden._request import (
     cancel_request,
     detokenize_request,
     generate_request,
+    listing_request,
     score_request,
     tokenize_request,
 )
@@ -184,11 +186,37 @@ class Client(BaseClient[grpc.Channel, InferenceServiceStub]):
             self._ask_any(lambda link: link.inference.Detokenize, request, timeout).spellings
         )
 
-    def cancel(self, request_id: str, *, timeout: float | None = None) -> pb.CancelResponse:
-        """Ends a request on whichever replica has it, and returns once its pages are settled."""
-        request = cancel_request(request_id)
+    def cancel(
+        self, request_id: str, *, tenant: str | None = None, timeout: float | None = None
+    ) -> pb.CancelResponse:
+        """Ends a request on whichever replica has it, and returns once its pages are settled.
+
+        Only an operator may name the `tenant` whose request it is.
+        """
+        request = cancel_request(request_id, tenant)
         outcomes = self._ask_each(lambda link: link.inference.Cancel, request, timeout)
         return _fleet.cancellation(outcomes)
+
+    def list_requests(
+        self, *, tenant: str | None = None, timeout: float | None = None
+    ) -> list[pb.LiveRequest]:
+        """Returns the live requests of every replica that answers, oldest first.
+
+        A tenant sees its own. An operator sees everyone's, or those of `tenant`.
+        """
+        first_page, options = listing_request(tenant), self._call_options(timeout)
+
+        def read_pages(replica: Self) -> list[pb.LiveRequest]:
+            request = copy.copy(first_page)
+            requests: list[pb.LiveRequest] = []
+            while True:
+                page = replica._ask(lambda link: link.inference.ListRequests, request, options)
+                requests += page.requests
+                if not page.next_page_token:
+                    return requests
+                request.page_token = page.next_page_token
+
+        return _fleet.listing(self._at_each(read_pages))
 
     def cache_stats(self, *, timeout: float | None = None) -> pb.CacheStatsResponse:
         """Returns one replica's page ledger, as it is now."""
@@ -232,10 +260,12 @@ class Client(BaseClient[grpc.Channel, InferenceServiceStub]):
         self, method: _Method[_Reply], request: Message, timeout: float | None
     ) -> list[_Reply | PagewardenError]:
         options = self._call_options(timeout)
+        return self._at_each(lambda replica: replica._ask(method, request, options))
 
+    def _at_each(self, ask: Callable[[Self], _Reply]) -> list[_Reply | PagewardenError]:
         def outcome(replica: Self) -> _Reply | PagewardenError:
             try:
-                return replica._ask(method, request, options)
+                return ask(replica)
             except PagewardenError as error:
                 return error
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import grpc
 from grpc_health.v1.health_pb2 import HealthCheckResponse
 
-from pagewarden.errors import PagewardenError
+from pagewarden.errors import PagewardenError, TransportError
 from pagewarden.v1 import inference_pb2 as pb
 
 
@@ -24,6 +24,18 @@ def cancellation(outcomes: Sequence[pb.CancelResponse | PagewardenError]) -> pb.
         if isinstance(outcome, PagewardenError) and (not replies or not is_gone(outcome)):
             raise outcome
     return replies[0]
+
+
+def listing(outcomes: Sequence[list[pb.LiveRequest] | PagewardenError]) -> list[pb.LiveRequest]:
+    """Leaves out a replica that is gone or silent, unless all are."""
+    errors = [each for each in outcomes if isinstance(each, PagewardenError)]
+    for error in errors:
+        if not (is_gone(error) or isinstance(error, TransportError)):
+            raise error
+    if len(errors) == len(outcomes):
+        raise errors[0]
+    requests = [request for each in outcomes if isinstance(each, list) for request in each]
+    return sorted(requests, key=lambda request: -request.age.ToNanoseconds())
 
 
 def any_serving(outcomes: Sequence[HealthCheckResponse | PagewardenError]) -> bool:

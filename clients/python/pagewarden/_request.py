@@ -14,6 +14,7 @@ from pagewarden.v1.inference_pb2 import (
     CancelRequest,
     DetokenizeRequest,
     GenerateRequest,
+    ListRequestsRequest,
     ScoreRequest,
     TokenIds,
     TokenizeRequest,
@@ -53,6 +54,7 @@ class ScoreOptions(ChatOptions, total=False):
     prompt_ids: Sequence[int] | None
     max_queue_time: float | None  # seconds
     cache_salt: str | None
+    affinity: str | None
     priority: int | None
 
 
@@ -84,6 +86,7 @@ class GenerateOptions(ChatOptions, total=False):
     logprobs: int | None
     max_queue_time: float | None  # seconds
     cache_salt: str | None
+    affinity: str | None
     json_schema: str | Mapping[str, Any] | type[SchemaModel] | None
     regex: str | None
     grammar: str | None
@@ -149,6 +152,9 @@ def generate_request(prompt: str | None, options: GenerateOptions) -> GenerateRe
         if len(given.keys() & rivals) > 1:
             raise TypeError(f"give at most one of {', '.join(rivals)}")
 
+    if not isinstance(given.pop("affinity", ""), str):  # a header, not a field
+        raise TypeError("affinity has the wrong type: expected text")
+
     request = GenerateRequest(request_id=uuid.uuid4().hex)
     for keyword, value in given.items():
         path = _FIELD_PATHS.get(keyword, keyword)
@@ -191,11 +197,18 @@ def score_request(
     return request
 
 
-def cancel_request(request_id: str) -> CancelRequest:
+def cancel_request(request_id: str, tenant: str | None) -> CancelRequest:
     try:
-        return CancelRequest(request_id=request_id)
+        return CancelRequest(request_id=request_id, tenant=listing_request(tenant).tenant)
     except UnicodeError:
         raise _unencodable("request_id", "is not valid Unicode") from None
+
+
+def listing_request(tenant: str | None) -> ListRequestsRequest:
+    try:
+        return ListRequestsRequest(tenant=tenant)
+    except UnicodeError:
+        raise _unencodable("tenant", "is not valid Unicode") from None
 
 
 def tokenize_request(

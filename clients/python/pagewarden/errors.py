@@ -18,7 +18,9 @@ __all__ = [
     "InvalidRequestError",
     "NoChatTemplateError",
     "PagewardenError",
+    "PermissionDeniedError",
     "PromptTooLongError",
+    "RequestCancelledError",
     "SlowConsumerError",
     "StartingError",
     "ToolsNotSupportedError",
@@ -139,6 +141,14 @@ class UnauthenticatedError(PagewardenError):
     """The server wants an API key, and the call had none that it knows."""
 
 
+class PermissionDeniedError(PagewardenError):
+    """The call names a tenant, and its key is not an operator's."""
+
+
+class RequestCancelledError(PagewardenError):
+    """A `score` call was ended by `cancel`."""
+
+
 class StartingError(PagewardenError):
     """The server is still loading its model."""
 
@@ -178,6 +188,8 @@ _BY_REASON: Mapping[str, type[PagewardenError]] = {
     "DUPLICATE_REQUEST_ID": DuplicateRequestIdError,
     "SLOW_CONSUMER": SlowConsumerError,
     "UNAUTHENTICATED": UnauthenticatedError,
+    "PERMISSION_DENIED": PermissionDeniedError,
+    "REQUEST_CANCELLED": RequestCancelledError,
     "STARTING": StartingError,
     "DRAINING": DrainingError,
     "ENGINE_UNAVAILABLE": EngineUnavailableError,
