@@ -50,15 +50,6 @@ func NewClient(target string, options ...Option) (*Client, error) {
 // Close ends the client's calls and connections.
 func (c *Client) Close() error { return c.replicas.close() }
 
-// Cancel ends a request, whichever client sent it, and returns once its pages are settled. It asks
-// every replica. Found is false if none had the request, those that are unavailable aside.
-func (c *Client) Cancel(ctx context.Context, requestID string) (*pb.CancelResponse, error) {
-	ctx, end := c.begin(ctx)
-	defer end()
-	rpc := inference(pb.InferenceServiceClient.Cancel, &pb.CancelRequest{RequestId: requestID})
-	return onEvery(ctx, c.replicas, rpc, (*pb.CancelResponse).GetFound)
-}
-
 // Health reports whether any replica is ready. It fails if none answers.
 func (c *Client) Health(ctx context.Context) (bool, error) {
 	ctx, end := c.begin(ctx)
@@ -125,7 +116,7 @@ func (c *Client) begin(ctx context.Context) (context.Context, context.CancelFunc
 func unary[T any](ctx context.Context, c *Client, rpc call[T]) (T, error) {
 	ctx, end := c.begin(ctx)
 	defer end()
-	return onAny(ctx, c.replicas, rpc, rpc)
+	return onAny(ctx, c.replicas, attempts[T]{usual: rpc, afterBusy: rpc})
 }
 
 // inference binds a method of the generated client to its request.

@@ -25,6 +25,7 @@ import (
 type standIn struct {
 	pb.UnimplementedInferenceServiceServer
 	refusal  error
+	begins   atomic.Bool // whether a response precedes the refusal
 	attempts atomic.Int32
 	headers  atomic.Value
 }
@@ -33,6 +34,9 @@ func (s *standIn) Generate(_ *pb.GenerateRequest, stream grpc.ServerStreamingSer
 	s.attempts.Add(1)
 	headers, _ := metadata.FromIncomingContext(stream.Context())
 	s.headers.Store(headers)
+	if s.begins.Load() {
+		stream.Send(&pb.GenerateResponse{})
+	}
 	return s.refusal
 }
 

@@ -14,6 +14,8 @@ import (
 
 const errorDomain = "pagewarden"
 
+var errClosed = status.Error(codes.Canceled, "the client is closed")
+
 // ServerError is an error that a server gave. [errors.As] finds it in each of the types that embed
 // it, and it comes alone for a reason that is newer than this client. gRPC's own errors, such as a
 // refused connection, are plain status errors.
@@ -64,10 +66,11 @@ type ExceedsCacheCapacityError struct {
 	MaxTokensThatFit int // 0 if the prompts alone are too big
 }
 
-// CacheBusyError means that the request fits the pool, but its pages are taken for now.
+// CacheBusyError means that the request fits the pool, but its pages are taken for now. Its Cause is
+// "no_wait", "queue_full", "queue_timeout", "would_be_late", "tenant_share" or "tenant_queue_full".
 type CacheBusyError struct {
 	*ServerError
-	Cause          string // "no_wait", "queue_full", "queue_timeout" or "would_be_late"
+	Cause          string
 	RequiredPages  int
 	AvailablePages int
 }
@@ -95,6 +98,10 @@ type (
 	EngineUnavailableError struct{ *ServerError }
 	// UnauthenticatedError means that the API key is missing or wrong.
 	UnauthenticatedError struct{ *ServerError }
+	// PermissionDeniedError means that only an operator may do this.
+	PermissionDeniedError struct{ *ServerError }
+	// RequestCancelledError means that [Client.Cancel] ended a call of [Client.Score].
+	RequestCancelledError struct{ *ServerError }
 )
 
 // contextError is both a status and the context's error, which gRPC's own errors are not.
@@ -106,6 +113,11 @@ type contextError struct {
 func (e contextError) Error() string              { return "pagewarden: " + e.cause.Error() }
 func (e contextError) GRPCStatus() *status.Status { return e.status }
 func (e contextError) Unwrap() error              { return e.cause }
+
+// endOf returns the error of a call whose context has ended.
+func endOf(ctx context.Context) error {
+	return contextError{status.FromContextError(ctx.Err()), ctx.Err()}
+}
 
 // typed turns what gRPC returned for a call under ctx into this package's error. It keeps nil.
 func typed(ctx context.Context, err error) error {
@@ -179,6 +191,10 @@ func byReason(e *ServerError, violations map[string]string) error {
 		return &EngineUnavailableError{e}
 	case "UNAUTHENTICATED":
 		return &UnauthenticatedError{e}
+	case "PERMISSION_DENIED":
+		return &PermissionDeniedError{e}
+	case "REQUEST_CANCELLED":
+		return &RequestCancelledError{e}
 	}
 	return e
 }

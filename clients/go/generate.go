@@ -11,7 +11,6 @@ import (
 
 	"google.golang.org/grpc"
 	"google.golang.org/protobuf/proto"
-	"google.golang.org/protobuf/types/known/durationpb"
 
 	pb "pagewarden.invalid/pagewarden/pagewardenv1"
 )
@@ -25,13 +24,12 @@ func NewRequestID() string { return rand.Text() }
 // cancels the request.
 //
 // The request is never modified. If it has no id, a copy is sent with a new one, which every
-// response carries.
+// response carries. Among replicas, a chat prefers one: see [ContextWithAffinity].
 func (c *Client) Generate(ctx context.Context, request *pb.GenerateRequest) iter.Seq2[*pb.GenerateResponse, error] {
 	return func(yield func(*pb.GenerateResponse, error) bool) {
 		ctx, end := c.begin(ctx)
 		defer end()
-		named := withID(request)
-		stream, err := onAny(ctx, c.replicas, admit(named), admitAtOnce(named))
+		stream, err := submit(ctx, c.replicas, withID(request), admit)
 		if err != nil {
 			yield(nil, err)
 			return
@@ -70,15 +68,6 @@ func admit(request *pb.GenerateRequest) call[admittedStream] {
 		}
 		first, err := stream.Recv()
 		return admittedStream{first, stream}, err
-	}
-}
-
-// admitAtOnce is for a request that has had its wait, and must not queue again at every replica.
-func admitAtOnce(request *pb.GenerateRequest) call[admittedStream] {
-	return func(ctx context.Context, conn grpc.ClientConnInterface, options ...grpc.CallOption) (admittedStream, error) {
-		impatient := proto.CloneOf(request)
-		impatient.MaxQueueTime = durationpb.New(0)
-		return admit(impatient)(ctx, conn, options...)
 	}
 }
 

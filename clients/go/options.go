@@ -13,10 +13,18 @@ import (
 type Option func(*settings) error
 
 type settings struct {
-	tls       *tls.Config // nil for plain text
-	apiKey    string
-	noRetries bool
+	tls     *tls.Config // nil for plain text
+	apiKey  string
+	retries retryMode
 }
+
+type retryMode int
+
+const (
+	oneRound retryMode = iota
+	noRetries
+	retriesUntilDeadline
+)
 
 func (s *settings) enableTLS() *tls.Config {
 	if s.tls == nil {
@@ -81,7 +89,17 @@ func WithAPIKey(key string) Option {
 // WithoutRetries makes the first refusal of a call its result.
 func WithoutRetries() Option {
 	return func(s *settings) error {
-		s.noRetries = true
+		s.retries = noRetries
+		return nil
+	}
+}
+
+// WithRetriesUntilDeadline makes a call that finds every replica busy or unavailable wait as long as
+// they suggest, and try again, until its context ends or the client is closed. The context's error
+// then also wraps the last refusal. Of this option and [WithoutRetries], the later one counts.
+func WithRetriesUntilDeadline() Option {
+	return func(s *settings) error {
+		s.retries = retriesUntilDeadline
 		return nil
 	}
 }

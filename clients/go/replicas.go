@@ -8,7 +8,6 @@ import (
 	"fmt"
 	"maps"
 	"math"
-	"math/rand/v2"
 	"net"
 	"net/url"
 	"slices"
@@ -18,12 +17,12 @@ import (
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/backoff"
+	_ "google.golang.org/grpc/balancer/weightedroundrobin" // for serviceConfig; it also reads ORCA trailers
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/credentials"
 	"google.golang.org/grpc/credentials/insecure"
 	_ "google.golang.org/grpc/health" // without it gRPC ignores healthCheckConfig
 	"google.golang.org/grpc/keepalive"
-	"google.golang.org/grpc/peer"
 	"google.golang.org/grpc/resolver"
 	"google.golang.org/grpc/resolver/manual"
 	"google.golang.org/grpc/stats"
@@ -40,14 +39,16 @@ const (
 	maxResponseBytes = math.MaxInt32
 )
 
-// replicas reaches the servers in two ways: all together on one channel, which gRPC balances and
-// retries, and each by itself, for what such a channel cannot do.
+// replicas reaches the servers in three ways: on a channel that gRPC balances and retries, on one
+// that it routes by affinity, and each by itself, for what such channels cannot do.
 type replicas struct {
 	addresses []string // one name for them all, or one address each
+	name      *name    // nil if each has its address
 	options   []grpc.DialOption
 	tlsName   string // what every certificate must hold, if the caller chose it
-	noRetries bool
+	retries   retryMode
 	balanced  *grpc.ClientConn
+	hashed    *grpc.ClientConn // it connects to a replica only when a call prefers that one
 	connected connectedPeers
 
 	lifetime context.Context
@@ -58,35 +59,47 @@ func newReplicas(addresses []string, s settings) (*replicas, error) {
 	if len(addresses) == 0 {
 		return nil, errors.New("no address was given")
 	}
-	var state resolver.State
 	for _, address := range addresses {
 		host, port, _ := net.SplitHostPort(address)
 		if number, err := strconv.ParseUint(port, 10, 16); host == "" || number == 0 || err != nil {
 			return nil, fmt.Errorf("the address %q is not HOST:PORT", address)
 		}
-		state.Addresses = append(state.Addresses, resolver.Address{Addr: address, ServerName: address})
 	}
 
-	r := &replicas{addresses: addresses, noRetries: s.noRetries}
+	r := &replicas{addresses: addresses, retries: s.retries}
+	if len(addresses) == 1 {
+		r.name = &name{hostPort: addresses[0]}
+	}
 	if s.tls != nil {
 		r.tlsName = s.tls.ServerName
 	}
 	r.connected.open = map[string]int{}
 	r.options = append(dialOptions(s), grpc.WithStatsHandler(&r.connected))
-	options := append(slices.Clone(r.options), grpc.WithDefaultServiceConfig(serviceConfig))
-	endpoint, finder := url.PathEscape(addresses[0]), resolver.Builder(followName{})
-	if len(addresses) > 1 {
-		list := manual.NewBuilderWithScheme(scheme)
-		list.InitialState(state)
-		endpoint, finder = "replicas", list
-	}
 	var err error
-	r.balanced, err = grpc.NewClient(scheme+":///"+endpoint, append(options, grpc.WithResolvers(finder))...)
-	if err != nil {
+	if r.balanced, err = r.channel(grpc.WithDefaultServiceConfig(serviceConfig)); err != nil {
+		return nil, err
+	}
+	if r.hashed, err = r.channel(grpc.WithDefaultServiceConfig(ringConfig)); err != nil {
+		r.balanced.Close()
 		return nil, err
 	}
 	r.lifetime, r.end = context.WithCancel(context.Background())
 	return r, nil
+}
+
+// channel makes a channel to all the replicas, which is idle until its first call.
+func (r *replicas) channel(config grpc.DialOption) (*grpc.ClientConn, error) {
+	options := append(slices.Clone(r.options), config)
+	if r.name != nil {
+		return grpc.NewClient(scheme+":///"+url.PathEscape(r.name.hostPort), append(options, grpc.WithResolvers(r.name))...)
+	}
+	var state resolver.State
+	for _, address := range r.addresses {
+		state.Addresses = append(state.Addresses, resolver.Address{Addr: address, ServerName: address})
+	}
+	list := manual.NewBuilderWithScheme(scheme)
+	list.InitialState(state)
+	return grpc.NewClient(scheme+":///replicas", append(options, grpc.WithResolvers(list))...)
 }
 
 func dialOptions(s settings) []grpc.DialOption {
@@ -112,27 +125,34 @@ func dialOptions(s settings) []grpc.DialOption {
 			grpc.MaxRetryRPCBufferSize(2*maxRequestBytes),
 		),
 	}
-	if s.noRetries {
+	switch s.retries {
+	case noRetries:
 		options = append(options, grpc.WithDisableRetry())
+	case retriesUntilDeadline:
+		options = append(options, grpc.WithStatsHandler(refusalWatcher{}))
 	}
 	return options
 }
 
 func (r *replicas) close() error {
 	r.end()
+	r.hashed.Close() // it can fail only as the other does, by being closed already
 	return r.balanced.Close()
 }
 
+// isFleet reports whether there are several replicas to choose from.
+func (r *replicas) isFleet(ctx context.Context) bool { return r.name == nil || r.name.isFleet(ctx) }
+
 // list returns an address for each replica, healthy or not.
 func (r *replicas) list(ctx context.Context) ([]string, error) {
-	if len(r.addresses) > 1 {
+	if r.name == nil {
 		return slices.Clone(r.addresses), nil
 	}
 	// A draining replica may have left the DNS while it still runs our requests.
 	found := r.connected.addresses()
-	published, err := lookUp(ctx, r.addresses[0])
+	published, err := r.name.lookUp(ctx)
 	if ctx.Err() != nil {
-		return nil, typed(ctx, status.FromContextError(ctx.Err()).Err())
+		return nil, endOf(ctx)
 	}
 	if err != nil && len(found) == 0 {
 		return nil, status.Error(codes.Unavailable, err.Error())
@@ -149,13 +169,13 @@ type call[T any] func(context.Context, grpc.ClientConnInterface, ...grpc.CallOpt
 // connection until ctx ends, because its result may be a stream.
 func direct[T any](ctx context.Context, r *replicas, address string, rpc call[T]) (result T, err error) {
 	if r.lifetime.Err() != nil {
-		return result, status.Error(codes.Canceled, "the client is closed")
+		return result, errClosed
 	}
-	name := address // what its certificate must hold
-	if len(r.addresses) == 1 {
-		name = r.addresses[0]
+	host := address // what its certificate must hold
+	if r.name != nil {
+		host = r.name.hostPort
 	}
-	options := append(slices.Clone(r.options), grpc.WithAuthority(cmp.Or(r.tlsName, name)))
+	options := append(slices.Clone(r.options), grpc.WithAuthority(cmp.Or(r.tlsName, host)))
 	conn, err := grpc.NewClient("passthrough:///"+address, options...)
 	if err != nil {
 		return result, err
@@ -171,69 +191,47 @@ func direct[T any](ctx context.Context, r *replicas, address string, rpc call[T]
 	return result, nil
 }
 
-// onAny runs a call on whichever replica accepts it. The caller must end ctx.
-//
-// gRPC's retries come first, but they are not enough. Concurrent calls share round_robin's turn, so
-// every attempt of one call can land on the same full replica. And when no replica is healthy,
-// gRPC reaches none, so none can say why. Hence, once it gives up, each replica is asked directly:
-// with afterBusy in place of rpc, if the call was refused as busy.
-func onAny[T any](ctx context.Context, r *replicas, rpc, afterBusy call[T]) (T, error) {
-	var last peer.Peer
-	result, err := rpc(ctx, r.balanced, grpc.Peer(&last))
-	if err = typed(ctx, err); !temporary(err) {
-		return result, err
+// fromEvery runs a call on all replicas at once, and returns the answers that came. It also returns an
+// error if none came, or if a replica failed for another reason than being unavailable.
+func fromEvery[T any](ctx context.Context, r *replicas, rpc call[T]) ([]T, error) {
+	addresses, err := r.list(ctx)
+	if err != nil {
+		return nil, err
 	}
-	if busy(err) {
-		rpc = afterBusy
+	results, errs := make([]T, len(addresses)), make([]error, len(addresses))
+	var group sync.WaitGroup
+	for i, address := range addresses {
+		group.Go(func() { results[i], errs[i] = direct(ctx, r, address, rpc) })
 	}
-	addresses, listErr := r.list(ctx)
-	if listErr != nil && !temporary(listErr) {
-		return result, listErr
-	}
-	if fromServer(err) && last.Addr != nil { // its pushback has not yet passed
-		addresses = slices.DeleteFunc(addresses, func(a string) bool { return a == last.Addr.String() })
-	}
-	rand.Shuffle(len(addresses), func(i, j int) { addresses[i], addresses[j] = addresses[j], addresses[i] })
-	for _, address := range addresses {
-		if r.noRetries && fromServer(err) {
-			break
-		}
-		result, directErr := direct(ctx, r, address, rpc)
-		if !temporary(directErr) {
-			return result, directErr
-		}
-		if !fromServer(err) { // a server's reason says more than a refused connection
-			err = directErr
+	group.Wait()
+
+	var answers []T
+	for i, result := range results {
+		if errs[i] == nil {
+			answers = append(answers, result)
 		}
 	}
-	return result, err
+	if i := slices.IndexFunc(errs, inconclusive); i >= 0 {
+		return answers, errs[i]
+	}
+	if len(answers) == 0 {
+		return nil, errs[max(0, slices.IndexFunc(errs, fromServer))]
+	}
+	return answers, nil
 }
 
 // onEvery runs a call on all replicas at once. It returns an answer that is positive if there is
 // one. A negative answer counts only if every replica that gave none is unavailable.
 func onEvery[T any](ctx context.Context, r *replicas, rpc call[T], positive func(T) bool) (T, error) {
-	var none T
-	addresses, err := r.list(ctx)
-	if err != nil {
-		return none, err
-	}
-	answers, errs := make([]T, len(addresses)), make([]error, len(addresses))
-	var group sync.WaitGroup
-	for i, address := range addresses {
-		group.Go(func() { answers[i], errs[i] = direct(ctx, r, address, rpc) })
-	}
-	group.Wait()
-
+	answers, err := fromEvery(ctx, r, rpc)
 	if i := slices.IndexFunc(answers, positive); i >= 0 {
 		return answers[i], nil
 	}
-	if i := slices.IndexFunc(errs, inconclusive); i >= 0 {
-		return none, errs[i]
+	if err != nil {
+		var none T
+		return none, err
 	}
-	if i := slices.Index(errs, nil); i >= 0 {
-		return answers[i], nil
-	}
-	return none, errs[max(0, slices.IndexFunc(errs, fromServer))]
+	return answers[0], nil
 }
 
 func inconclusive(err error) bool { return err != nil && !gone(err) }

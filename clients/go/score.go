@@ -3,10 +3,6 @@ package pagewarden
 import (
 	"context"
 
-	"google.golang.org/grpc"
-	"google.golang.org/protobuf/proto"
-	"google.golang.org/protobuf/types/known/durationpb"
-
 	pb "pagewarden.invalid/pagewarden/pagewardenv1"
 )
 
@@ -15,13 +11,9 @@ import (
 func (c *Client) Score(ctx context.Context, request *pb.ScoreRequest) (*pb.ScoreResponse, error) {
 	ctx, end := c.begin(ctx)
 	defer end()
-	atOnce := func(ctx context.Context, conn grpc.ClientConnInterface, options ...grpc.CallOption) (*pb.ScoreResponse, error) {
-		impatient := &pb.ScoreRequest{}
-		proto.Merge(impatient, request)
-		impatient.MaxQueueTime = durationpb.New(0)
-		return pb.NewInferenceServiceClient(conn).Score(ctx, impatient, options...)
-	}
-	return onAny(ctx, c.replicas, inference(pb.InferenceServiceClient.Score, request), atOnce)
+	return submit(ctx, c.replicas, request, func(request *pb.ScoreRequest) call[*pb.ScoreResponse] {
+		return inference(pb.InferenceServiceClient.Score, request)
+	})
 }
 
 // Continuations makes those of a [pb.ScoreRequest] from texts.
