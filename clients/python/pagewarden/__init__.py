@@ -4,6 +4,7 @@ from pagewarden._access import Tls, using_key
 from pagewarden._async_client import AsyncClient, AsyncStream
 from pagewarden._client import Client, Stream
 from pagewarden._completion import Choice, Completion
+from pagewarden._many import complete_many, complete_many_async
 from pagewarden._request import ChatOptions, GenerateOptions, Rolling, ScoreOptions
 from pagewarden._tools import ToolCall
 from pagewarden.errors import (
@@ -62,5 +63,7 @@ __all__ = [
     "ToolsNotSupportedError",
     "TransportError",
     "UnauthenticatedError",
+    "complete_many",
+    "complete_many_async",
     "using_key",
 ]
