@@ -25,10 +25,7 @@ def test_a_piped_chat_remembers_until_cleared(scripted):
 def test_ctrl_c_stops_an_answer_and_ctrl_d_leaves(scripted):
     scripted.messages, scripted.hold = [piece("a")], True
     keyboard, device = pty.openpty()
-    # A test run that was started in the background would pass on its ignored SIGINT.
-    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
     with start(scripted.address, "chat", stdin=device) as process:
-        signal.signal(signal.SIGINT, inherited)
         os.write(keyboard, b"one\n")
         assert process.stdout.read(1) == b"a"
         process.send_signal(signal.SIGINT)
@@ -59,3 +56,16 @@ def test_top_shows_the_living_and_the_dead(scripted, dead_address):
     shown = run_on_terminal(dead_address, "top", *servers, "--count=2", "--interval=0.01")
     for expected in (r"\x1b[2J[bold]x", "queued 3", "hit rate 25%", "0 tokens/s", "UNAVAILABLE"):
         assert expected in shown
+
+
+@pytest.mark.parametrize(("command", "shown"), [("top --count=1", 10), ("stats", 20)])
+def test_a_thousand_tenants_fit_the_screen(scripted, command, shown):
+    tenants = [{"tenant": f"team-{number}", "pages": 1, "max_pages": 50} for number in range(999)]
+    busiest = {"tenant": "\x1b[2J[bold]" + "x" * 100, "pages": 40, "max_pages": 1000}
+    scripted.ledger = pb.CacheStatsResponse(tenants=[*tenants, busiest])
+    lines = run(scripted.address, *command.split(), env={"LINES": "24"}).stdout.strip().splitlines()
+    heading, first, *_, rest = lines[-shown - 2 :]
+    assert heading.split()[0] == "tenant"
+    assert first.split()[:5] == [r"\x1b[2J[bol..xxxxxxxxxxx", "0", "40", "of", "1,000"]
+    assert rest.split()[:4] == ["and", str(1000 - shown), "more", str(1000 - shown)]
+    assert max(map(len, lines)) <= 80

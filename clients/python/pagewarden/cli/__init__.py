@@ -7,9 +7,12 @@ from typing import NoReturn
 
 import click
 
+from pagewarden.cli._batch import batch
 from pagewarden.cli._chat import chat
 from pagewarden.cli._generate import generate
+from pagewarden.cli._key import key
 from pagewarden.cli._output import report_error
+from pagewarden.cli._requests import requests
 from pagewarden.cli._score import score
 from pagewarden.cli._top import top
 from pagewarden.cli._unary import cancel, health, info, quote, stats
@@ -33,7 +36,8 @@ class _Commands(click.Group):
 
 
 @click.group(
-    cls=_Commands, commands=[generate, chat, score, quote, info, stats, top, cancel, health]
+    cls=_Commands,
+    commands=[generate, chat, batch, score, quote, info, stats, top, requests, cancel, health, key],
 )
 @click.help_option("-h", "--help")
 @click.version_option(package_name="pagewarden")

@@ -9,7 +9,7 @@ import click
 
 from pagewarden._client import Client
 from pagewarden.cli._answer import show_answer
-from pagewarden.cli._options import client_options
+from pagewarden.cli._options import client_options, retry_flag
 from pagewarden.cli._output import report_error, write
 from pagewarden.cli._request_flags import MAX_STDIN_MIB, turn_flags, turn_keywords
 from pagewarden.errors import ExceedsCacheCapacityError, PagewardenError, PromptTooLongError
@@ -20,6 +20,7 @@ _CLEAR = "/clear"
 
 @click.command()
 @turn_flags
+@retry_flag
 @client_options(default_timeout=None, streams=True)
 def chat(client: Client, system: str | None, as_json: bool, **options: Any) -> None:
     """Talk with the model. Each line of stdin is one turn.

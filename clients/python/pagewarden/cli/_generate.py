@@ -6,12 +6,13 @@ import click
 
 from pagewarden._client import Client
 from pagewarden.cli._answer import show_answer
-from pagewarden.cli._options import client_options
+from pagewarden.cli._options import client_options, retry_flag
 from pagewarden.cli._request_flags import request_flags, request_keywords
 
 
 @click.command()
 @request_flags
+@retry_flag
 @client_options(default_timeout=None, streams=True)
 def generate(client: Client, as_json: bool, **flags: Any) -> None:
     """Stream the model's answer to PROMPT, or to stdin if PROMPT is "-".

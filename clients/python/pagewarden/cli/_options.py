@@ -11,6 +11,7 @@ from typing import Any
 import click
 
 from pagewarden._access import Tls
+from pagewarden._async_client import AsyncClient
 from pagewarden._client import Client
 from pagewarden._transport import DEFAULT_ADDRESS
 
@@ -31,9 +32,13 @@ def _tls_option(flag: str, description: str, **settings: Any) -> Callable[[_Comm
 
 
 def client_options(
-    *, default_timeout: float | None, streams: bool = False
+    *,
+    default_timeout: float | None,
+    timeout_help: str = "Give up after this long.",
+    streams: bool = False,
+    kind: type[Client | AsyncClient] = Client,
 ) -> Callable[[_Command], _Command]:
-    """Gives a command a `client`, and the keywords `as_json` and `timeout`."""
+    """Gives a command a `client` of that kind, and the keywords `as_json` and `timeout`."""
     return stacked(
         click.option(
             "--server",
@@ -65,27 +70,39 @@ def client_options(
             default=default_timeout,
             show_default=True,
             callback=check_seconds,
-            help="Give up after this long.",
+            help=timeout_help,
         ),
         click.option("--json", "as_json", is_flag=True, help="Print JSON, errors included."),
         click.help_option("-h", "--help"),
-        functools.partial(_with_client, streams=streams),
+        functools.partial(_with_client, streams=streams, kind=kind),
     )
 
 
-def _with_client(command: _Command, *, streams: bool) -> _Command:
+retry_flag = click.option(
+    "--retry",
+    is_flag=True,
+    help="While the server is busy or away, try again until --timeout.",
+)
+
+
+def _with_client(command: _Command, *, streams: bool, kind: type[Client | AsyncClient]) -> _Command:
     @functools.wraps(command)
     def connected(server: list[str], api_key: str | None, tls: bool, **arguments: Any) -> None:
         # Otherwise gRPC's core writes lines of its own to stderr when a connection breaks.
         os.environ.setdefault("GRPC_VERBOSITY", "NONE")
         given = Tls(**{field.name: arguments.pop(f"tls_{field.name}") for field in fields(Tls)})
         try:
-            client = Client(server, api_key=api_key, tls=given if tls or given != Tls() else None)
+            client = kind(
+                server,
+                api_key=api_key,
+                tls=given if tls or given != Tls() else None,
+                retries="until_deadline" if arguments.pop("retry", False) else None,
+            )
         except ValueError as error:
             raise click.UsageError(str(error)) from None
         # Ctrl-C can leave a stream's read counted by grpcio but never begun. Closing the channel
         # then crashes grpcio's thread, so a command that streams leaves that to the process's exit.
-        with contextlib.nullcontext() if streams else client:
+        with client if isinstance(client, Client) and not streams else contextlib.nullcontext():
             command(client, **arguments)
 
     return connected

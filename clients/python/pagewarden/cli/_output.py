@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections.abc import Sequence
 from typing import Any
 
 import click
@@ -44,24 +45,44 @@ def write_json(value: Message | dict[str, Any]) -> None:
     write(json.dumps(as_dict(value) if isinstance(value, Message) else value) + "\n")
 
 
+def table(rows: Sequence[Sequence[str]], *, text_columns: int) -> list[str]:
+    """Lines of cells in columns. The first columns are text, and the rest are aligned right."""
+    cells = [[one_line(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return [
+        "  ".join(
+            cell.ljust(width) if column < text_columns else cell.rjust(width)
+            for column, (cell, width) in enumerate(zip(row, widths, strict=True))
+        )
+        for row in cells
+    ]
+
+
+def error_text(error: PagewardenError) -> str:
+    if isinstance(error, TransportError):
+        return f"The call to the server failed ({error.code.name}): {error.message}"
+    return error.message
+
+
+def error_fields(error: PagewardenError) -> dict[str, Any]:
+    fields = {
+        "code": error.code.name,
+        "reason": error.reason,
+        "message": error.message,
+        "metadata": error.metadata,
+        "retry_after": error.retry_after,
+    }
+    if isinstance(error, InvalidRequestError):
+        fields["violations"] = error.violations
+    return fields
+
+
 def report_error(
     error: PagewardenError | click.ClickException, *, as_json: bool, address: str | None = None
 ) -> None:
     """`address` names the replica that failed, where there are several."""
-    details: dict[str, Any]
     if isinstance(error, PagewardenError):
-        line = error.message
-        if isinstance(error, TransportError):
-            line = f"The call to the server failed ({error.code.name}): {line}"
-        details = {
-            "code": error.code.name,
-            "reason": error.reason,
-            "message": error.message,
-            "metadata": error.metadata,
-            "retry_after": error.retry_after,
-        }
-        if isinstance(error, InvalidRequestError):
-            details["violations"] = error.violations
+        line, details = error_text(error), error_fields(error)
     else:
         line = error.format_message()
         details = {"message": line}

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import math
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -17,6 +18,7 @@ class Reading:
     ledger: CacheStatsResponse
     taken_at: float  # seconds on the monotonic clock
     tokens_per_second: float | None  # None until the same process has been read twice
+    tenant_rates: dict[str, float]  # tokens a second, of each tenant that was in both readings
 
     @property
     def hit_rate(self) -> float | None:
@@ -53,9 +55,22 @@ def _read(
     except PagewardenError as error:
         return error
     now = time.monotonic()
-    rate = None
-    if isinstance(earlier, Reading) and earlier.ledger.replica_id == ledger.replica_id:
-        tokens = ledger.completion_tokens - earlier.ledger.completion_tokens
-        if tokens >= 0 and now > earlier.taken_at:  # a restart puts the counter back
-            rate = tokens / (now - earlier.taken_at)
-    return Reading(ledger, now, rate)
+    if not isinstance(earlier, Reading) or not _follows(earlier, ledger, now):
+        return Reading(ledger, now, None, {})
+    seconds = now - earlier.taken_at
+    before = {each.tenant: each.completion_tokens for each in earlier.ledger.tenants}
+    tenant_rates = {
+        each.tenant: (each.completion_tokens - before[each.tenant]) / seconds
+        for each in ledger.tenants
+        if each.completion_tokens >= before.get(each.tenant, math.inf)
+    }
+    rate = (ledger.completion_tokens - earlier.ledger.completion_tokens) / seconds
+    return Reading(ledger, now, rate, tenant_rates)
+
+
+def _follows(earlier: Reading, ledger: CacheStatsResponse, now: float) -> bool:
+    return (
+        ledger.replica_id == earlier.ledger.replica_id
+        and ledger.completion_tokens >= earlier.ledger.completion_tokens  # a restart puts it back
+        and now > earlier.taken_at
+    )

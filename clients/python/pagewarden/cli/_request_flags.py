@@ -40,7 +40,7 @@ def _text_or_file(context: click.Context, option: click.Parameter, text: str | N
         return text
     try:
         with Path(text[1:]).open("rb") as file:
-            return _read_text(file, "The file")
+            return read_text(file, "The file")
     except OSError as error:
         raise click.BadParameter(f"{error.strerror}.") from None
 
@@ -80,6 +80,9 @@ queue_flags = stacked(
     ),
     click.option("--priority", type=int, help="Among waiting requests, higher starts first."),
     click.option("--cache-salt", help="Share cached pages only with requests that have this salt."),
+    click.option(
+        "--affinity", metavar="TEXT", help='Equal values prefer the same replica; "" is none.'
+    ),
 )
 
 # Those that also make sense for every turn of a conversation.
@@ -214,7 +217,7 @@ def input_keywords(
                 f"{flag} needs a chat, so it cannot go with --raw or --prompt-ids."
             )
     if prompt == "-":
-        prompt = _read_text(sys.stdin.buffer, "The prompt on stdin")
+        prompt = read_text(sys.stdin.buffer, "The prompt on stdin")
     if as_chat:
         options["chat"] = _chat(system, prompt)
         if begun is not None:
@@ -226,7 +229,7 @@ def input_keywords(
     return options
 
 
-def _read_text(source: BinaryIO, what: str) -> str:
+def read_text(source: BinaryIO, what: str) -> str:
     limit = MAX_STDIN_MIB << 20
     data = source.read(limit + 1)
     if len(data) > limit:

@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from pagewarden._client import Client
-from pagewarden.cli._options import client_options
+from pagewarden.cli._options import client_options, retry_flag
 from pagewarden.cli._output import one_line, write, write_json
 from pagewarden.cli._request_flags import input_flags, input_keywords, queue_flags, system_flag
 
@@ -23,6 +23,7 @@ from pagewarden.cli._request_flags import input_flags, input_keywords, queue_fla
 )
 @system_flag
 @queue_flags
+@retry_flag
 @client_options(default_timeout=None)
 def score(client: Client, continuations: tuple[str, ...], as_json: bool, **flags: Any) -> None:
     """Say how likely each continuation is after PROMPT, or after stdin if PROMPT is "-".

@@ -30,7 +30,7 @@ _LONGEST_INTERVAL = 86_400  # seconds
 )
 @client_options(default_timeout=2.0)
 def top(client: Client, interval: float, count: int | None, as_json: bool, timeout: float) -> None:
-    """Watch each replica's pages, queue and speed, until Ctrl-C."""
+    """Watch each replica's pages, queue, speed and busiest tenants, until Ctrl-C."""
     # Imported here, so that the other commands do not pay for rich.
     from pagewarden.cli._top_view import screen
 
@@ -49,9 +49,11 @@ def _entry(address: str, reading: Reading | PagewardenError) -> dict[str, Any]:
     if isinstance(reading, PagewardenError):
         error = {"code": reading.code.name, "reason": reading.reason, "message": reading.message}
         return {"address": address, "error": error}
+    tenants = {"tenant_tokens_per_second": reading.tenant_rates} if reading.ledger.tenants else {}
     return {
         "address": address,
         "tokens_per_second": reading.tokens_per_second,
         "hit_rate": reading.hit_rate,
         "stats": as_dict(reading.ledger),
+        **tenants,
     }

@@ -10,6 +10,7 @@ from rich.text import Text
 
 from pagewarden.cli._output import one_line
 from pagewarden.cli._readings import Reading, Readings
+from pagewarden.cli._tenant_table import tenant_table
 from pagewarden.errors import PagewardenError
 from pagewarden.v1.inference_pb2 import CacheStatsResponse
 
@@ -17,6 +18,8 @@ _STYLES = ("green", "yellow", "cyan", "dim")  # used, reserved, cached, free
 _SHADES = "█▓░·"
 _ASCII_SHADES = "#=-."
 _WIDEST_BAR = 100
+_MOST_TENANTS = 10  # of one replica
+_OTHER_LINES = 7  # of a replica: its own four, its tenants' heading and remainder, and a gap
 
 
 @contextmanager
@@ -29,7 +32,8 @@ def screen() -> Iterator[Callable[[Readings], None]]:
         def draw(readings: Readings) -> None:
             shades = _ASCII_SHADES if console.options.ascii_only else _SHADES
             width = max(1, min(console.width - 2, _WIDEST_BAR))
-            groups = [_group(*item, shades, width) for item in readings.items()]
+            tenants = max(1, min(console.height // len(readings) - _OTHER_LINES, _MOST_TENANTS))
+            groups = [_group(*item, shades, width, tenants) for item in readings.items()]
             frame = Text("\n\n").join(groups)
             if not console.is_interactive:
                 console.print(frame, end="\n\n")
@@ -53,7 +57,9 @@ def bar_cells(ledger: CacheStatsResponse, width: int) -> list[int]:
     return [right - left for left, right in itertools.pairwise(edges)]
 
 
-def _group(address: str, reading: Reading | PagewardenError, shades: str, width: int) -> Text:
+def _group(
+    address: str, reading: Reading | PagewardenError, shades: str, width: int, most_tenants: int
+) -> Text:
     group = Text.assemble((one_line(address), "bold"))
     if isinstance(reading, PagewardenError):
         problem = f"{reading.reason or reading.code.name}: {one_line(reading.message)}"
@@ -76,8 +82,12 @@ def _group(address: str, reading: Reading | PagewardenError, shades: str, width:
     available = ledger.free_pages + ledger.cached_pages - ledger.reserved_pages
     speed = "-" if reading.tokens_per_second is None else f"{reading.tokens_per_second:,.0f}"
     hit_rate = "-" if reading.hit_rate is None else f"{reading.hit_rate:.0%}"
-    return group.append(
+    group.append(
         f"  available {available:,}\n"
         f"  running {ledger.running_requests:,}   queued {ledger.queued_requests:,}"
         f"   output {speed} tokens/s   prefix hit rate {hit_rate}"
     )
+    if ledger.tenants:
+        heading, *rows = tenant_table(ledger.tenants, most_tenants, reading.tenant_rates)
+        group.append(f"\n  {heading}", "dim").append("".join(f"\n  {row}" for row in rows))
+    return group

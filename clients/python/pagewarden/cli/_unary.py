@@ -10,10 +10,12 @@ from pagewarden._client import Client
 from pagewarden.cli._options import client_options
 from pagewarden.cli._output import one_line, report_error, write, write_json
 from pagewarden.cli._request_flags import request_flags, request_keywords
+from pagewarden.cli._tenant_table import tenant_table
 from pagewarden.errors import PagewardenError
 from pagewarden.v1.inference_pb2 import CacheStatsResponse, QuoteResponse
 
 _TIMEOUT = 10.0  # seconds
+_MOST_TENANTS = 20  # of one replica; --json has them all
 
 _Report = TypeVar("_Report", CacheStatsResponse, QuoteResponse)
 _Rows = list[tuple[str, int, str]]  # label, count, note
@@ -22,7 +24,7 @@ _Rows = list[tuple[str, int, str]]  # label, count, note
 @click.command()
 @client_options(default_timeout=_TIMEOUT)
 def stats(client: Client, as_json: bool, timeout: float) -> None:
-    """Show each replica's page ledger."""
+    """Show each replica's page ledger, and its busiest tenants."""
     _report_each(client, lambda replica: replica.cache_stats(timeout=timeout), _ledger, as_json)
 
 
@@ -58,16 +60,20 @@ def quote(client: Client, as_json: bool, **flags: Any) -> None:
 
 @click.command()
 @click.argument("request_id")
+@click.option("--tenant", metavar="NAME", help="For operators: whose request it is.")
 @client_options(default_timeout=30.0)  # the reply waits for the step in progress
-def cancel(client: Client, request_id: str, as_json: bool, timeout: float) -> None:
+def cancel(
+    client: Client, request_id: str, tenant: str | None, as_json: bool, timeout: float
+) -> None:
     """End the request with this id. Fails if there is none."""
-    outcome = client.cancel(request_id, timeout=timeout)
+    outcome = client.cancel(request_id, tenant=tenant, timeout=timeout)
     if as_json:
         write_json(outcome)
         sys.exit(0 if outcome.found else 1)
     if not outcome.found:
-        raise click.ClickException(f"No live request has the id {request_id!r}.")
-    write(f"Cancelled {request_id}. Pages released: {outcome.released_pages}.\n")
+        whose = f" of {tenant!r}" if tenant else ""
+        raise click.ClickException(f"No live request{whose} has the id {request_id!r}.")
+    write(f"Cancelled {one_line(request_id)}. Pages released: {outcome.released_pages}.\n")
 
 
 @click.command()
@@ -127,7 +133,9 @@ def _ledger(ledger: CacheStatsResponse) -> str:
     ]
     if drafted := ledger.drafted_tokens:
         rows.append(("Drafted tokens", drafted, f"{ledger.accepted_drafts / drafted:.0%} right"))
-    return _table(rows)
+    if not ledger.tenants:
+        return _table(rows)
+    return "\n".join([_table(rows), *tenant_table(ledger.tenants, _MOST_TENANTS), ""])
 
 
 def _cost(cost: QuoteResponse) -> str:
