@@ -6,7 +6,7 @@ ARGS ?=
 PROTO := protos/pagewarden/v1/inference.proto
 PYTHON_OUT := clients/python
 GO_OUT := clients/go
-GO_MODULE := pagewarden.invalid/pagewarden
+GO_MODULE := $(shell sed -n 's/^module //p' clients/go/go.mod)
 PROTOC_GEN_GO := v1.36.12
 PROTOC_GEN_GO_GRPC := v1.6.2
 GO_PLUGINS := .venv-protos/go-$(PROTOC_GEN_GO)-$(PROTOC_GEN_GO_GRPC)
@@ -161,6 +161,14 @@ check-protos:  ## Fails if the generated code is stale
 	$(MAKE) --no-print-directory protos PYTHON_OUT=build/protos GO_OUT=build/protos
 	diff -r build/protos/pagewardenv1 $(GO_OUT)/pagewardenv1
 	diff -r -x __init__.py -x __pycache__ build/protos/pagewarden/v1 $(PYTHON_OUT)/pagewarden/v1
+
+# A Go module's path must be its repository's address and its folder: see docs/go-client.md.
+.PHONY: go-module
+go-module:  ## ADDRESS=HOST/PATH says where the repository is
+	@perl -e 'exit($$ENV{ADDRESS} !~ m{\A(?!github\.com/.*\.git\z)[a-z0-9-]+(\.[a-z0-9-]+)+(/[\w-]+(\.[\w-]+)*)+\z}a)' || { \
+		echo "ADDRESS must be HOST/PATH, such as example.com/acme/pagewarden: no scheme, user or port, and on GitHub no .git" >&2; exit 1; }
+	perl -pi -e 's{^go mod edit -replace .*}{go get $(GO_MODULE)}; s{\Q$(GO_MODULE)\E}{$$ENV{ADDRESS}/clients/go}g' \
+		clients/go/go.mod $$(find clients/go -name '*.go') docs/go-client.md
 
 # Outside programs for the checks that need them. They are cached outside the repository.
 TOOLS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/pagewarden/tools
