@@ -10,6 +10,7 @@ from pagewarden_engine.protocol.messages import Ready, Tokens, WorkerConfig
 from pagewarden_engine.protocol.options import Closing, RequestSpec, SamplingOptions
 from pagewarden_engine.protocol.rolling import Rolling
 from pagewarden_engine.protocol.step import TokenLogprobs
+from pagewarden_engine.scheduling.accounts import Terms
 from pagewarden_engine.scheduling.request import Choice, Finish, Request
 
 __all__ = [
@@ -27,6 +28,7 @@ __all__ = [
     "Rolling",
     "SamplingOptions",
     "TemplateSource",
+    "Terms",
     "TokenLogprobs",
     "TokenizerSource",
     "Tokens",

@@ -31,6 +31,7 @@ class ExceedsCapacityError(RequestError):
     budget_that_fits: int  # 0 if the prompts alone are too big
     rolls: bool = False
     scores: bool = False  # its choices are continuations
+    is_share: bool = False  # total_pages is the tenant's share of the pool
 
 
 class BusyCause(StrEnum):
@@ -38,6 +39,8 @@ class BusyCause(StrEnum):
     QUEUE_FULL = "queue_full"
     QUEUE_TIMEOUT = "queue_timeout"
     WOULD_BE_LATE = "would_be_late"
+    TENANT_SHARE = "tenant_share"
+    TENANT_QUEUE_FULL = "tenant_queue_full"
 
 
 @dataclass(eq=False)
@@ -45,9 +48,9 @@ class CacheBusyError(RequestError):
     """The request would fit, but not now."""
 
     cause: BusyCause
-    required_pages: int
+    required_pages: int  # 0 if it was refused before it was tokenized
     available_pages: int
-    estimated_wait: float  # seconds
+    estimated_wait: float  # seconds until a retry is likely to be taken
 
 
 class DrainingError(RequestError):

@@ -1,5 +1,6 @@
 """`pagewarden serve`. It needs only click until the server starts, so --help always works."""
 
+import signal
 import sys
 from importlib.util import find_spec
 from typing import Any
@@ -32,6 +33,7 @@ def serve(**flags: Any) -> None:
             'pip install ".[cpu]", or pip install ".[server]" for a GPU.'
         )
 
+    signal.signal(signal.SIGHUP, lambda *_: None)  # the files are yet to be read
     # structlog and httpx import rich if they can, for output that a server never makes.
     sys.modules.setdefault("rich", None)  # type: ignore[arg-type]
 

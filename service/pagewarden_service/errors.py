@@ -21,15 +21,17 @@ _CODES = {
     "CACHE_BUSY": StatusCode.RESOURCE_EXHAUSTED,
     "DUPLICATE_REQUEST_ID": StatusCode.ALREADY_EXISTS,
     "SLOW_CONSUMER": StatusCode.ABORTED,
+    "REQUEST_CANCELLED": StatusCode.ABORTED,  # clients take CANCELLED for a server that stopped
     "STARTING": StatusCode.UNAVAILABLE,
     "DRAINING": StatusCode.UNAVAILABLE,
     "ENGINE_UNAVAILABLE": StatusCode.UNAVAILABLE,
     "UNAUTHENTICATED": StatusCode.UNAUTHENTICATED,
+    "PERMISSION_DENIED": StatusCode.PERMISSION_DENIED,
     "INTERNAL": StatusCode.INTERNAL,
 }
 REASONS = frozenset(_CODES)
 
-# In seconds. A forecast assumes whole budgets, which few requests use, so a long one is cut short.
+# In seconds. A long forecast is an unsure one, so it is cut short.
 MIN_RETRY_DELAY, RETRY_DELAY, MAX_RETRY_DELAY = 0.05, 1.0, 30.0
 # gRPC waits out the pushback even to try another replica, which may be idle. It must not be zero,
 # which can leave a stream of grpcio 1.86 waiting until its deadline.
@@ -181,6 +183,14 @@ def unauthenticated() -> ApiError:
     )
 
 
+def permission_denied() -> ApiError:
+    return ApiError("PERMISSION_DENIED", "Only an operator may set tenant. Leave it empty.")
+
+
+def request_cancelled() -> ApiError:
+    return ApiError("REQUEST_CANCELLED", "This request was ended by the Cancel RPC.")
+
+
 def starting() -> ApiError:
     return _unavailable("STARTING", "The server is loading its model.")
 
@@ -219,9 +229,10 @@ def exceeds_capacity(error: engine.ExceedsCapacityError) -> ApiError:
     why = f" ({sequences} sequences, because {' and '.join(causes)})" if causes else ""
     *others, last = remedies
     advice = f"{', '.join(others)}, or {last}" if others else last
+    holder = "this tenant may take" if error.is_share else "the server has"
     return ApiError(
         "EXCEEDS_CACHE_CAPACITY",
-        f"This request needs {error.required_pages} cache pages{why} and the server has "
+        f"This request needs {error.required_pages} cache pages{why} and {holder} "
         f"{error.total_pages}. {advice.capitalize()}.",
         {
             "required_pages": error.required_pages,
@@ -237,6 +248,8 @@ _BUSY_CAUSES = {
     engine.BusyCause.QUEUE_FULL: "the queue is full",
     engine.BusyCause.QUEUE_TIMEOUT: "it has waited for all of max_queue_time",
     engine.BusyCause.WOULD_BE_LATE: "it could not start before its deadline",
+    engine.BusyCause.TENANT_SHARE: "this tenant's other requests hold its share of the pool",
+    engine.BusyCause.TENANT_QUEUE_FULL: "this tenant has as many waiting as it may",
 }
 
 

@@ -9,7 +9,9 @@ import shutil
 import signal
 import socket
 import sys
+from collections.abc import Iterable
 from dataclasses import fields
+from typing import Any
 
 import grpc
 import structlog
@@ -18,12 +20,13 @@ from pagewarden.v1.inference_pb2 import CacheStatsResponse
 from pagewarden_engine.api import Ready
 from pagewarden_engine.errors import RestartsExhaustedError
 from pagewarden_service import errors
+from pagewarden_service.access.directory import Directory
+from pagewarden_service.access.reloading import Reloadable
 from pagewarden_service.flag_types import Address
 from pagewarden_service.intake.preparation import Preparer
 from pagewarden_service.intake.served_model import ServedModel
 from pagewarden_service.loading import load
 from pagewarden_service.rpc import transport
-from pagewarden_service.rpc.access import ApiKeys
 from pagewarden_service.rpc.guard import Guard
 from pagewarden_service.rpc.health import Health
 from pagewarden_service.rpc.reports import cache_stats
@@ -62,21 +65,30 @@ class Server:
         self._replica_id = f"{socket.gethostname()[:63]}-{secrets.token_hex(3)}"
         self._telemetry = Providers(self._replica_id, prometheus=bool(settings.metrics_listen))
         self._metrics = Metrics(self._telemetry.meter)
-        tracer = self._telemetry.tracer
-        self._servicer = InferenceServicer(settings, self._replica_id, tracer, self._metrics)
+        files = settings.api_keys_file, settings.tenants_file
+        self._directory = Reloadable("keys", Directory, *files)
+        self._reloadables: list[Reloadable[Any]] = [self._directory] if settings.needs_keys else []
+        self._servicer = InferenceServicer(
+            settings, self._replica_id, self._directory, self._telemetry.tracer, self._metrics
+        )
         self._health = Health(transport.SERVICE_NAME)
         self._signals: asyncio.Queue[None] = asyncio.Queue()
         self._sidecar: Sidecar | None = None
-        self._metrics.watch(self._stats, lambda: self._health.ready)
+        self._metrics.watch(self._stats, lambda: self._health.ready, self._failed_reloads)
+        self._metrics.tenants.watch(lambda: self._stats(self._directory.value.terms))
 
     async def run(self) -> int:
+        loop = asyncio.get_running_loop()
         for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, self._signals.put_nowait, None)
+            loop.add_signal_handler(number, self._signals.put_nowait, None)
+        loop.add_signal_handler(signal.SIGHUP, self._reload)
+        self._apply_terms()
         server, address = await self._listen()
 
         serving = asyncio.create_task(self._load_and_serve(address))
         draining = asyncio.create_task(self._drain_on_signal())
         tasks = [serving, draining]
+        tasks += [asyncio.create_task(each.follow(self._apply_terms)) for each in self._reloadables]
         if self._sidecar:
             tasks.append(asyncio.create_task(self._sidecar.run()))
         try:
@@ -103,15 +115,11 @@ class Server:
 
     async def _listen(self) -> tuple[grpc.aio.Server, Address]:
         settings, telemetry = self._settings, self._telemetry
-        keys = ApiKeys(settings.api_keys_file) if settings.api_keys_file else None
-        guard = Guard(self._replica_id, keys, settings, telemetry.tracer, self._metrics)
-        credentials = None
-        if settings.tls_cert and settings.tls_key:
-            from pagewarden_service.rpc import tls  # its library would slow every other start
-
-            credentials = tls.credentials(
-                settings.tls_cert, settings.tls_key, settings.tls_client_ca
-            )
+        report = self._servicer.load
+        guard = Guard(
+            self._replica_id, self._directory, report, settings, telemetry.tracer, self._metrics
+        )
+        credentials = self._credentials() if settings.tls_cert else None
         others = {}
         if settings.metrics_listen:
             http = Endpoints(
@@ -127,22 +135,48 @@ class Server:
             others["http_address"] = str(self._sidecar.address)
         await server.start()
         log.info("listening", address=str(address), replica_id=self._replica_id, **others)
-        if not (keys or settings.tls_client_ca or all(map(transport.is_loopback, addresses))):
+        is_guarded = settings.needs_keys or settings.tls_client_ca
+        if not (is_guarded or all(map(transport.is_loopback, addresses))):
             log.warning(
                 "open_to_all",
                 detail="Anyone who can reach this address can use the model and cancel requests. "
-                "Set --api-keys-file or --tls-client-ca.",
+                "Set --api-keys-file, --tenants-file or --tls-client-ca.",
             )
         return server, address
+
+    def _credentials(self) -> grpc.ServerCredentials:
+        from pagewarden_service.access import tls  # its library would slow every other start
+
+        settings = self._settings
+        files = settings.tls_cert, settings.tls_key, settings.tls_client_ca
+        certificates = Reloadable("certificates", tls.read, *files)
+        self._reloadables.append(certificates)
+        return tls.credentials(certificates, checks_clients=settings.tls_client_ca is not None)
+
+    def _reload(self) -> None:
+        for each in self._reloadables:
+            each.ask()
+        if self._sidecar:
+            self._sidecar.reload()
+
+    def _apply_terms(self) -> None:
+        terms = self._directory.value.terms
+        self._metrics.tenants.name(terms)
+        if self._servicer.runtime:
+            self._servicer.runtime.engine.set_terms(terms)
+
+    def _failed_reloads(self) -> dict[str, bool]:
+        return {each.what: each.has_failed for each in self._reloadables}
 
     async def _load_and_serve(self, address: Address) -> None:
         settings = self._settings
         model, engine = await load(settings, self._update_health)
-        self._servicer.runtime = Runtime(model, Preparer(model, settings, engine.ready), engine)
+        self._servicer.runtime = Runtime(model, Preparer(model, settings, engine), engine)
+        self._apply_terms()
         gc.freeze()  # spares later collections the walk over all that start-up made
         self._update_health()
         _announce(model, engine.ready, address, engine.worker_pid)
-        if not (settings.tls_cert or settings.api_keys_file):
+        if not (settings.tls_cert or settings.needs_keys):
             _suggest_command(address)
         await engine.run()
 
@@ -175,9 +209,9 @@ class Server:
             self._servicer.abort_streams(to_api_error(fault))
         return 1
 
-    def _stats(self) -> CacheStatsResponse | None:
+    def _stats(self, tenants: Iterable[str] = ()) -> CacheStatsResponse | None:
         runtime = self._servicer.runtime
-        return cache_stats(runtime.engine, self._replica_id) if runtime else None
+        return cache_stats(runtime.engine, tenants, self._replica_id) if runtime else None
 
     def _update_health(self) -> None:
         runtime = self._servicer.runtime

@@ -139,8 +139,15 @@ class Settings:
     api_keys_file: Path | None = _flag(
         "Require a key from this file of `tenant key` lines.", type=Path
     )
+    tenants_file: Path | None = _flag(
+        "Require a key from this TOML file of tenants, their shares and limits.", type=Path
+    )
     log_level: str = _choice("The least severe lines to log.", "info", "debug", "warning", "error")
     log_format: str = _choice("auto: JSON unless on a terminal.", "auto", "json", "text")
+
+    @property
+    def needs_keys(self) -> bool:
+        return bool(self.api_keys_file or self.tenants_file)
 
     @property
     def most_calls(self) -> int:

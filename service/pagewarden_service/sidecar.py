@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import os
+import signal
 import socket
 import sys
 import tempfile
@@ -69,6 +70,11 @@ class Sidecar:
                 return
             log.warning("gateway_lost", signal=-status)
             await asyncio.sleep(_RESTART_SECONDS)
+
+    def reload(self) -> None:
+        if self._process and self._settings.tls_cert:
+            with contextlib.suppress(ProcessLookupError):
+                self._process.send_signal(signal.SIGHUP)
 
     async def stop(self) -> None:
         if (process := self._process) and process.stdin:

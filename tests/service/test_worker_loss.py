@@ -46,8 +46,13 @@ def test_sixteen_streams_go_on_unchanged_when_the_worker_is_lost(launch, switche
         assert not client.health()
         assert client.health("liveness")
         with pytest.raises(pagewarden.EngineUnavailableError):
-            client.complete("Hi")
+            client.complete("Hi", max_queue_time=0)
+        with pytest.raises(pagewarden.CacheBusyError, match="all of max_queue_time"):
+            client.complete("Hi", max_queue_time=0.05)
+        patient = client.generate(**requests[0], max_queue_time=600)
+        wait_until(lambda: client.cache_stats().queued_requests)
     assert [bits(finish(*each)) for each in started] == undisturbed
+    assert bits(finish(patient)) == undisturbed[0]
     assert client.health()
     assert server.assert_idle().worker_restarts == 1
 

@@ -4,7 +4,7 @@ import argparse
 from collections import Counter
 from multiprocessing import Pool
 
-from tests.simulation.world import REQUESTS_PER_SEED, simulate
+from tests.simulation.world import kind_of, simulate
 
 
 def main():
@@ -12,7 +12,10 @@ def main():
     parser.add_argument("--requests", type=int, default=1_000_000)
     parser.add_argument("--seed", type=int, default=0, help="the first seed")
     options = parser.parse_args()
-    seeds = range(options.seed, options.seed - (-options.requests // REQUESTS_PER_SEED))
+    seeds, requests = [], 0
+    while requests < options.requests:
+        seeds.append(options.seed + len(seeds))
+        requests += kind_of(seeds[-1]).REQUESTS
     with Pool() as pool:
         seen = sum(pool.imap_unordered(simulate, seeds, chunksize=50), Counter())
     for event, count in seen.most_common():

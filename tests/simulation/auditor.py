@@ -5,6 +5,13 @@ from collections import Counter
 from pagewarden_engine.scheduling.request import State
 
 
+def pages_taken(admitted):
+    """At worst, every request that can roll trades in its pages while the others keep theirs."""
+    for_good = {page for r in admitted if not r.spec.may_roll for page in r.lease.pages}
+    rolling = sum(len(r.lease.pages) for r in admitted if r.spec.may_roll)
+    return len(for_good) + rolling + sum(r.lease.reserved for r in admitted)
+
+
 class Auditor:
     def __init__(self, scheduler):
         self._scheduler = scheduler
@@ -21,11 +28,7 @@ class Auditor:
         assert sorted([*held, *free, *cached]) == list(range(config.total_pages)), "pages add up"
         assert (ledger.used, ledger.free, ledger.cached) == (len(held), len(free), len(cached))
         assert ledger._holders == held
-        # At worst, every request that can roll trades in its pages while the others keep theirs.
-        rolling = [r for r in admitted if r.spec.may_roll]
-        for_good = {page for r in admitted if r not in rolling for page in r.lease.pages}
-        at_worst = len(for_good) + sum(len(r.lease.pages) for r in rolling)
-        assert ledger.reserved == sum(r.lease.reserved for r in admitted) + at_worst - len(held)
+        assert ledger.reserved == pages_taken(admitted) - len(held)
         assert 0 <= ledger.reserved <= len(free) + len(cached), "every promise can be kept"
         published = set(ledger._page_by_digest.values())
         assert set(cached) <= published
@@ -42,7 +45,7 @@ class Auditor:
         assert sum(r.state is State.QUEUED for r in requests) <= config.max_queue
 
     def check_step(self, tables, requests):
-        """Called as a step runs, which is later than it was planned."""
+        """Called as a step runs, which is later than it was planned. Returns tokens by tenant."""
         size = self._scheduler.config.cache.page_size
         holders = {}
         for request in requests:
@@ -50,7 +53,7 @@ class Auditor:
                 holders.setdefault(page, []).append(request)
         published = set(self._scheduler.ledger._page_by_digest.values())
 
-        written = set()
+        written, computed = set(), Counter()
         for start, end, table in tables:
             slots = {(table[position // size], position % size) for position in range(start, end)}
             assert written.isdisjoint(slots), "two sequences write one slot"
@@ -64,3 +67,5 @@ class Auditor:
             for page in reads:
                 assert owner in holders.get(page, ()), "a step reads a page that it does not hold"
                 assert self._written_for[page] == owner.spec.cache_scope, "scopes share a page"
+            computed[owner.spec.tenant] += end - start
+        return computed

@@ -2,11 +2,15 @@ from collections import Counter
 
 import pytest
 
-from pagewarden_engine.errors import InvariantError
+from pagewarden_engine.errors import BusyCause, InvariantError
+from pagewarden_engine.scheduling.accounts import Account
+from pagewarden_engine.scheduling.admission import Admission
+from pagewarden_engine.scheduling.fair_queue import FairQueue
+from pagewarden_engine.scheduling.leases import Leases
 from pagewarden_engine.scheduling.ledger import Ledger
 from pagewarden_engine.scheduling.scheduler import Scheduler
 from pagewarden_engine.scheduling.sequence import TokenSequence
-from tests.simulation.world import simulate
+from tests.simulation.world import CROWDED_EVERY, simulate
 
 
 def test_the_ledger_balances_after_every_step_and_every_stream_is_right():
@@ -17,6 +21,7 @@ def test_the_ledger_balances_after_every_step_and_every_stream_is_right():
         *("evicted", "cached_tokens", "crashes", "resumed", "at_fault", "guesses"),
         *("cancel_queued", "cancel_running", "cancel_paused", "cancel_ending"),
         *("rolled", "rolled_and_resumed", "scored"),
+        *("reloads", "displaced", "tenant_share", "tenant_queue_full"),
     ):
         assert seen[event] > 0, event
 
@@ -64,7 +69,39 @@ def a_roll_counts_on_a_shared_page_coming_free(original, ledger, page):
     return 0
 
 
+def weights_are_ignored(original, account, tokens):
+    account.served += tokens
+
+
+def an_idle_tenant_saves_up(original, queue, account):
+    pass
+
+
+def priority_counts_between_tenants(original, queue, request):
+    return request.account.served - request.spec.priority
+
+
+def a_share_is_no_limit(original, leases, request):
+    return False
+
+
+def a_share_holds_back_other_tenants(original, admission):
+    lines = list(admission.waiting.in_turn())
+    return iter(() if lines and admission._leases.is_over_share(lines[0][0]) else lines)
+
+
+def a_full_queue_refuses_whoever_comes(original, admission, newcomer):
+    if original(admission, newcomer):
+        raise admission.refusal(newcomer, BusyCause.QUEUE_FULL)
+
+
 PLANTED_BUGS = [
+    (Account, "charge", weights_are_ignored),
+    (FairQueue, "catch_up", an_idle_tenant_saves_up),
+    (FairQueue, "_start", priority_counts_between_tenants),
+    (Leases, "is_over_share", a_share_is_no_limit),
+    (Admission, "_contenders", a_share_holds_back_other_tenants),
+    (Admission, "_find_place", a_full_queue_refuses_whoever_comes),
     (Ledger, "cost", cached_hits_are_free),
     (Ledger, "_evict", eviction_leaves_the_index),
     (Ledger, "pin", a_pinned_page_stays_evictable),
@@ -84,4 +121,4 @@ def test_a_planted_bug_is_caught_and_its_seed_is_printed(monkeypatch, owner, met
     original = getattr(owner, method)
     monkeypatch.setattr(owner, method, lambda *arguments: bug(original, *arguments))
     with pytest.raises((AssertionError, InvariantError), match=r"Simulation seed \d+"):
-        list(map(simulate, range(300)))
+        list(map(simulate, sorted(range(300), key=lambda seed: seed % CROWDED_EVERY)))

@@ -4,16 +4,19 @@ import math
 import random
 from collections import Counter, deque
 from dataclasses import replace
+from itertools import islice
 
 from pagewarden_engine.errors import CacheBusyError, ExceedsCapacityError, RequestFaultError
 from pagewarden_engine.protocol.cache import CacheSpec
 from pagewarden_engine.protocol.options import RequestSpec, SamplingOptions
 from pagewarden_engine.protocol.rolling import Rolling
 from pagewarden_engine.protocol.step import NO_SPAN
+from pagewarden_engine.scheduling.accounts import Terms
 from pagewarden_engine.scheduling.config import SchedulerConfig
 from pagewarden_engine.scheduling.request import Finish, State
 from pagewarden_engine.scheduling.scheduler import Scheduler
 from tests.simulation.auditor import Auditor
+from tests.simulation.tenant_auditor import WAITING, TenantAuditor
 from tests.simulation.worker import (
     SLOW,
     VOCABULARY,
@@ -23,7 +26,7 @@ from tests.simulation.worker import (
     expected_scores,
 )
 
-REQUESTS_PER_SEED = 40
+CROWDED_EVERY = 100  # seeds
 MAX_BUDGET = 12
 MAX_TICKS_TO_END = 3000  # a tick is one step, and one second
 
@@ -31,16 +34,47 @@ MAX_TICKS_TO_END = 3000  # a tick is one step, and one second
 def simulate(seed):
     """Returns a count of what happened. A failure names the seed that replays it."""
     try:
-        return World(seed).run(REQUESTS_PER_SEED)
+        return kind_of(seed)(seed).run()
     except Exception as error:
         error.add_note(f"Simulation seed {seed}")
         raise
 
 
+def kind_of(seed):
+    return CrowdedWorld if seed % CROWDED_EVERY == 0 else World
+
+
 class World:
+    REQUESTS = 40
+    CANCEL_RATE = 0.01
+
     def __init__(self, seed):
         rng = self.rng = random.Random(seed)
-        self.config = SchedulerConfig(
+        self.config = self.sizes()
+        self.tenants = "abcd"[: rng.choice([1, 2, 4])]
+        self.depth = rng.choice([1, 2])
+        self.arrival_rate = rng.choice([0.1, 0.4, 0.9])
+        self.fault_rate = rng.choice([0, 0.01, 0.03])
+        self.reload_rate = rng.choice([0, 0.05])
+        self.prefixes = [self.tokens(5 * self.config.cache.page_size) for _ in range(2)]
+
+        self.scheduler = Scheduler(self.config)
+        self.auditor = Auditor(self.scheduler)
+        self.tenant_auditor = TenantAuditor(self.scheduler)
+        self.worker = StandInWorker(self.config.cache.page_size)
+        self.plans = deque()
+        self.live = {}
+        self.deadlines = {}
+        self.poisons = {}
+        self.cut_short = set()  # keys of requests that a caller stopped or cancelled
+        self.suspects = set()  # keys of requests that were alone in a step that crashed
+        self.now = 0
+        self.worker_due_at = None  # while it is being replaced
+        self.counts = Counter()
+
+    def sizes(self):
+        rng = self.rng
+        return SchedulerConfig(
             total_pages=rng.randint(4, 48),
             cache=CacheSpec(rng.choice([1, 2, 4, 5, 8])),
             step_tokens=rng.choice([1, 3, 8, 64]),
@@ -51,33 +85,44 @@ class World:
             overcommit=rng.choice([1, 1, 2.5, 8]),
             speculate=rng.choice([0, 0, 1, 6]),
         )
-        self.depth = rng.choice([1, 2])
-        self.arrival_rate = rng.choice([0.1, 0.4, 0.9])
-        self.fault_rate = rng.choice([0, 0.01, 0.03])
-        self.prefixes = [self.tokens(5 * self.config.cache.page_size) for _ in range(2)]
 
-        self.scheduler = Scheduler(self.config)
-        self.auditor = Auditor(self.scheduler)
-        self.worker = StandInWorker(self.config.cache.page_size)
-        self.plans = deque()
-        self.live = {}
-        self.deadlines = {}
-        self.poisons = {}
-        self.cut_short = set()  # keys of requests that a caller stopped or cancelled
-        self.suspects = set()  # keys of requests that were alone in a step that crashed
-        self.now = 0
-        self.counts = Counter()
+    def terms(self):
+        rng = self.rng
+        return Terms(
+            weight=rng.choice([1, 1, 0.5, 3]),
+            max_share=rng.choice([1, 1, 0.7, 0.4]),
+            max_queue=rng.choice([None, None, 0, 2]),
+            max_priority=rng.choice([0, 0, -1, 2]),
+        )
 
-    def run(self, requests):
-        while self.counts["submitted"] < requests or self.live:
-            while self.counts["submitted"] < requests and self.rng.random() < self.arrival_rate:
-                self.arrive()
+    def reload(self):
+        """Sometimes it drops a tenant, which may have requests."""
+        self.counts["reloads"] += 1
+        terms = {name: self.terms() for name in self.tenants if self.rng.random() < 0.9}
+        self.scheduler.set_terms(terms, self.now)
+        self.tenant_auditor.note_reload(terms, self.live.values())
+        self.audit()
+
+    def arrivals(self):
+        while self.rng.random() < self.arrival_rate:
+            yield self.spec(), self.now + self.rng.choice([math.inf, math.inf, 4, 40])
+
+    def run(self):
+        self.reload()
+        while (left := self.REQUESTS - self.counts["submitted"]) or self.live:
+            for spec, deadline in islice(self.arrivals(), left):
+                self.arrive(spec, deadline)
             self.act_as_callers()
-            while len(self.plans) < self.depth and (plan := self.scheduler.plan(self.now)):
-                self.plans.append(plan)
+            if self.rng.random() < self.reload_rate:
+                self.audit()
+                self.reload()
+            if self.worker_due_at:
+                self.replace_worker()
+            else:
+                self.plan()
             self.audit()
             self.now += 1
-            if self.rng.random() < self.fault_rate:
+            if self.rng.random() < self.fault_rate and not self.worker_due_at:
                 self.crash()
             elif self.plans and self.rng.random() < 0.9:  # else the step stalls for a tick
                 self.step()
@@ -89,6 +134,15 @@ class World:
             evicted=ledger.evicted, cached_tokens=self.scheduler.totals.cached_tokens
         )
         return self.counts
+
+    def plan(self):
+        while len(self.plans) < self.depth and (plan := self.scheduler.plan(self.now)):
+            self.plans.append(plan)
+
+    def replace_worker(self):
+        if self.now >= self.worker_due_at:
+            self.worker_due_at = None
+            self.scheduler.set_admitting(True, self.now)
 
     def tokens(self, count):
         return [self.rng.randrange(VOCABULARY) for _ in range(count)]
@@ -136,16 +190,17 @@ class World:
                 stop_ids=frozenset(rng.choice([(), (0,)])),
                 grammar=rng.choice([None] * 6 + ["quick", SLOW]),
             ),
-            cache_scope=rng.choice([b"", b"", b"other"]),
+            tenant=rng.choice(self.tenants),
+            cache_salt=rng.choice(["", "", "other"]),
             max_queue_time=rng.choice([0, 5, 50, 10_000]),
             priority=rng.choice([0, 0, 0, -2, 3]),
             prompt_logprobs=rng.random() < 0.15,
             has_stop_strings=rng.random() < 0.5,
         )
 
-    def arrive(self):
+    def arrive(self, spec, deadline):
         self.counts["submitted"] += 1
-        spec, deadline = self.spec(), self.now + self.rng.choice([math.inf, math.inf, 4, 40])
+        queued = [each for each in self.live.values() if each.state in WAITING]
         try:
             quote = self.scheduler.quote(spec, self.now)
             request = self.scheduler.submit(spec, self.now, deadline)
@@ -153,10 +208,15 @@ class World:
             self.counts["too_big"] += 1
         except CacheBusyError as error:
             assert not quote.fits_now
-            assert self.live, "an idle server refuses a request that fits"
+            assert self.live or self.worker_due_at, "an idle server refuses a request that fits"
+            self.tenant_auditor.check_refusal(spec, error.cause, queued)
             self.counts[error.cause.value] += 1
         else:
             assert quote.fits_now == (request.state is State.RUNNING)
+            assert request.state is State.QUEUED or not self.worker_due_at
+            for displaced in (each for each in queued if each.error):
+                self.tenant_auditor.check_displaced(displaced, spec, queued)
+                self.counts["displaced"] += 1
             self.live[request.key] = request
             self.deadlines[request.key] = deadline
             if self.rng.random() < self.fault_rate:
@@ -168,7 +228,7 @@ class World:
             roll, age = self.rng.random(), self.now - request.submitted_at
             choice = self.rng.choice(request.choices)
             assert age < MAX_TICKS_TO_END, "a request does not end"
-            if roll < 0.01 or self.now > self.deadlines[request.key]:
+            if roll < self.CANCEL_RATE or self.now > self.deadlines[request.key]:
                 self.counts[f"cancel_{request.state.name.lower()}"] += 1
                 self.cut_short.add(request.key)
                 self.scheduler.cancel(request, self.now)
@@ -186,7 +246,8 @@ class World:
         assert len(rows) <= self.config.max_running, "a step draws from too many logits"
         most = self.config.max_running + self.config.scoring_rows
         assert len(rows) + scored <= most, "a step has too many logits"
-        self.auditor.check_step(self.worker.tables(plan), self.live.values())
+        computed = self.auditor.check_step(self.worker.tables(plan), self.live.values())
+        self.tenant_auditor.count_step(computed, self.live.values())
         try:
             result = self.worker.run(plan, self.poisons)
         except PoisonedStepError:
@@ -202,6 +263,8 @@ class World:
             self.suspects.add(involved[0].key)
         self.worker = StandInWorker(self.config.cache.page_size)
         self.recover(pool_lost=True)
+        self.scheduler.set_admitting(False, self.now)
+        self.worker_due_at = self.now + self.rng.choice([0, 8])
 
     def recover(self, pool_lost):
         self.plans.clear()
@@ -209,6 +272,7 @@ class World:
 
     def audit(self):
         self.auditor.check_books(list(self.live.values()))
+        self.tenant_auditor.check(self.live.values(), is_open=not self.worker_due_at)
         changed = self.scheduler.changed
         for key in list(changed):
             request = changed.pop(key)
@@ -256,3 +320,32 @@ class World:
             self.counts[request.error.cause.value] += 1
         else:
             self.counts["ended"] += 1
+
+
+class CrowdedWorld(World):
+    """Tenants of unlike weights and habits keep it full, for long enough that shares show."""
+
+    REQUESTS = 1200
+    CANCEL_RATE = 0.001
+
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.tenants = "abc"
+        self.reload_rate /= 50
+        self.fault_rate /= 10
+        self.begins_after = {"a": 0, "b": 0, "c": self.REQUESTS * 3 // 4}
+
+    def sizes(self):
+        sizes = {"total_pages": 40, "cache": CacheSpec(4), "max_running": 6, "max_queue": 12}
+        return replace(super().sizes(), **sizes, step_tokens=self.rng.choice([8, 64]))
+
+    def terms(self):
+        return Terms(weight=self.rng.choice([1, 2, 5]))
+
+    def arrivals(self):
+        waiting = Counter(each.spec.tenant for each in self.live.values() if each.state in WAITING)
+        for tenant, start in self.begins_after.items():
+            if waiting[tenant] < 3 and self.counts["submitted"] >= start:
+                priority = 2**31 - 1 if tenant == "a" else 0
+                options = {"tenant": tenant, "priority": priority, "max_queue_time": 10_000}
+                yield replace(self.spec(), **options), math.inf

@@ -22,6 +22,8 @@ def paced_run(self, plan):
         raise faults.PlantedError
     if faults.is_on("slow"):
         time.sleep(0.05)
+    if faults.is_on("unhurried"):
+        time.sleep(0.001)
     return run(self, plan)
 
 

@@ -2,9 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from itertools import islice
 from typing import Self
 
@@ -13,10 +12,12 @@ import structlog
 from pagewarden_engine.errors import CacheBusyError, EngineUnavailableError, RequestError
 from pagewarden_engine.host.handle import WorkerLostError
 from pagewarden_engine.host.policy import Policy, scheduler_for
+from pagewarden_engine.host.stats import Stats, TenantStats, stats_of, tenant_stats_of
 from pagewarden_engine.host.supervisor import Supervisor
 from pagewarden_engine.protocol.messages import Ready, Tokens, WorkerConfig
 from pagewarden_engine.protocol.options import RequestSpec
 from pagewarden_engine.protocol.step import StepFailure
+from pagewarden_engine.scheduling.accounts import Terms
 from pagewarden_engine.scheduling.admission import Quote
 from pagewarden_engine.scheduling.request import Choice, Request, State
 from pagewarden_engine.scheduling.scheduler import Scheduler
@@ -33,28 +34,6 @@ _MAX_LOGGED_NAMES = 16
 _PROBE = RequestSpec(prompts=([0],), budget=1, name="(probe)")
 
 
-@dataclass(frozen=True, slots=True)
-class Stats:
-    """The ledger and the queue now, and counts since the start."""
-
-    page_size: int
-    total_pages: int
-    free_pages: int
-    cached_pages: int
-    used_pages: int
-    reserved_pages: int
-    running_requests: int
-    queued_requests: int
-    prompt_tokens: int
-    cached_tokens: int
-    completion_tokens: int
-    paused_requests: int
-    evicted_pages: int
-    worker_restarts: int
-    drafted_tokens: int
-    accepted_drafts: int
-
-
 class Engine:
     def __init__(
         self,
@@ -66,6 +45,7 @@ class Engine:
         self._scheduler = scheduler
         self._supervisor = supervisor
         self.available = True  # False while there is no worker
+        self._has_stopped = False
         self._step_timeout = step_timeout
         self._on_availability = on_availability
         self._loop = asyncio.get_running_loop()
@@ -104,25 +84,29 @@ class Engine:
         return self._supervisor.worker.pid
 
     def stats(self) -> Stats:
-        scheduler, ledger, totals = self._scheduler, self._scheduler.ledger, self._scheduler.totals
-        return Stats(
-            page_size=self.ready.cache.page_size,
-            total_pages=ledger.total,
-            free_pages=ledger.free,
-            cached_pages=ledger.cached,
-            used_pages=ledger.used,
-            reserved_pages=ledger.reserved,
-            running_requests=len(scheduler.running),
-            queued_requests=len(scheduler.waiting),
-            prompt_tokens=totals.prompt_tokens,
-            cached_tokens=totals.cached_tokens,
-            completion_tokens=totals.completion_tokens,
-            paused_requests=totals.pauses,
-            evicted_pages=ledger.evicted,
-            worker_restarts=self._supervisor.restarts,
-            drafted_tokens=totals.drafted_tokens,
-            accepted_drafts=totals.accepted_drafts,
+        return stats_of(self._scheduler, self._supervisor.restarts)
+
+    def tenant_stats(self, tenant: str) -> TenantStats:
+        return tenant_stats_of(self._scheduler, tenant)
+
+    def max_pages(self, tenant: str) -> int:
+        return self._scheduler.waiting.terms_of(tenant).max_pages(self.ready.total_pages)
+
+    def set_terms(self, terms: Mapping[str, Terms]) -> None:
+        with self._changing() as now:
+            self._scheduler.set_terms(terms, now)
+
+    def screen(self, tenant: str, priority: int, max_queue_time: float) -> None:
+        """Raises a RequestError if a request of any size would be refused."""
+        smallest = RequestSpec(
+            ([0],), 1, tenant=tenant, priority=priority, max_queue_time=max_queue_time
         )
+        self._check_available(smallest)
+        try:
+            self._scheduler.screen(smallest, time.monotonic())
+        except CacheBusyError as refusal:
+            refusal.required_pages = 0
+            raise
 
     def submit(self, spec: RequestSpec, deadline: float, on_change: Callable[[], None]) -> Request:
         """Admits or queues a request, or raises a RequestError.
@@ -130,8 +114,7 @@ class Engine:
         The deadline is on the monotonic clock.
         `on_change` is called when the request has new tokens, and the last time once it is settled.
         """
-        if not self.available:
-            raise EngineUnavailableError
+        self._check_available(spec)
         with self._changing() as now:
             request = self._scheduler.submit(spec, now, deadline)
             self._watchers[request.key] = on_change
@@ -141,8 +124,7 @@ class Engine:
             return request
 
     def quote(self, spec: RequestSpec) -> Quote:
-        if not self.available:
-            raise EngineUnavailableError
+        self._check_available(spec)
         return self._scheduler.quote(spec, time.monotonic())
 
     def stop_choice(self, request: Request, choice: Choice) -> None:
@@ -165,7 +147,7 @@ class Engine:
             done, _ = await asyncio.wait([serving, self._fault], return_when="FIRST_COMPLETED")
             done.pop().result()
         finally:
-            self.available = False
+            self.available, self._has_stopped = False, True
             serving.cancel()
             await asyncio.wait([serving])
             await self._supervisor.worker.stop()
@@ -181,7 +163,9 @@ class Engine:
                 self._set_available(False)
                 await self._supervisor.worker.stop()  # from here, nothing can write the pages
                 self._recover(str(lost), pool_lost=True)
+                self._set_admitting(False)
                 await self._supervisor.restart(was_idle=was_idle)
+                self._set_admitting(True)
                 self._set_available(True)
 
     async def _drive_worker(self) -> None:
@@ -222,6 +206,15 @@ class Engine:
                 with suppress(CacheBusyError):  # other requests are running, and will show it
                     self._watchers[self._scheduler.submit(_PROBE, now).key] = lambda: None
             return culprit
+
+    def _check_available(self, spec: RequestSpec) -> None:
+        """A request that may wait does so for the next worker."""
+        if self._has_stopped or not (self.available or spec.max_queue_time):
+            raise EngineUnavailableError
+
+    def _set_admitting(self, is_admitting: bool) -> None:
+        with self._changing() as now:
+            self._scheduler.set_admitting(is_admitting, now)
 
     def _set_available(self, available: bool) -> None:
         self.available = available

@@ -54,7 +54,8 @@ class RequestSpec:
     choices: int = 1
     uncut_lengths: tuple[int, ...] = ()  # of the prompts, before any truncation
     sampling: SamplingOptions = SamplingOptions()
-    cache_scope: bytes = b""  # requests share pages only within one scope
+    tenant: str = ""  # it has no space in it
+    cache_salt: str = ""
     max_queue_time: float = 0.0  # seconds
     prompt_logprobs: bool = False
     priority: int = 0
@@ -63,6 +64,11 @@ class RequestSpec:
     rolling: Rolling | None = None
     # With these, nothing is drawn: each choice's output is given, and gets its log-probabilities.
     continuations: tuple[Sequence[int], ...] = ()
+
+    @property
+    def cache_scope(self) -> bytes:
+        """Requests share pages only within one scope."""
+        return f"{self.tenant} {self.cache_salt}".encode()
 
     @property
     def sequences(self) -> int:

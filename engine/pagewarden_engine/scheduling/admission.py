@@ -1,23 +1,29 @@
-"""Decides whether a request gets its pages now, and if not, how long it would wait for them."""
+"""Decides who gets pages next, who may wait for them, and how long that would take."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 
-from pagewarden_engine.errors import BusyCause, CacheBusyError, ExceedsCapacityError
-from pagewarden_engine.protocol.options import RequestSpec
+from pagewarden_engine.errors import BusyCause, CacheBusyError
 from pagewarden_engine.scheduling.config import SchedulerConfig
+from pagewarden_engine.scheduling.fair_queue import FairQueue
 from pagewarden_engine.scheduling.forecast import (
     Pace,
     Room,
+    likely_steps,
     steps_at_least,
     steps_at_most,
     steps_until_room,
 )
-from pagewarden_engine.scheduling.ledger import Ledger
-from pagewarden_engine.scheduling.request import Request, Verdict
-from pagewarden_engine.scheduling.waiting import WaitingLine
+from pagewarden_engine.scheduling.leases import Leases
+from pagewarden_engine.scheduling.request import Request, State, Verdict
+from pagewarden_engine.scheduling.waiting import MAX_PASSED_AT_ONCE, WaitingLine, may_be_passed
+
+_CLOSED_WAIT = 1.0  # seconds; nothing here says when a worker will be back
+_FULL_QUEUES = (BusyCause.QUEUE_FULL, BusyCause.TENANT_QUEUE_FULL)
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,128 +34,182 @@ class Quote:
 
 
 class Admission:
-    """Keeps the requests that hold pages and those that wait, and moves pages to and from them."""
-
-    def __init__(self, config: SchedulerConfig) -> None:
-        self.ledger = Ledger(config.total_pages)
-        self.waiting = WaitingLine()
-        self.running: dict[int, Request] = {}  # by key, in order of admission
+    def __init__(self, config: SchedulerConfig, leases: Leases) -> None:
+        self.waiting = FairQueue(config)
         self.pace = Pace()
+        self.is_open = True
         self._config = config
-        self.spare_sequences = config.max_running
+        self._leases = leases
+        self._steps_at_most = partial(steps_at_most, config=config)
 
-    def required_pages(self, spec: RequestSpec) -> int:
-        """Raises if the whole pool has fewer."""
-        required, total = self._pages(spec, spec.budget), self.ledger.total
-        if required > total:
-            raise ExceedsCapacityError(
-                required,
-                total,
-                spec.choices,
-                guided=len(spec.prompts) > 1,
-                budget_that_fits=self._budget_that_fits(spec),
-                rolls=spec.may_roll,
-                scores=bool(spec.continuations),
-            )
-        return required
+    def admit_newcomer(self, newcomer: Request, try_admit: Callable[[Request], bool]) -> bool:
+        """Offers a request that is not in the queue, if it may pass all that come before it."""
+        passed = self._would_pass(newcomer)
+        return passed is not None and self._admit(newcomer, passed, try_admit)
 
-    def reserve(self, request: Request) -> list[list[int]] | None:
-        """Gives the request its lease and returns each prompt's hits, or None if it must wait."""
-        if request.spec.sequences > self.spare_sequences:
-            return None
-        hits, budget = self._hits(request), self._budget_to_cover(request)
-        pages = self._pages(request.spec, budget)
-        pinned = [page for each in hits for page in each]
-        request.lease = self.ledger.reserve(pages, pinned, renewable=request.spec.may_roll)
-        if request.lease is None:
-            return None
-        request.covered_budget = budget
-        self.running[request.key] = request
-        self.spare_sequences -= request.spec.sequences
-        return hits
+    def admit_waiting(self, try_admit: Callable[[Request], bool]) -> None:
+        while self.waiting:
+            for request, passed in self._offers():
+                if self._admit(request, passed, try_admit):
+                    self.waiting.leave(request)
+                    break
+            else:
+                return
 
-    def cover_next_token(self, request: Request) -> bool:
-        """Under overcommit, grows the lease as the output grows. False if pages have run short."""
-        drawn = max(choice.drawn for choice in request.choices)
-        budget = min(drawn + 1 + self._config.speculate, request.spec.budget)
-        if budget > request.covered_budget:
-            more = self._pages(request.spec, budget) - request.promised_pages
-            if not self.ledger.extend(request.held_lease, more):
-                return False
-            request.covered_budget = budget
-        return True
+    def enqueue(self, newcomer: Request, time_left: float) -> Request | None:
+        """Raises if it may not wait. Returns any request that must be refused in its place."""
+        displaced = self._find_place(newcomer)
+        if time_left < math.inf and self._shortest_wait(newcomer) > time_left:
+            raise self.refusal(newcomer, BusyCause.WOULD_BE_LATE)
+        self.waiting.join(newcomer)
+        return displaced
 
-    def release(self, request: Request) -> int:
-        """The one way by which pages return to the pool. Returns how many became available."""
-        released = self.ledger.settle(request.held_lease)
-        request.lease = None
-        del self.running[request.key]
-        self.spare_sequences += request.spec.sequences
-        return released
+    def screen(self, newcomer: Request) -> None:
+        """Raises if it could neither start nor wait."""
+        if not self._fits_now(newcomer):
+            self._find_place(newcomer)
 
     def verdict(self, request: Request) -> Verdict:
-        hit_pages = sum(map(len, self._hits(request)))
-        return Verdict(request.required_pages, hit_pages, self.ledger.available, len(self.waiting))
+        hit_pages, available = self._leases.hit_pages(request), self._leases.ledger.available
+        return Verdict(request.required_pages, hit_pages, available, len(self.waiting))
 
     def quote(self, newcomer: Request) -> Quote:
-        need = self._need(newcomer)
-        has_room = need.pages <= self.ledger.available and need.sequences <= self.spare_sequences
-        fits_now = has_room and self.waiting.lets_through(newcomer)
-        wait = 0.0 if fits_now else self._likely_wait(newcomer)
-        return Quote(self.verdict(newcomer), fits_now, wait)
+        if self._fits_now(newcomer):
+            return Quote(self.verdict(newcomer), True, 0.0)
+        wait = self._wait(newcomer, self._ahead_of(newcomer), self._steps_at_most)
+        return Quote(self.verdict(newcomer), False, wait)
 
     def refusal(self, request: Request, cause: BusyCause) -> CacheBusyError:
-        wait = self._likely_wait(request)
-        return CacheBusyError(cause, request.required_pages, self.ledger.available, wait)
+        # A retry should come before the queue has run dry. Looking further would also be slow.
+        most = 2 * len(self._leases.running) + MAX_PASSED_AT_ONCE
+        ahead = self._ahead_of(request, 2 * most)
+        ahead = ahead[: len(ahead) // 2 if cause in _FULL_QUEUES else most]
+        steps_left = likely_steps(self._leases.running.values(), self.pace, self._config)
+        wait = self._wait(request, ahead, steps_left)
+        if cause not in _FULL_QUEUES and self._leases.is_over_share(request):
+            cause = BusyCause.TENANT_SHARE
+        available = min(self._leases.ledger.available, self._leases.spare_share(request.account))
+        return CacheBusyError(cause, request.required_pages, max(available, 0), wait)
 
-    def shortest_wait(self, request: Request) -> float:
+    def _offers(self) -> Iterator[tuple[Request, list[Request]]]:
+        """Each request that may start if none before it can, and those that it would pass.
+
+        The first tenant's own requests pass each other as their line allows. Another tenant's
+        may use only room that the first request would not miss.
+        """
+        if not (self.is_open and self._leases.spare_sequences):
+            return
+        lines, passed = self._contenders(), list[Request]()
+        for request in next(lines, WaitingLine()).front():
+            if not (passed and self._leases.is_over_share(request)):
+                yield request, passed.copy()
+            passed.append(request)
+        if passed and may_be_passed(first := passed[0]):
+            for line in islice(lines, MAX_PASSED_AT_ONCE):
+                if self._leases.has_room_for(line[0]) and not self._delays(line[0], first):
+                    yield line[0], [first]
+
+    def _contenders(self) -> Iterator[WaitingLine]:
+        """The lines in turn, without those that wait only for their own tenant's pages."""
+        for line in self.waiting.in_turn():
+            if self._leases.is_over_share(line[0]):
+                self.waiting.catch_up(line[0].account)
+            else:
+                yield line
+
+    def _admit(
+        self, request: Request, passed: list[Request], try_admit: Callable[[Request], bool]
+    ) -> bool:
+        if not try_admit(request):
+            return False
+        for each in passed:
+            each.overtaken += 1
+        account = request.account
+        rivals = (line[0] for line in self._contenders() if line[0].account is not account)
+        self.waiting.advance_clock(account, next(rivals, None))
+        self.waiting.note_change(account)
+        return True
+
+    def _would_pass(self, newcomer: Request) -> list[Request] | None:
+        """None if it is not its turn."""
+        if not self._leases.spare_sequences:
+            return None
+        with self._in_line(newcomer):
+            return next((passed for each, passed in self._offers() if each is newcomer), None)
+
+    def _fits_now(self, newcomer: Request) -> bool:
+        return self._leases.has_room_for(newcomer) and self._would_pass(newcomer) is not None
+
+    def _find_place(self, newcomer: Request) -> Request | None:
+        """A full queue refuses the last request of the tenant that has the most in it."""
+        if newcomer.spec.max_queue_time == 0:
+            raise self.refusal(newcomer, BusyCause.NO_WAIT)
+        lines, most = self.waiting.lines, newcomer.account.terms.max_queue
+        own = len(lines.get(newcomer.account, ()))
+        if most is not None and own >= most:
+            raise self.refusal(newcomer, BusyCause.TENANT_QUEUE_FULL)
+        if len(self.waiting) < self._config.max_queue:
+            return None
+        longest = max(lines.values(), key=len, default=WaitingLine())
+        if len(longest) > own + 1 and longest[-1].state is State.QUEUED:
+            return longest[-1]
+        raise self.refusal(newcomer, BusyCause.QUEUE_FULL)
+
+    def _ahead_of(self, request: Request, most: int | None = None) -> list[Request]:
+        """Those before it in its own line, and as many of each other line as weights give."""
+        with self._in_line(request):
+            own = self.waiting.lines[request.account]
+            ahead = own[: own.index(request)]
+            if self._leases.is_over_share(request):
+                return ahead[:most]
+            turns, is_earlier = len(ahead) / request.account.terms.weight, True
+            for line in islice(self.waiting.in_turn(), most):
+                if line is own:
+                    is_earlier = False
+                else:
+                    ahead += line[: int(turns * line[0].account.terms.weight) + is_earlier]
+            return ahead[:most]
+
+    @contextmanager
+    def _in_line(self, request: Request) -> Iterator[None]:
+        """Puts a newcomer in the queue for a moment, to see where it would stand."""
+        if request in self.waiting.lines.get(request.account, ()):
+            yield
+            return
+        self.waiting.join(request)
+        try:
+            yield
+        finally:
+            self.waiting.leave(request)
+
+    def _delays(self, request: Request, first: Request) -> bool:
+        """Whether starting it now would put back the latest time at which `first` starts."""
+        needs = [(each, self._leases.need(each)) for each in (request, first)]
+        running, spare = self._leases.running.values(), self._leases.spare
+        with_it = steps_until_room(needs, running, spare, self._steps_at_most)
+        return with_it > steps_until_room(needs[1:], running, spare, self._steps_at_most)
+
+    def _shortest_wait(self, request: Request) -> float:
         """Seconds, if it passes the whole queue, all stop early, and steps are at their fastest."""
-        needs = [(request, self._need(request))]
         steps_left = partial(steps_at_least, draft_length=self._config.speculate)
-        steps = steps_until_room(needs, self.running.values(), self._spare(), steps_left)
-        return steps * self.pace.fastest
+        return self._steps_until_start(request, [], steps_left) * self.pace.fastest
 
-    def _likely_wait(self, request: Request) -> float:
+    def _wait(
+        self, request: Request, ahead: list[Request], steps_left: Callable[[Request], int]
+    ) -> float:
+        wait = max(self._steps_until_start(request, ahead, steps_left), 1) * self.pace.typical
+        return wait if self.is_open else wait + _CLOSED_WAIT
+
+    def _steps_until_start(
+        self, request: Request, ahead: list[Request], steps_left: Callable[[Request], int]
+    ) -> int:
+        leases, share = self._leases, 1 / self._config.overcommit
         # Hits are left out for those ahead: looking up a whole queue's would make refusals slow.
-        ahead = [each for each in self.waiting.ahead_of(request) if each is not request]
-        share = 1 / self._config.overcommit
         needs = [(r, Room(math.ceil(r.required_pages * share), r.spec.sequences)) for r in ahead]
-        needs.append((request, self._need(request)))
-        steps_left = partial(steps_at_most, config=self._config)
-        steps = steps_until_room(needs, self.running.values(), self._spare(), steps_left)
-        return max(steps, 1) * self.pace.typical
-
-    def _spare(self) -> Room:
-        return Room(self.ledger.available, self.spare_sequences)
-
-    def _need(self, request: Request) -> Room:
-        pages = self._pages(request.spec, self._budget_to_cover(request))
-        if not request.spec.may_roll:
-            pages = self.ledger.cost(pages, (page for each in self._hits(request) for page in each))
-        return Room(pages, request.spec.sequences)
-
-    def _hits(self, request: Request) -> list[list[int]]:
-        return [self.ledger.find(trunk.wanted_digests()) for trunk in request.trunks]
-
-    def _budget_to_cover(self, request: Request) -> int:
-        done = request.generated
-        return done + math.ceil((request.spec.budget - done) / self._config.overcommit)
-
-    def _budget_that_fits(self, spec: RequestSpec) -> int:
-        if spec.continuations:
-            return 0
-        cache, total = self._config.cache, self.ledger.total
-        lengths: Sequence[int] = [len(prompt) for prompt in spec.prompts]
-        if spec.rolling:
-            return cache.largest_budget(
-                lengths, spec.choices, spec.budget, total, rolling=spec.rolling
-            )
-        # With a smaller budget, a prompt that was cut to make room for this one would grow.
-        lengths, window = spec.uncut_lengths or lengths, self._config.context_window
-        return cache.largest_budget(lengths, spec.choices, spec.budget, total, window)
-
-    def _pages(self, spec: RequestSpec, budget: int) -> int:
-        lengths = [len(prompt) for prompt in spec.prompts]
-        if spec.continuations:
-            return self._config.cache.scoring_pages(lengths[0], map(len, spec.continuations))
-        return self._config.cache.required_pages(lengths, spec.choices, budget, spec.rolling)
+        needs.append((request, leases.need(request)))
+        running: Iterable[Request] = leases.running.values()
+        spare = leases.spare
+        if leases.is_over_share(request):  # only its own tenant's endings help it
+            running = leases.running_of(request.account)
+            spare = Room(leases.spare_share(request.account), self._config.max_running)
+        return steps_until_room(needs, running, spare, steps_left)

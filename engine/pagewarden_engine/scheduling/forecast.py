@@ -1,24 +1,36 @@
 """How long a request would wait, from what the others have left to do and the rate of steps."""
 
 import heapq
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from pagewarden_engine.scheduling.config import SchedulerConfig
 from pagewarden_engine.scheduling.request import Request
 
-_SMOOTHING = 0.05  # the weight of the latest step
+_SMOOTHING = 0.05  # the weight of the latest step, or of the latest ending
 
 
 @dataclass(slots=True)
 class Pace:
-    """Seconds that a step takes. Zero until one has been measured."""
+    """How long steps and requests have lately taken. Zero until one has been measured."""
 
-    typical: float = 0.0
+    typical: float = 0.0  # seconds for a step
     fastest: float = 0.0
+    _request_steps: float = 0.0
+    _endings: float = 0.0
 
-    def observe(self, seconds: float) -> None:
+    @property
+    def steps_per_request(self) -> float:
+        """Those still running count too, so it grows for as long as none ends."""
+        return self._request_steps / max(self._endings, 1)
+
+    def observe_ending(self) -> None:
+        self._request_steps *= 1 - _SMOOTHING
+        self._endings = (self._endings + 1) * (1 - _SMOOTHING)
+
+    def observe(self, seconds: float, running: int) -> None:
+        self._request_steps += running
         self.typical += (seconds - self.typical) * (_SMOOTHING if self.typical else 1)
         self.fastest = min(self.fastest or seconds, seconds)
 
@@ -48,6 +60,20 @@ def steps_at_least(request: Request, draft_length: int) -> int:
     can_stop = spec.sampling.stop_ids or spec.has_stop_strings
     tokens = (spec.sampling.min_tokens if can_stop else spec.budget) - request.generated
     return max(tokens, 0) // (1 + draft_length)
+
+
+def likely_steps(
+    running: Collection[Request], pace: Pace, config: SchedulerConfig
+) -> Callable[[Request], int]:
+    """Few answers use their budgets. So the running ones are taken to end at the recent rate."""
+    parts = {request: place / len(running) for place, request in enumerate(running, start=1)}
+
+    def steps_left(request: Request) -> int:
+        usual = round(pace.steps_per_request * parts.get(request, 1))
+        least = steps_at_least(request, config.speculate)
+        return min(max(usual, least), steps_at_most(request, config))
+
+    return steps_left
 
 
 def steps_until_room(

@@ -8,9 +8,17 @@ from pagewarden_engine.errors import InvariantError
 
 
 @dataclass(slots=True, eq=False)
+class Owner:
+    """Owners share no pages, so theirs add up to the ledger's `used + reserved`."""
+
+    pages: int = 0
+
+
+@dataclass(slots=True, eq=False)
 class Lease:
     """One admission's claim on the pool. It is reserved once, drawn on, and settled once."""
 
+    owner: Owner
     reserved: int  # promised and not yet drawn
     renewable: bool = False  # it may trade the pages that it holds for as many promised ones
     pages: list[int] = field(default_factory=list)  # held, in the order they were taken
@@ -71,12 +79,15 @@ class Ledger:
         """
         return required - sum(map(self._is_held_for_good, hits))
 
-    def reserve(self, required: int, hits: list[int], *, renewable: bool = False) -> Lease | None:
+    def reserve(
+        self, owner: Owner, required: int, hits: list[int], *, renewable: bool = False
+    ) -> Lease | None:
         """Promises `required` pages, the hits among them, or changes nothing and returns None."""
         if self.cost(required, () if renewable else hits) > self.available:
             return None
-        lease = Lease(required, renewable)
+        lease = Lease(owner, required, renewable)
         self.reserved += required
+        owner.pages += required
         self.pin(lease, hits)
         return lease
 
@@ -86,14 +97,17 @@ class Ledger:
             return False
         lease.reserved += pages
         self.reserved += pages
+        lease.owner.pages += pages
         return True
 
     def pin(self, lease: Lease, hits: list[int]) -> None:
         """Takes published pages, to read only, in place of as many promised ones."""
+        before = self.available
         for page in hits:
             self._spend(lease)
             self._cached.pop(page, None)
             self._hold(lease, page)
+        lease.owner.pages -= self.available - before
 
     def draw(self, lease: Lease) -> int:
         """Takes one promised page, to write."""
@@ -137,7 +151,9 @@ class Ledger:
         self.reserved -= lease.reserved
         lease.reserved = 0
         self._let_go(lease)
-        return self.available - before
+        released = self.available - before
+        lease.owner.pages -= released
+        return released
 
     def forget_contents(self) -> None:
         """Empties the prefix cache, because the pool's memory is gone."""

@@ -219,6 +219,7 @@ class Planner:
     def _add_span(self, request: Request, sequence: TokenSequence, tokens: "array[int]") -> int:
         step, spans = self.step, self.step.plan.spans
         self._include(request)
+        request.account.charge(len(tokens))
         size, start = sequence.page_size, sequence.planned
         end = sequence.planned = start + len(tokens)
         count = sequence.cache.pages_for(end)  # a rejected draft may have left it with more

@@ -8,6 +8,7 @@ from pagewarden_engine.errors import InvariantError, RequestError
 from pagewarden_engine.protocol.cache import CacheSpec
 from pagewarden_engine.protocol.options import RequestSpec
 from pagewarden_engine.protocol.step import TokenLogprobs
+from pagewarden_engine.scheduling.accounts import Account
 from pagewarden_engine.scheduling.ledger import Lease
 from pagewarden_engine.scheduling.sequence import TokenSequence
 
@@ -64,6 +65,7 @@ class Choice:
 class Request:
     key: int  # the engine's own id, never reused
     spec: RequestSpec
+    account: Account
     required_pages: int
     submitted_at: float
     choices: list[Choice]

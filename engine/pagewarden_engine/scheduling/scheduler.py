@@ -2,6 +2,7 @@
 
 import math
 from collections import deque
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import count
 
@@ -14,13 +15,17 @@ from pagewarden_engine.errors import (
 )
 from pagewarden_engine.protocol.options import RequestSpec
 from pagewarden_engine.protocol.step import Plan, StepResult, TokenLogprobs
+from pagewarden_engine.scheduling.accounts import Terms
 from pagewarden_engine.scheduling.admission import Admission, Quote
 from pagewarden_engine.scheduling.config import SchedulerConfig
+from pagewarden_engine.scheduling.leases import Leases
 from pagewarden_engine.scheduling.planner import Planner, Step
 from pagewarden_engine.scheduling.request import Choice, Finish, Request, State
 
 # A pending token can only name a draw of the step just before.
 MAX_STEPS_IN_FLIGHT = 2
+# Tenants' turns shift as they are charged, so one that fits may come first with no other event.
+STEPS_BETWEEN_TURNS = 16
 
 
 @dataclass(slots=True)
@@ -40,10 +45,11 @@ class Scheduler:
 
     def __init__(self, config: SchedulerConfig) -> None:
         self.config = config
-        self._admission = Admission(config)
-        self.ledger = self._admission.ledger
+        self._leases = Leases(config)
+        self._admission = Admission(config, self._leases)
+        self.ledger = self._leases.ledger
+        self.running = self._leases.running
         self.waiting = self._admission.waiting
-        self.running = self._admission.running
         self.in_flight: deque[Step] = deque()
         self.changed: dict[int, Request] = {}  # by key; the caller removes what it has seen
         self.urgent: list[int] = []  # those of `changed` that have just begun or ended; likewise
@@ -57,19 +63,30 @@ class Scheduler:
     def quote(self, spec: RequestSpec, now: float) -> Quote:
         return self._admission.quote(self._new_request(spec, now))
 
+    def screen(self, spec: RequestSpec, now: float) -> None:
+        """Raises what `submit` would, and changes nothing."""
+        self._admission.screen(self._new_request(spec, now))
+
     def submit(self, spec: RequestSpec, now: float, deadline: float = math.inf) -> Request:
         """Admits or queues a request, or raises why not. It has at most max_running sequences."""
         admission, request = self._admission, self._new_request(spec, now)
         request.verdict = admission.verdict(request)
-        if not self.waiting.admit_newcomer(request, lambda r: self._try_admit(r, now)):
-            if spec.max_queue_time == 0:
-                raise admission.refusal(request, BusyCause.NO_WAIT)
-            if len(self.waiting) >= self.config.max_queue:
-                raise admission.refusal(request, BusyCause.QUEUE_FULL)
-            if deadline < math.inf and now + admission.shortest_wait(request) > deadline:
-                raise admission.refusal(request, BusyCause.WOULD_BE_LATE)
-            self.waiting.join(request)
+        if not admission.admit_newcomer(request, lambda r: self._try_admit(r, now)):
+            displaced = admission.enqueue(request, deadline - now)
+            if displaced:
+                self.fail([displaced], admission.refusal(displaced, BusyCause.QUEUE_FULL), now)
         return request
+
+    def set_terms(self, terms: Mapping[str, Terms], now: float) -> None:
+        """Ends no request: those that are past a new limit already go on, or keep their places."""
+        self.waiting.set_terms(terms)
+        self._admission_due = True
+        self._admit_waiting(now)
+
+    def set_admitting(self, is_admitting: bool, now: float) -> None:
+        """While there is no worker, requests wait in the queue, where their time is bounded."""
+        self._admission.is_open = self._admission_due = is_admitting
+        self._admit_waiting(now)
 
     def time_out(self, request: Request, now: float) -> None:
         """Refuses the request if it has still not been admitted."""
@@ -109,14 +126,17 @@ class Scheduler:
         # After two failed steps a request runs apart, until it gets a token or fails alone.
         suspect = next((r for r in requests if r.strikes >= 2), None)
         # The worker has room for a row of logits for each sequence that may run.
-        spare_rows = self._admission.spare_sequences
+        spare_rows = self._leases.spare_sequences
         planner = Planner(next(self._step_numbers), self.ledger, self.in_flight, spare_rows)
         planner.fill([suspect] if suspect else requests, self.config)
         self.totals.cached_tokens += planner.cached_tokens
-        self._admission_due |= planner.found_hits
+        step = planner.step
+        if step.plan.spans.tokens:
+            self.waiting.charge_for_pages(self._leases.holders)
+        is_contended = len(self.waiting.lines) > 1 and step.number % STEPS_BETWEEN_TURNS == 0
+        self._admission_due |= planner.found_hits or is_contended
         self._admit_waiting(now)
 
-        step = planner.step
         if not step.requests:
             if not self.in_flight and (self.running or self.waiting):
                 raise InvariantError("requests are live, and none can advance")
@@ -131,7 +151,7 @@ class Scheduler:
         """Takes the result of the oldest step in flight."""
         step = self.in_flight[0]
         if step.plan.spans.tokens:
-            self._admission.pace.observe(now - self._busy_since)
+            self._admission.pace.observe(now - self._busy_since, len(self.running))
         self._busy_since = now
         for (request, choice), scores in zip(step.scorings, result.scores, strict=True):
             if choice is None:
@@ -182,24 +202,26 @@ class Scheduler:
         return involved[0] if at_fault else None
 
     def _new_request(self, spec: RequestSpec, now: float) -> Request:
-        required = self._admission.required_pages(spec)
+        account = self.waiting.account(spec.tenant)
+        required = self._leases.required_pages(spec, account)
         choices = [Choice(index) for index in range(spec.choices)]
-        request = Request(next(self._keys), spec, required, now, choices)
+        request = Request(next(self._keys), spec, account, required, now, choices)
         request.rewind(self.config.cache)
         return request
 
     def _admit_waiting(self, now: float) -> None:
         if self._admission_due:
             self._admission_due = False
-            self.waiting.admit_waiting(lambda request: self._try_admit(request, now))
+            self._admission.admit_waiting(lambda request: self._try_admit(request, now))
 
     def _try_admit(self, request: Request, now: float) -> bool:
-        hits = self._admission.reserve(request)
+        hits = self._leases.reserve(request)
         if hits is None:
             return False
         if request.state is State.QUEUED:
             request.admitted_at = now
             self.totals.prompt_tokens += len(request.spec.prompts[0])
+            request.account.prompt_tokens += len(request.spec.prompts[0])
         for trunk, pages in zip(request.trunks, hits, strict=True):
             trunk.extend_from_cache(pages)
             self.totals.cached_tokens += request.count_hits(trunk, len(pages))
@@ -207,15 +229,17 @@ class Scheduler:
         return True
 
     def _make_room(self) -> bool:
-        """Pauses the newest requests until the rest can take a step. The oldest alone always can.
+        """Pauses requests until the rest can take a step. The oldest alone always can.
 
         False if that must wait until no step is using their pages.
         """
         for request in list(self.running.values()):
-            while request.state is State.RUNNING and not self._admission.cover_next_token(request):
+            while request.state is State.RUNNING and (
+                in_the_way := self._leases.cover_next_token(request)
+            ):
                 if self.in_flight:
                     return False
-                self._pause(self.running[max(self.running)])
+                self._pause(in_the_way)
         return True
 
     def _roll(self, request: Request) -> None:
@@ -270,6 +294,7 @@ class Scheduler:
             self.urgent.append(request.key)
         request.strikes = 0
         self.totals.completion_tokens += 1
+        request.account.completion_tokens += 1
         self.changed[request.key] = request
         if token in request.spec.sampling.stop_ids:
             self._finish(request, choice, Finish.STOP, now)
@@ -299,6 +324,7 @@ class Scheduler:
     def _settle(self, request: Request, now: float) -> None:
         if request.lease is not None:
             request.released_pages = self._release(request)
+            self._admission.pace.observe_ending()
         request.become(State.SETTLED)
         request.settled_at = now
         self.urgent.append(request.key)
@@ -317,4 +343,5 @@ class Scheduler:
             request.known_to_worker = False
             self._closed_keys.append(request.key)
         self._admission_due = True
-        return self._admission.release(request)
+        self.waiting.note_change(request.account)
+        return self._leases.release(request)

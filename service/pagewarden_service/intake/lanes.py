@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from pagewarden_service import limits
 from pagewarden_service.intake.line import Line
@@ -12,18 +12,32 @@ _T = TypeVar("_T")
 _ALIKE_BYTES = 4096  # work that differs by less keeps the order of its arrival
 
 
+class Ticket(NamedTuple):
+    """What a request shows at each lane."""
+
+    tenant: str
+    patience: float  # seconds
+    screen: Callable[[], None] = lambda: None  # raises when its turn comes, to spare the work
+
+
 class Lane:
     def __init__(self, purpose: str, threads: int, capacity: int) -> None:
         self._executor = ThreadPoolExecutor(threads, "lane")
         self._line = Line(purpose, threads, capacity)
 
-    async def run(self, work: Callable[[], _T], size: int, held: int, patience: float) -> _T:
+    async def run(self, work: Callable[[], _T], size: int, held: int, ticket: Ticket) -> _T:
         """`size` measures the work and `held` the memory that waits for it, both in bytes.
 
-        Raises CACHE_BUSY if the lane is full, or the work has not begun in `patience` seconds.
+        Raises CACHE_BUSY if the lane is full, or the work does not begin in time.
         """
         weight = max(held, limits.LARGE_TEXT_BYTES)  # which bounds their number too
-        await self._line.enter(size // _ALIKE_BYTES, weight, max(patience, limits.MIN_LANE_SECONDS))
+        patience = max(ticket.patience, limits.MIN_LANE_SECONDS)
+        await self._line.enter(ticket.tenant, size // _ALIKE_BYTES, weight, patience)
+        try:
+            ticket.screen()
+        except Exception:
+            self._line.leave(weight)
+            raise
 
         def leave(done: asyncio.Future[_T]) -> None:
             done.exception()  # asyncio would log one that nobody asked for

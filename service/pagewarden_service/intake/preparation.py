@@ -8,13 +8,13 @@ from functools import partial
 from typing import TypeVar
 
 from pagewarden.v1 import inference_pb2 as pb
-from pagewarden_engine.api import Ready, RequestSpec
-from pagewarden_service import errors
+from pagewarden_engine.api import Engine, RequestSpec
+from pagewarden_service import errors, limits
 from pagewarden_service.constraints.compiler import Constraint, ConstraintCompiler, Reply
 from pagewarden_service.errors import Violation
 from pagewarden_service.intake.chat_checks import check_for_template
 from pagewarden_service.intake.checks import Checks
-from pagewarden_service.intake.lanes import Lanes
+from pagewarden_service.intake.lanes import Lanes, Ticket
 from pagewarden_service.intake.replies import closing_for, grammar_for, lay_out
 from pagewarden_service.intake.served_model import ServedModel
 from pagewarden_service.intake.truncation import (
@@ -44,24 +44,28 @@ class Job:
 
 
 class Preparer:
-    def __init__(self, model: ServedModel, settings: Settings, pool: Ready) -> None:
+    def __init__(self, model: ServedModel, settings: Settings, engine: Engine) -> None:
         self._model = model
         self._settings = settings
-        self._pool = pool
+        self._engine = engine
         self._constraints = ConstraintCompiler(model.vocabulary)
         # A burst that the scheduler could take whole is never refused here.
-        self._lanes = Lanes(pool.max_running + settings.max_queue + _SPARE_PLACES)
+        self._lanes = Lanes(engine.ready.max_running + settings.max_queue + _SPARE_PLACES)
 
-    async def prepare(self, request: ValidRequest) -> Job:
+    async def prepare(self, request: ValidRequest, *, will_run: bool = True) -> Job:
         wait = request.max_queue_time
         wait = self._settings.max_queue_time if wait is None else wait
         constraint = request.constraint
         text_size = sum(text.size for text in (*request.prompts, *request.continuations))
         constraint_size = sum(map(sys.getsizeof, constraint.sources)) if constraint else 0
         held = text_size + constraint_size + request.options_size
-        lane = self._lanes.for_text(text_size)
+        lane, ticket = self._lanes.for_text(text_size), Ticket(request.tenant, wait)
+        # A small request costs little to read, and is then told of any fault of its own.
+        if will_run and (constraint or request.reply or text_size > limits.SCREENED_BYTES):
+            screen = partial(self._engine.screen, request.tenant, request.priority, wait)
+            ticket = ticket._replace(screen=screen)
         prepare = self._prepare_scoring if request.continuations else self._prepare
-        job = await lane.run(lambda: prepare(request, wait), text_size, held, wait)
+        job = await lane.run(lambda: prepare(request, wait), text_size, held, ticket)
         wanted: Constraint | Reply | None = constraint
         closing, layout = None, job.layout
         if request.reply and layout:
@@ -71,7 +75,7 @@ class Preparer:
             return job
         size = sum(map(sys.getsizeof, wanted.sources))
         compiled = await self._lanes.constraints.run(
-            partial(self._constraints.compile, wanted), size, held - constraint_size + size, wait
+            partial(self._constraints.compile, wanted), size, held - constraint_size + size, ticket
         )
         if layout:
             json_starts = dict(zip(layout.calling.allowed, compiled.json_starts, strict=False))
@@ -79,12 +83,14 @@ class Preparer:
         sampling = replace(job.spec.sampling, grammar=compiled.grammar, closing=closing)
         return replace(job, spec=replace(job.spec, sampling=sampling), layout=layout)
 
-    async def tokenize(self, prompt: Prompt) -> pb.TokenizeResponse:
+    async def tokenize(self, prompt: Prompt, tenant: str) -> pb.TokenizeResponse:
         return await self._convert(
-            lambda: pb.TokenizeResponse(token_ids=self._tokenize(prompt)), prompt.size
+            lambda: pb.TokenizeResponse(token_ids=self._tokenize(prompt)), prompt.size, tenant
         )
 
-    async def detokenize(self, ids: Sequence[int], *, spell: bool) -> pb.DetokenizeResponse:
+    async def detokenize(
+        self, ids: Sequence[int], tenant: str, *, spell: bool
+    ) -> pb.DetokenizeResponse:
         def decode() -> pb.DetokenizeResponse:
             check = Checks()
             check_token_ids(check, ids, "token_ids", self._model)
@@ -93,10 +99,11 @@ class Preparer:
                 return pb.DetokenizeResponse(spellings=map(self._model.codec.spell, ids))
             return pb.DetokenizeResponse(text=self._model.codec.decode(ids))
 
-        return await self._convert(decode, 4 * len(ids))
+        return await self._convert(decode, 4 * len(ids), tenant)
 
-    async def _convert(self, work: Callable[[], _T], size: int) -> _T:
-        return await self._lanes.for_text(size).run(work, size, size, self._settings.max_queue_time)
+    async def _convert(self, work: Callable[[], _T], size: int, tenant: str) -> _T:
+        ticket = Ticket(tenant, self._settings.max_queue_time)
+        return await self._lanes.for_text(size).run(work, size, size, ticket)
 
     def _prepare(self, request: ValidRequest, max_queue_time: float) -> Job:
         fitted = [self._token_ids(prompt, request) for prompt in request.prompts]
@@ -109,7 +116,8 @@ class Preparer:
             uncut_lengths=tuple(len(ids) + dropped for ids, dropped in fitted),
             sampling=request.sampling,
             prompt_logprobs=request.prompt_logprobs,
-            cache_scope=request.cache_scope,
+            tenant=request.tenant,
+            cache_salt=request.cache_salt,
             max_queue_time=max_queue_time,
             priority=request.priority,
             has_stop_strings=bool(request.stop),
@@ -143,7 +151,8 @@ class Preparer:
             budget=max(map(len, continuations)),
             choices=request.choices,
             sampling=request.sampling,
-            cache_scope=request.cache_scope,
+            tenant=request.tenant,
+            cache_salt=request.cache_salt,
             max_queue_time=max_queue_time,
             priority=request.priority,
             continuations=tuple(continuations),
@@ -227,7 +236,7 @@ class Preparer:
         if (room := self._model.context_window - max(lengths)) < budget and not request.rolling:
             budget, limit = room, pb.LENGTH_LIMIT_CONTEXT_WINDOW
         if request.max_tokens is None:
-            cache, total = self._pool.cache, self._pool.total_pages
+            cache, total = self._engine.ready.cache, self._engine.max_pages(request.tenant)
             fits = cache.largest_budget(lengths, request.choices, budget, total)
             # If too little fits, the scheduler refuses the least that the request could need.
             lowered = max(fits, request.sampling.min_tokens, 1)

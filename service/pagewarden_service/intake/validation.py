@@ -53,7 +53,8 @@ class ValidRequest:
     sampling: SamplingOptions
     max_queue_time: float | None
     priority: int
-    cache_scope: bytes
+    tenant: str
+    cache_salt: str
     max_tokens: int | None = None
     stop: tuple[str, ...] = ()
     constraint: Constraint | None = None
@@ -89,7 +90,7 @@ def validate(
         sequences = choices * len(prompts)
         rule = f"makes {sequences} sequences, and this server runs at most {max_running} at once"
         check.that(sequences <= max_running, "n" if choices > 1 else "guidance", rule)
-    cache_scope = _cache_scope(check, request.cache_salt, tenant)
+    cache_salt = _cache_salt(check, request.cache_salt)
     rolling = validate_rolling(check, request, model.context_window)
 
     if check.that(request.truncation in pb.Truncation.values(), "truncation", "is not known"):
@@ -119,7 +120,8 @@ def validate(
         rolling=rolling,
         prompt_logprobs=request.prompt_logprobs,
         priority=request.priority,
-        cache_scope=cache_scope,
+        tenant=tenant,
+        cache_salt=cache_salt,
         options_size=stop_size + _ENTRY_BYTES * entries,
     )
     check.finish(request)
@@ -146,7 +148,8 @@ def validate_score(request: pb.ScoreRequest, max_running: int, tenant: str) -> V
         sampling=SamplingOptions(logprobs=1),  # the likeliest token says whether one is greedy
         max_queue_time=_queue_time(check, request),
         priority=request.priority,
-        cache_scope=_cache_scope(check, request.cache_salt, tenant),
+        tenant=tenant,
+        cache_salt=_cache_salt(check, request.cache_salt),
         continuations=continuations,
     )
     check.finish(request)
@@ -250,9 +253,9 @@ def _stop_strings(check: Checks, strings: Sequence[str]) -> tuple[str, ...]:
     return tuple(strings)
 
 
-def _cache_scope(check: Checks, salt: str, tenant: str) -> bytes:
+def _cache_salt(check: Checks, salt: str) -> str:
     check.at_most(salt.encode(), limits.MAX_CACHE_SALT_BYTES, "cache_salt", "bytes")
-    return f"{tenant} {salt}".encode()  # a tenant has no space in it
+    return salt
 
 
 def _queue_time(check: Checks, request: pb.GenerateRequest | pb.ScoreRequest) -> float | None:

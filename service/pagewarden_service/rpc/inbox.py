@@ -6,6 +6,7 @@ from typing import Any
 import grpc
 
 from pagewarden_service import errors, limits
+from pagewarden_service.access.directory import current_caller
 from pagewarden_service.intake.line import Line
 
 _PARSED_AT_ONCE_BYTES = 16 * 1024
@@ -29,9 +30,9 @@ class Inbox:
         return data
 
     async def _receive(self, context: "grpc.aio.ServicerContext[Any, Any]") -> object:
-        loop = asyncio.get_running_loop()
+        loop, tenant = asyncio.get_running_loop(), current_caller.get().tenant
         # The newest goes first, so that senders who have stalled cost it one wait, however many.
-        await self._arriving.enter(-loop.time(), 1, limits.MAX_UPLOAD_SECONDS)
+        await self._arriving.enter(tenant, -loop.time(), 1, limits.MAX_UPLOAD_SECONDS)
         timer: asyncio.TimerHandle
 
         def make_way() -> None:
@@ -53,7 +54,8 @@ class Inbox:
 
     async def _wait_to_parse(self, size: int) -> None:
         """Protobuf holds the GIL, so no thread would help. The next waits as long as this took."""
-        await self._parsing.enter(size, size, limits.MAX_UPLOAD_SECONDS)
+        tenant = current_caller.get().tenant
+        await self._parsing.enter(tenant, size, size, limits.MAX_UPLOAD_SECONDS)
         loop = asyncio.get_running_loop()
         began = loop.time()
         loop.call_soon(lambda: loop.call_later(loop.time() - began, self._parsing.leave, size))

@@ -1,5 +1,6 @@
 """The answers to CacheStats, Quote and ModelInfo."""
 
+from collections.abc import Iterable
 from dataclasses import asdict
 
 from pagewarden.v1 import inference_pb2 as pb
@@ -9,8 +10,9 @@ from pagewarden_service.settings import Settings
 from pagewarden_service.streaming.call import Runtime
 
 
-def cache_stats(engine: Engine, replica_id: str) -> pb.CacheStatsResponse:
-    return pb.CacheStatsResponse(**asdict(engine.stats()), replica_id=replica_id)
+def cache_stats(engine: Engine, tenants: Iterable[str], replica_id: str) -> pb.CacheStatsResponse:
+    parts = [pb.TenantStats(**engine.tenant_stats(tenant)._asdict()) for tenant in tenants]
+    return pb.CacheStatsResponse(**asdict(engine.stats()), tenants=parts, replica_id=replica_id)
 
 
 def quote(engine: Engine, spec: RequestSpec, replica_id: str) -> pb.QuoteResponse:
@@ -34,6 +36,8 @@ def model_info(runtime: Runtime, settings: Settings) -> pb.ModelInfoResponse:
         max_response_bytes=limits.MAX_RESPONSE_BYTES,
         max_reply_bytes=limits.MAX_REPLY_BYTES,
         max_request_id_bytes=limits.MAX_REQUEST_ID_BYTES,
+        max_tenant_bytes=limits.MAX_TENANT_BYTES,
+        max_listed_requests=limits.MAX_LISTED_REQUESTS,
         max_prompt_bytes=limits.MAX_PROMPT_BYTES,
         max_prompt_ids=limits.MAX_PROMPT_IDS,
         max_detokenize_ids=limits.MAX_DETOKENIZE_IDS,

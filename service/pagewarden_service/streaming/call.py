@@ -1,14 +1,15 @@
 """One Generate or Score call, from validation to its last message."""
 
 import asyncio
+import time
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, replace
 
 import structlog
 
 from pagewarden.v1 import inference_pb2 as pb
-from pagewarden_engine.api import Engine, Request
-from pagewarden_service.errors import ApiError, release_frames
+from pagewarden_engine.api import Engine, Finish, Request
+from pagewarden_service.errors import ApiError, release_frames, request_cancelled
 from pagewarden_service.intake.preparation import Job, Preparer
 from pagewarden_service.intake.served_model import ServedModel
 from pagewarden_service.intake.validation import ValidRequest
@@ -34,12 +35,13 @@ class Call:
         valid: ValidRequest,
         runtime: Runtime,
         replica_id: str,
-        on_settled: Callable[[], None],
+        on_settled: "Callable[[Call], None]",
     ) -> None:
         self.request: Request | None = None  # the engine's, once it is tokenized
         self.streams: list[ChoiceStream] = []
         self.is_chat = valid.prompts[0].chat is not None
-        self._request_id = request_id
+        self.request_id, self.tenant = request_id, valid.tenant
+        self.opened_at = time.monotonic()
         # Not `valid` itself, whose prompts may be far longer than what is left of them.
         self._choices, self._seed = valid.choices, valid.sampling.seed
         self._job = asyncio.create_task(runtime.preparer.prepare(valid))
@@ -98,12 +100,14 @@ class Call:
                 await self._news.wait()
 
     async def scores(self, deadline: float) -> pb.ScoreResponse:
-        job = await self._prepare()
-        assert job  # the Cancel RPC cannot name this call
+        if (job := await self._prepare()) is None:
+            raise request_cancelled()
         request = self._submit(job, deadline)
         await self._settled.wait()
         if error := self._error or request.error:
             raise error
+        if any(choice.finish is Finish.CANCELLED for choice in request.choices):
+            raise request_cancelled()
         response = score_response(request)
         response.replica_id = self._replica_id
         _add_prompt_usage(response.usage, request)
@@ -155,7 +159,7 @@ class Call:
         return None if self._cancelled else job.result()
 
     def _submit(self, job: Job, deadline: float) -> Request:
-        spec = replace(job.spec, name=self._request_id)
+        spec = replace(job.spec, name=self.request_id)
         self.request = self._runtime.engine.submit(spec, deadline, self._on_change)
         _log_submission(self.request)
         return self.request
@@ -173,10 +177,10 @@ class Call:
         if not self._settled.is_set():
             self._settled.set()
             self._news.set()
-            self._on_settled()
+            self._on_settled(self)
 
     def _sign(self, response: pb.GenerateResponse) -> pb.GenerateResponse:
-        response.request_id = self._request_id
+        response.request_id = self.request_id
         if response.finish_reason:
             response.seed = self._seed
             response.replica_id = self._replica_id

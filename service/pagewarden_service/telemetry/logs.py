@@ -25,7 +25,7 @@ class _Bucket:
 
 
 class RepeatLimiter:
-    """Limits the lines of each kind. The next one that passes says how many were dropped.
+    """Limits each tenant's lines of each kind. The next that passes says how many were dropped.
 
     A line with `always=True` is exempt: that is for lines whose number real work already bounds.
     """
@@ -39,7 +39,8 @@ class RepeatLimiter:
             return line
         now = self._clock()
         # A library's message may hold anything, so its lines are counted together.
-        kind = (line["logger"],) if "logger" in line else (line["event"], line.get("outcome"))
+        ours = line["event"], line.get("outcome"), line.get("tenant")
+        kind = (line["logger"],) if "logger" in line else ours
         bucket = self._buckets.setdefault(kind, _Bucket(BURST, now))
         earned = (now - bucket.updated_at) * LINES_PER_SECOND
         bucket.allowance, bucket.updated_at = min(bucket.allowance + earned, BURST), now
@@ -79,9 +80,9 @@ def configure(level: str, form: str) -> None:
 
     structlog.configure(
         processors=[
+            structlog.contextvars.merge_contextvars,
             RepeatLimiter(),
             add_lost_lines,
-            structlog.contextvars.merge_contextvars,
             structlog.processors.add_log_level,
             structlog.processors.TimeStamper(fmt="iso"),
             structlog.processors.format_exc_info,

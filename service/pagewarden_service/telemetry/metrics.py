@@ -1,6 +1,6 @@
-"""The instruments. Every label's values come from a fixed set, never from a caller."""
+"""The instruments. Every label's values come from a bounded set, never from a caller."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import TypeAlias
 
 from opentelemetry.metrics import CallbackOptions, Meter, Observation
@@ -9,6 +9,7 @@ from pagewarden.v1.inference_pb2 import CacheStatsResponse
 from pagewarden_engine.errors import BusyCause
 from pagewarden_service.errors import REASONS, ApiError
 from pagewarden_service.streaming.outcome import Outcome
+from pagewarden_service.telemetry.tenant_metrics import TenantMetrics
 
 # In seconds. Each has the buckets that the GenAI conventions advise, and then reaches as far as our
 # limits do: a request may queue for an hour. A GPU's tokens come sooner than their first bucket.
@@ -32,6 +33,7 @@ _Reading: TypeAlias = Callable[[CacheStatsResponse], float | dict[str, int]]
 class Metrics:
     def __init__(self, meter: Meter) -> None:
         self._meter = meter
+        self.tenants = TenantMetrics(meter)
 
         def seconds(name: str, text: str, buckets: list[float]) -> Callable[..., None]:
             return meter.create_histogram(
@@ -75,20 +77,23 @@ class Metrics:
         for cause in BusyCause:
             self._refusals.add(0, {"reason": "CACHE_BUSY", "cause": cause.value})
 
-    def count_error(self, error: ApiError) -> None:
+    def count_error(self, error: ApiError, tenant: str) -> None:
+        if error.reason == "CACHE_BUSY":
+            self.tenants.count_refusal(tenant)
         if error.reason == "INTERNAL":
             self._incidents.add(1)
         else:
             cause = {"cause": error.metadata["cause"]} if "cause" in error.metadata else {}
             self._refusals.add(1, {"reason": error.reason, **cause})
 
-    def record(self, outcome: Outcome) -> None:
+    def record(self, outcome: Outcome, tenant: str) -> None:
         labels, request = outcome.operation_attributes, outcome.request
         failure = {} if outcome.name == "finished" else {"error.type": outcome.name}
         self._duration(outcome.ended_at - outcome.started_at, labels | failure)
         if request is None:
             return
         self._queue_time(outcome.queue_seconds)
+        self.tenants.count_request(tenant, outcome)
         self._tool_calls.add(outcome.tool_calls)
         self._reasoning_tokens.add(outcome.reasoning_tokens)
         self._rolls.add(outcome.rolls)
@@ -100,9 +105,12 @@ class Metrics:
                 self._per_token(decoding / (request.generated - 1), labels)
 
     def watch(
-        self, stats: Callable[[], CacheStatsResponse | None], is_ready: Callable[[], bool]
+        self,
+        stats: Callable[[], CacheStatsResponse | None],
+        is_ready: Callable[[], bool],
+        failed_reloads: Callable[[], Mapping[str, bool]],
     ) -> None:
-        """Both are called from the exporters' threads. There are no stats until the model loads."""
+        """All are called from the exporters' threads. There are no stats until the model loads."""
 
         def reading(
             read: _Reading, label: str
@@ -136,6 +144,13 @@ class Metrics:
         counter("worker.restarts", "{restart}", "Workers replaced", lambda s: s.worker_restarts)
         self._meter.create_observable_gauge(
             "pagewarden.ready", [lambda _: [Observation(int(is_ready()))]], "", "1 while ready"
+        )
+
+        def reloads(options: CallbackOptions) -> Iterable[Observation]:
+            return [Observation(int(bad), {"what": what}) for what, bad in failed_reloads().items()]
+
+        self._meter.create_observable_gauge(
+            "pagewarden.reload.failed", [reloads], "", "1 while a bad file leaves older settings"
         )
 
 

@@ -6,46 +6,15 @@ from array import array
 import pytest
 
 from pagewarden_engine.errors import CacheBusyError, InvariantError, RequestFaultError
-from pagewarden_engine.protocol.cache import CacheSpec
 from pagewarden_engine.protocol.options import RequestSpec
 from pagewarden_engine.protocol.rolling import Rolling
 from pagewarden_engine.protocol.step import TokenLogprobs
-from pagewarden_engine.scheduling.config import SchedulerConfig
 from pagewarden_engine.scheduling.drafts import draft
-from pagewarden_engine.scheduling.ledger import Ledger
+from pagewarden_engine.scheduling.ledger import Ledger, Owner
 from pagewarden_engine.scheduling.request import State
-from pagewarden_engine.scheduling.scheduler import Scheduler
 from pagewarden_engine.scheduling.waiting import MAX_OVERTAKES, SECONDS_PER_PRIORITY
-from tests.simulation.worker import StandInWorker, expected_output
-
-
-class Rig:
-    def __init__(self, total_pages=64, step_tokens=16, **config):
-        config = {"max_running": 32, "max_queue": 32} | config
-        self.scheduler = Scheduler(
-            SchedulerConfig(total_pages, CacheSpec(4), step_tokens, scoring_rows=32, **config)
-        )
-        self.ledger = self.scheduler.ledger
-        self.worker = StandInWorker(4)
-        self.now = 0
-
-    def submit(self, prompt, budget=4, max_queue_time=1000, **options):
-        spec = RequestSpec((list(prompt),), budget, max_queue_time=max_queue_time, **options)
-        return self.scheduler.submit(spec, self.now)
-
-    def step(self):
-        """Returns the lengths of the step's spans."""
-        plan = self.scheduler.plan(self.now)
-        self.now += 1
-        self.scheduler.apply(self.worker.run(plan, {}), self.now)
-        return list(plan.spans.lengths)
-
-    def finish(self):
-        """Returns the tokens that were computed."""
-        computed = 0
-        while self.scheduler.running:
-            computed += sum(self.step())
-        return computed
+from tests.engine.scheduling.rig import Rig
+from tests.simulation.worker import expected_output
 
 
 def test_decodes_come_first_and_prefill_takes_the_rest_of_the_budget():
@@ -277,7 +246,7 @@ def test_the_pages_of_a_failed_step_are_not_hits():
 
 def test_the_ledger_raises_on_a_broken_rule():
     ledger = Ledger(4)
-    lease = ledger.reserve(1, [])
+    lease = ledger.reserve(Owner(), 1, [])
     ledger.draw(lease)
     with pytest.raises(InvariantError, match="more pages than"):
         ledger.draw(lease)

@@ -20,6 +20,7 @@ def test_repeats_are_dropped_counted_and_let_through_again():
         with pytest.raises(structlog.DropEvent):
             log()
     assert log("INVALID_REQUEST")
+    assert log(tenant="another")
     assert "always" not in log(always=True)
     now += 1 / LINES_PER_SECOND
     assert log()["suppressed"] == 7

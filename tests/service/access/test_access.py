@@ -1,5 +1,6 @@
 """API keys, tenants and client certificates."""
 
+import hashlib
 import re
 
 import grpc
@@ -12,8 +13,9 @@ from pagewarden._transport import typed_errors
 from pagewarden.v1 import inference_pb2 as pb
 from pagewarden.v1.inference_pb2_grpc import InferenceServiceStub
 from pagewarden_engine.errors import StartupError
+from pagewarden_service.access.keys import Keys
+from pagewarden_service.access.keys_file import read_keys_file
 from pagewarden_service.rpc import transport
-from pagewarden_service.rpc.access import ApiKeys
 from pagewarden_service.settings import Address
 from tests.support.certificates import write_certificates
 from tests.support.server import ServerProcess
@@ -36,6 +38,11 @@ def locked(tiny_model, pki, switches):
     flags |= {"tls_client_ca": pki / "ca.pem", "api_keys_file": pki / "keys"}
     with ServerProcess(tiny_model, **flags, **switches.server_options) as process:
         yield process.ready()
+
+
+def keys_in(path):
+    read_keys_file(path, keys := Keys())
+    return keys
 
 
 def open_channel(server, trusted, identity=None):
@@ -103,7 +110,7 @@ def test_tenants_cannot_see_or_cancel_the_requests_of_others(locked, pki, switch
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 def test_ordinary_spellings_of_a_key_file_work(tmp_path, encoding, newline):
     (tmp_path / "keys").write_text(KEYS.partition("\n")[2], encoding, newline=newline)
-    keys = ApiKeys(tmp_path / "keys")
+    keys = keys_in(tmp_path / "keys")
     found = [keys.tenant(f"bearer key-{name}") for name in ("one", "two", "three", "four")]
     assert found == ["acme", "acme", "globex", None]
 
@@ -122,7 +129,7 @@ def test_ordinary_spellings_of_a_key_file_work(tmp_path, encoding, newline):
 def test_a_bad_key_file_is_refused_by_line_and_shows_no_key(tmp_path, text, message):
     (tmp_path / "keys").write_text(text)
     with pytest.raises(StartupError, match=message) as raised:
-        ApiKeys(tmp_path / "keys")
+        keys_in(tmp_path / "keys")
     assert "cret" not in str(raised.value).replace(str(tmp_path), "")
 
 
@@ -132,7 +139,7 @@ STRONG = "3f9c0b7e5d1a48c2a6e0"
 def read_keys(folder, text):
     (folder / "keys").write_text(text)
     with capture_logs() as lines:
-        return ApiKeys(folder / "keys"), [line["detail"].split(", ", 1)[1] for line in lines]
+        return keys_in(folder / "keys"), [line["detail"].split(", ", 1)[1] for line in lines]
 
 
 @pytest.mark.parametrize("title", ["Customer list", "name password", '"User_ID" "Password"'])
@@ -159,6 +166,13 @@ def test_a_weak_or_odd_key_works_with_a_warning_that_names_its_line(tmp_path, ke
     assert warning.startswith("line 2: ")
     assert key not in warning
     assert keys.tenant(f"Bearer {key}") == "user"
+
+
+def test_a_key_may_be_stored_as_its_hash_which_is_no_key_itself(tmp_path):
+    stored = f"sha256:{hashlib.sha256(STRONG.encode()).hexdigest()}"
+    keys, warnings = read_keys(tmp_path, f"acme {stored}\nglobex {stored[:-1]}\n")
+    assert [keys.tenant(f"Bearer {key}") for key in (STRONG, stored)] == ["acme", None]
+    assert warnings == ["line 2: it is taken as a key, since a hash is sha256: and 64 hex digits."]
 
 
 @pytest.mark.parametrize("quote", "\"'")

@@ -12,7 +12,8 @@ from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from cryptography.x509.oid import ExtendedKeyUsageOID, PublicKeyAlgorithmOID
 
 from pagewarden_engine.errors import StartupError
-from pagewarden_service.rpc.access import read_file
+from pagewarden_service.access.files import read_file
+from pagewarden_service.access.reloading import Reloadable
 
 log = structlog.get_logger()
 
@@ -31,7 +32,22 @@ _NAMED_CURVE = bytes.fromhex("06072a8648ce3d020106")  # DER: id-ecPublicKey, and
 _LEAST_RSA_BITS = 2048
 
 
-def credentials(cert: Path, key: Path, client_ca: Path | None) -> grpc.ServerCredentials:
+def credentials(
+    current: Reloadable[grpc.ServerCertificateConfiguration], *, checks_clients: bool
+) -> grpc.ServerCredentials:
+    """gRPC asks before each handshake, so connections that are open keep what they began with."""
+    in_use = current.value
+
+    def renewal() -> grpc.ServerCertificateConfiguration | None:
+        nonlocal in_use
+        previous, in_use = in_use, current.value
+        return None if in_use is previous else in_use
+
+    # The stubs do not know that None means no change.
+    return grpc.dynamic_ssl_server_credentials(in_use, renewal, checks_clients)  # type: ignore[arg-type]
+
+
+def read(cert: Path, key: Path, client_ca: Path | None) -> grpc.ServerCertificateConfiguration:
     """Raises StartupError."""
     where = f"--tls-cert {cert}"
     chain = leaf, *issuers = _read_certificates("--tls-cert", cert)
@@ -45,7 +61,7 @@ def credentials(cert: Path, key: Path, client_ca: Path | None) -> grpc.ServerCre
         log.warning("bad_certificate", detail=f"{where} is valid only from {period}.")
     authorities = _to_pem(_read_authorities(client_ca)) if client_ca else None
     pair = _read_key(key, leaf), _to_pem(chain)
-    return grpc.ssl_server_credentials([pair], authorities, authorities is not None)
+    return grpc.ssl_server_certificate_configuration([pair], authorities)
 
 
 def _read_certificates(flag: str, path: Path) -> list[x509.Certificate]:

@@ -6,7 +6,8 @@ import grpc
 import pytest
 
 from pagewarden_engine.errors import StartupError
-from pagewarden_service.rpc import tls
+from pagewarden_service.access import tls
+from pagewarden_service.access.reloading import Reloadable
 from tests.support.certificates import curve, issue, write_certificates
 from tests.support.server import refusal_to_start
 
@@ -15,7 +16,8 @@ PSS = ("rsa-pss", "-pkeyopt", "rsa_keygen_bits:2048")
 
 
 def load(folder):
-    return tls.credentials(folder / "server.pem", folder / "server.key", folder / "ca.pem")
+    files = [folder / name for name in ("server.pem", "server.key", "ca.pem")]
+    return tls.credentials(Reloadable("certificates", tls.read, *files), checks_clients=True)
 
 
 def assert_a_client_connects(folder, credentials):
@@ -95,4 +97,4 @@ def test_an_authority_that_cannot_be_used_is_refused_by_name(tmp_path):
 def test_a_wrong_file_is_named(tmp_path, cert, key, culprit):
     write_certificates(tmp_path)
     with pytest.raises(StartupError, match=f"^{culprit}"):
-        tls.credentials(tmp_path / cert, tmp_path / key, None)
+        tls.read(tmp_path / cert, tmp_path / key, None)

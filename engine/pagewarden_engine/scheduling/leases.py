@@ -1,0 +1,148 @@
+"""The requests that hold pages, and the moving of pages to and from them."""
+
+import math
+from collections.abc import Sequence
+
+from pagewarden_engine.errors import ExceedsCapacityError
+from pagewarden_engine.protocol.options import RequestSpec
+from pagewarden_engine.scheduling.accounts import Account
+from pagewarden_engine.scheduling.config import SchedulerConfig
+from pagewarden_engine.scheduling.forecast import Room
+from pagewarden_engine.scheduling.ledger import Ledger
+from pagewarden_engine.scheduling.request import Request
+
+
+class Leases:
+    def __init__(self, config: SchedulerConfig) -> None:
+        self.ledger = Ledger(config.total_pages)
+        self.running: dict[int, Request] = {}  # by key, in order of admission
+        self.holders: set[Account] = set()  # of those
+        self.spare_sequences = config.max_running
+        self._config = config
+
+    @property
+    def spare(self) -> Room:
+        return Room(self.ledger.available, self.spare_sequences)
+
+    def required_pages(self, spec: RequestSpec, account: Account) -> int:
+        """Raises if the tenant's whole share of the pool has fewer."""
+        required, total = self._pages(spec, spec.budget), account.terms.max_pages(self.ledger.total)
+        if required > total:
+            raise ExceedsCapacityError(
+                required,
+                total,
+                spec.choices,
+                guided=len(spec.prompts) > 1,
+                budget_that_fits=self._budget_that_fits(spec, total),
+                rolls=spec.may_roll,
+                scores=bool(spec.continuations),
+                is_share=total < self.ledger.total,
+            )
+        return required
+
+    def reserve(self, request: Request) -> list[list[int]] | None:
+        """Gives the request its lease and returns each prompt's hits, or None if it must wait."""
+        if request.spec.sequences > self.spare_sequences:
+            return None
+        hits, budget = self._hits(request), self._budget_to_cover(request)
+        pages = self._pages(request.spec, budget)
+        pinned = [page for each in hits for page in each]
+        account = request.account
+        request.lease = self.ledger.reserve(account, pages, pinned, renewable=request.spec.may_roll)
+        if request.lease is None:
+            return None
+        request.covered_budget = budget
+        self.running[request.key] = request
+        self.holders.add(account)
+        self._count(request, 1)
+        return hits
+
+    def cover_next_token(self, request: Request) -> Request | None:
+        """Under overcommit, grows the lease as the output grows, or returns whom to pause first."""
+        drawn = max(choice.drawn for choice in request.choices)
+        budget = min(drawn + 1 + self._config.speculate, request.spec.budget)
+        if budget > request.covered_budget:
+            more = self._pages(request.spec, budget) - request.promised_pages
+            account = request.account
+            if more and account.running > 1 and more > self.spare_share(account):
+                return max(self.running_of(account), key=lambda each: each.key)
+            if not self.ledger.extend(request.held_lease, more):
+                return self._first_to_pause()
+            request.covered_budget = budget
+        return None
+
+    def release(self, request: Request) -> int:
+        """The one way by which pages return to the pool. Returns how many became available."""
+        released = self.ledger.settle(request.held_lease)
+        request.lease = None
+        del self.running[request.key]
+        self._count(request, -1)
+        if not request.account.running:
+            self.holders.remove(request.account)
+        return released
+
+    def need(self, request: Request) -> Room:
+        pages = self._pages(request.spec, self._budget_to_cover(request))
+        if not request.spec.may_roll:
+            pages = self.ledger.cost(pages, (page for each in self._hits(request) for page in each))
+        return Room(pages, request.spec.sequences)
+
+    def has_room_for(self, request: Request) -> bool:
+        if request.spec.sequences > self.spare_sequences:
+            return False
+        return self.need(request).pages <= self.ledger.available
+
+    def is_over_share(self, request: Request) -> bool:
+        """Never if it would run alone, since its share may have been lowered while it waited."""
+        account = request.account
+        if account.terms.max_share == 1 or not account.running:
+            return False
+        return self.need(request).pages > self.spare_share(account)
+
+    def spare_share(self, account: Account) -> int:
+        return account.terms.max_pages(self.ledger.total) - account.pages
+
+    def running_of(self, account: Account) -> list[Request]:
+        return [each for each in self.running.values() if each.account is account]
+
+    def hit_pages(self, request: Request) -> int:
+        return sum(map(len, self._hits(request)))
+
+    def _first_to_pause(self) -> Request:
+        """The newest of the tenant with most for its weight. The oldest of all always goes on."""
+        oldest = min(self.running)
+        return max(
+            (each for each in self.running.values() if each.key != oldest),
+            key=lambda each: (each.account.pages / each.account.terms.weight, each.key),
+        )
+
+    def _count(self, request: Request, sign: int) -> None:
+        request.account.running += sign
+        request.account.sequences += sign * request.spec.sequences
+        self.spare_sequences -= sign * request.spec.sequences
+
+    def _hits(self, request: Request) -> list[list[int]]:
+        return [self.ledger.find(trunk.wanted_digests()) for trunk in request.trunks]
+
+    def _budget_to_cover(self, request: Request) -> int:
+        done = request.generated
+        return done + math.ceil((request.spec.budget - done) / self._config.overcommit)
+
+    def _budget_that_fits(self, spec: RequestSpec, total: int) -> int:
+        if spec.continuations:
+            return 0
+        cache = self._config.cache
+        lengths: Sequence[int] = [len(prompt) for prompt in spec.prompts]
+        if spec.rolling:
+            return cache.largest_budget(
+                lengths, spec.choices, spec.budget, total, rolling=spec.rolling
+            )
+        # With a smaller budget, a prompt that was cut to make room for this one would grow.
+        lengths, window = spec.uncut_lengths or lengths, self._config.context_window
+        return cache.largest_budget(lengths, spec.choices, spec.budget, total, window)
+
+    def _pages(self, spec: RequestSpec, budget: int) -> int:
+        lengths = [len(prompt) for prompt in spec.prompts]
+        if spec.continuations:
+            return self._config.cache.scoring_pages(lengths[0], map(len, spec.continuations))
+        return self._config.cache.required_pages(lengths, spec.choices, budget, spec.rolling)
