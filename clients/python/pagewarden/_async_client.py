@@ -7,13 +7,13 @@ import asyncio
 import contextlib
 import copy
 from collections.abc import Awaitable, Callable, Sequence
-from typing import TYPE_CHECKING, Self, TypeAlias, TypeVar, Unpack, cast
+from typing import TYPE_CHECKING, Any, Self, TypeAlias, TypeVar, Unpack, cast
 
 import grpc
 from google.protobuf.message import Message
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from pagewarden import _fleet
+from pagewarden import _affinity, _fleet, _silence
 from pagewarden._attempts import Attempts
 from pagewarden._base import BaseClient, Link
 from pagewarden._completion import Completion, gather
@@ -40,7 +40,7 @@ if TYPE_CHECKING:
 
 _Reply = TypeVar("_Reply")
 _Link: TypeAlias = Link[grpc.aio.Channel, "InferenceServiceAsyncStub"]
-_Method: TypeAlias = Callable[[_Link], Callable[..., Awaitable[_Reply]]]
+_Method: TypeAlias = "Callable[[_Link], grpc.aio.UnaryUnaryMultiCallable[Any, _Reply]]"
 _Attempts: TypeAlias = Attempts[grpc.aio.Channel, "InferenceServiceAsyncStub", pb.GenerateRequest]
 
 
@@ -59,6 +59,14 @@ async def _reply(call: Awaitable[_Reply]) -> _Reply:
 
 def _cancelled() -> TransportError:
     return TransportError("The call was cancelled.", code=grpc.StatusCode.CANCELLED)
+
+
+def _watched(
+    attempts: Attempts[Any, Any, Any], link: _Link, call: grpc.aio.Call
+) -> contextlib.AbstractContextManager[None]:
+    if not attempts.may_move_on:
+        return contextlib.nullcontext()
+    return _silence.watched_in_loop(link.channel, attempts.options.affinity, call.cancel)
 
 
 class AsyncStream:
@@ -106,14 +114,17 @@ class AsyncStream:
     async def _read_first(self, attempts: _Attempts) -> pb.GenerateResponse | None:
         while True:
             try:
-                return await self._read()
+                with _watched(attempts, self._link, self._call):
+                    return await self._read()
             except PagewardenError as error:
                 if self._closed.is_set():
                     raise
-                pause = await self._client._look(attempts.pause_after, error)
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(pause):
-                    await self._closed.wait()
+                naps = await self._client._look(attempts.pause_after, error)
+            for nap in naps:
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(nap):
+                        await self._closed.wait()
+                        break
             if self._closed.is_set():
                 return None
             self._send(attempts)
@@ -156,7 +167,9 @@ class AsyncClient(BaseClient[grpc.aio.Channel, "InferenceServiceAsyncStub"]):
 
         The server's errors, refusals included, are raised while iterating.
         """
-        return AsyncStream(self, generate_request(prompt, options), self._call_options(timeout))
+        request = generate_request(prompt, options)
+        affinity = _affinity.digest(options.get("affinity"), request.chat)
+        return AsyncStream(self, request, self._call_options(timeout, affinity))
 
     async def complete(
         self,
@@ -179,7 +192,8 @@ class AsyncClient(BaseClient[grpc.aio.Channel, "InferenceServiceAsyncStub"]):
     ) -> pb.ScoreResponse:
         """Says how likely each text, or list of ids, is after `prompt`, `chat` or `prompt_ids`."""
         request = score_request(prompt, continuations, options)
-        return await self._ask_any(lambda link: link.inference.Score, request, timeout)
+        affinity = _affinity.digest(options.get("affinity"), request.chat)
+        return await self._ask_any(lambda link: link.inference.Score, request, timeout, affinity)
 
     async def quote(
         self,
@@ -190,7 +204,8 @@ class AsyncClient(BaseClient[grpc.aio.Channel, "InferenceServiceAsyncStub"]):
     ) -> pb.QuoteResponse:
         """Says what `generate` would cost and how long it would wait, and runs nothing."""
         request = pb.QuoteRequest(request=generate_request(prompt, options))
-        return await self._ask_any(lambda link: link.inference.Quote, request, timeout)
+        affinity = _affinity.digest(options.get("affinity"), request.request.chat)
+        return await self._ask_any(lambda link: link.inference.Quote, request, timeout, affinity)
 
     async def tokenize(
         self,
@@ -285,21 +300,26 @@ class AsyncClient(BaseClient[grpc.aio.Channel, "InferenceServiceAsyncStub"]):
         return find(*arguments)
 
     async def _ask_any(
-        self, method: _Method[_Reply], request: Message, timeout: float | None
+        self, method: "_Method[_Reply]", request: Message, timeout: float | None, affinity: str = ""
     ) -> _Reply:
-        return await self._ask(method, request, self._call_options(timeout))
+        return await self._ask(method, request, self._call_options(timeout, affinity))
 
-    async def _ask(self, method: _Method[_Reply], request: Message, options: CallOptions) -> _Reply:
+    async def _ask(
+        self, method: "_Method[_Reply]", request: Message, options: CallOptions
+    ) -> _Reply:
         attempts = Attempts(self, request, options)
         while True:
             link = attempts.link()  # held, since its channel closes with it
             try:
-                return await _reply(method(link)(attempts.request, **options.now()))
+                call = method(link)(attempts.request, **options.now())
+                with _watched(attempts, link, call):
+                    return await _reply(call)
             except PagewardenError as error:
-                await asyncio.sleep(await self._look(attempts.pause_after, error))
+                for nap in await self._look(attempts.pause_after, error):
+                    await asyncio.sleep(nap)
 
     async def _ask_each(
-        self, method: _Method[_Reply], request: Message, timeout: float | None
+        self, method: "_Method[_Reply]", request: Message, timeout: float | None
     ) -> list[_Reply | PagewardenError]:
         options = self._call_options(timeout)
         return await self._at_each(lambda replica: replica._ask(method, request, options))

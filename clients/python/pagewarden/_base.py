@@ -44,8 +44,11 @@ class BaseClient(Generic[_Channel, _Stub]):
         """`address` is one server, a name that has several, or a list of replicas.
 
         `retries` says whether a refusal that may pass is retried. By default it is with replicas,
-        and is not with one server. A bad argument or an unusable TLS file raises ValueError.
+        and is not with one server. With "until_deadline", it is for as long as the call's timeout
+        allows. A bad argument or an unusable TLS file raises ValueError.
         """
+        if isinstance(retries, str) and retries != "until_deadline":
+            raise ValueError(f'retries is True, False or "until_deadline", not {retries!r}.')
         target = Target(address)
         self._headers = () if api_key is None else (authorization(api_key),)
         self._server_name = None if tls is None else tls.server_name or target.server_name()
@@ -56,7 +59,7 @@ class BaseClient(Generic[_Channel, _Stub]):
         self._target = target
         self._retries = retries
         self._route = target.look_up()
-        self._current: Link[_Channel, _Stub] | None = None
+        self._current: dict[bool, Link[_Channel, _Stub]] = {}  # by whether it follows affinity
         self._links: weakref.WeakSet[Link[_Channel, _Stub]] = weakref.WeakSet()
         self._replicas: dict[str, Self] = {}
         self._closed = threading.Event()
@@ -68,19 +71,21 @@ class BaseClient(Generic[_Channel, _Stub]):
     def _open(self, route: Route, options: list[tuple[str, int | str]]) -> Link[_Channel, _Stub]:
         raise NotImplementedError
 
-    def _link(self) -> Link[_Channel, _Stub]:
+    def _link(self, *, by_affinity: bool = False) -> Link[_Channel, _Stub]:
         """The link for a call that starts now. It never waits for a lookup."""
         with self._lock:
-            route, link = self._route, self._current
+            by_affinity &= not self._closed.is_set()  # a closed client opens no second channel
+            route, link = self._route, self._current.get(by_affinity)
             if link is None or (link.route != route and not self._closed.is_set()):
-                options = channel_options(route, self._server_name or self._target.authority)
-                link = self._current = self._open(route, options)
+                authority = self._server_name or self._target.authority
+                options = channel_options(route, authority, by_affinity=by_affinity)
+                link = self._current[by_affinity] = self._open(route, options)
                 self._links.add(link)
             return link
 
-    def _call_options(self, timeout: float | None) -> CallOptions:
+    def _call_options(self, timeout: float | None, affinity: str = "") -> CallOptions:
         headers = (key,) if (key := borrowed_key.get()) else self._headers
-        return CallOptions(timeout, (*headers, *trace_headers()))
+        return CallOptions(timeout, (*headers, *trace_headers()), affinity)
 
     def _look_up(self) -> Route:
         route = self._route = self._target.look_up(self._route)
@@ -120,7 +125,7 @@ class BaseClient(Generic[_Channel, _Stub]):
         """A channel that failed to connect fails at once for a while, even if the server is up."""
         with self._lock:
             if isinstance(refusal, TransportError) and not self._closed.is_set():
-                self._current = None
+                self._current.clear()
 
     def _channels_to_close(self) -> list[_Channel]:
         self._link()  # so that a later call finds a closed channel, and opens none

@@ -4,13 +4,13 @@ import copy
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Self, TypeAlias, TypeVar, Unpack
+from typing import Any, Self, TypeAlias, TypeVar, Unpack
 
 import grpc
 from google.protobuf.message import Message
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from pagewarden import _fleet
+from pagewarden import _affinity, _fleet, _silence
 from pagewarden._attempts import Attempts
 from pagewarden._base import BaseClient, Link
 from pagewarden._completion import Completion, gather
@@ -34,7 +34,7 @@ from pagewarden.v1.inference_pb2_grpc import InferenceServiceStub
 
 _Reply = TypeVar("_Reply")
 _Link: TypeAlias = Link[grpc.Channel, InferenceServiceStub]
-_Method: TypeAlias = Callable[[_Link], Callable[..., _Reply]]
+_Method: TypeAlias = "Callable[[_Link], grpc.UnaryUnaryMultiCallable[Any, _Reply]]"
 _Attempts: TypeAlias = Attempts[grpc.Channel, InferenceServiceStub, pb.GenerateRequest]
 
 
@@ -75,12 +75,17 @@ class Stream:
     def _read_first(self, attempts: _Attempts) -> pb.GenerateResponse | None:
         while True:
             try:
-                return self._read()
+                if not attempts.may_move_on:
+                    return self._read()
+                with _silence.watched(
+                    self._link.channel, attempts.options.affinity, self._call.cancel
+                ):
+                    return self._read()
             except PagewardenError as error:
                 if self._closed.is_set():
                     raise
-                pause = attempts.pause_after(error)
-            if self._closed.wait(pause):
+                naps = attempts.pause_after(error)
+            if any(map(self._closed.wait, naps)) or self._closed.is_set():
                 return None
             self._send(attempts)
             if self._closed.is_set():  # close() saw only the call before this one
@@ -126,7 +131,9 @@ class Client(BaseClient[grpc.Channel, InferenceServiceStub]):
 
         The server's errors, refusals included, are raised while iterating.
         """
-        return Stream(self, generate_request(prompt, options), self._call_options(timeout))
+        request = generate_request(prompt, options)
+        affinity = _affinity.digest(options.get("affinity"), request.chat)
+        return Stream(self, request, self._call_options(timeout, affinity))
 
     def complete(
         self,
@@ -149,7 +156,8 @@ class Client(BaseClient[grpc.Channel, InferenceServiceStub]):
     ) -> pb.ScoreResponse:
         """Says how likely each text, or list of ids, is after `prompt`, `chat` or `prompt_ids`."""
         request = score_request(prompt, continuations, options)
-        return self._ask_any(lambda link: link.inference.Score, request, timeout)
+        affinity = _affinity.digest(options.get("affinity"), request.chat)
+        return self._ask_any(lambda link: link.inference.Score, request, timeout, affinity)
 
     def quote(
         self,
@@ -160,7 +168,8 @@ class Client(BaseClient[grpc.Channel, InferenceServiceStub]):
     ) -> pb.QuoteResponse:
         """Says what `generate` would cost and how long it would wait, and runs nothing."""
         request = pb.QuoteRequest(request=generate_request(prompt, options))
-        return self._ask_any(lambda link: link.inference.Quote, request, timeout)
+        affinity = _affinity.digest(options.get("affinity"), request.request.chat)
+        return self._ask_any(lambda link: link.inference.Quote, request, timeout, affinity)
 
     def tokenize(
         self,
@@ -243,21 +252,31 @@ class Client(BaseClient[grpc.Channel, InferenceServiceStub]):
         """A client of each replica alone, healthy or not, by address. They close with this one."""
         return self._each_replica(self._look_up())
 
-    def _ask_any(self, method: _Method[_Reply], request: Message, timeout: float | None) -> _Reply:
-        return self._ask(method, request, self._call_options(timeout))
+    def _ask_any(
+        self, method: "_Method[_Reply]", request: Message, timeout: float | None, affinity: str = ""
+    ) -> _Reply:
+        return self._ask(method, request, self._call_options(timeout, affinity))
 
-    def _ask(self, method: _Method[_Reply], request: Message, options: CallOptions) -> _Reply:
+    def _ask(self, method: "_Method[_Reply]", request: Message, options: CallOptions) -> _Reply:
         attempts = Attempts(self, request, options)
         while True:
             link = attempts.link()
             try:
                 with typed_errors():
-                    return method(link)(attempts.request, **options.now())
+                    if not attempts.may_move_on:
+                        return method(link)(attempts.request, **options.now())
+                    call = method(link).future(attempts.request, **options.now())
+                    try:
+                        with _silence.watched(link.channel, options.affinity, call.cancel):
+                            return call.result()
+                    finally:
+                        call.cancel()  # if Ctrl-C ended the wait
             except PagewardenError as error:
-                self._closed.wait(attempts.pause_after(error))
+                for nap in attempts.pause_after(error):
+                    self._closed.wait(nap)
 
     def _ask_each(
-        self, method: _Method[_Reply], request: Message, timeout: float | None
+        self, method: "_Method[_Reply]", request: Message, timeout: float | None
     ) -> list[_Reply | PagewardenError]:
         options = self._call_options(timeout)
         return self._at_each(lambda replica: replica._ask(method, request, options))

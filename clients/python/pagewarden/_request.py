@@ -152,8 +152,7 @@ def generate_request(prompt: str | None, options: GenerateOptions) -> GenerateRe
         if len(given.keys() & rivals) > 1:
             raise TypeError(f"give at most one of {', '.join(rivals)}")
 
-    if not isinstance(given.pop("affinity", ""), str):  # a header, not a field
-        raise TypeError("affinity has the wrong type: expected text")
+    _check_affinity(given.pop("affinity", ""))  # a header, not a field
 
     request = GenerateRequest(request_id=uuid.uuid4().hex)
     for keyword, value in given.items():
@@ -206,7 +205,7 @@ def cancel_request(request_id: str, tenant: str | None) -> CancelRequest:
 
 def listing_request(tenant: str | None) -> ListRequestsRequest:
     try:
-        return ListRequestsRequest(tenant=tenant)
+        return ListRequestsRequest(tenant=tenant or "")
     except UnicodeError:
         raise _unencodable("tenant", "is not valid Unicode") from None
 
@@ -231,6 +230,15 @@ def detokenize_request(token_ids: Sequence[int], *, spell: bool = False) -> Deto
         raise TypeError(f"token_ids has the wrong type: {error}") from None
     except (ValueError, OverflowError) as error:
         raise _unencodable("token_ids", f"cannot be encoded ({error})") from None
+
+
+def _check_affinity(affinity: object) -> None:
+    if not isinstance(affinity, str):
+        raise TypeError("affinity has the wrong type: expected text")
+    try:
+        affinity.encode()
+    except UnicodeError:
+        raise _unencodable("affinity", "is not valid Unicode") from None
 
 
 def _unencodable(path: str, description: str) -> InvalidRequestError:

@@ -11,6 +11,7 @@ from typing import TypedDict
 
 import grpc
 
+from pagewarden import _affinity
 from pagewarden._target import Route
 from pagewarden.errors import _from_rpc_error
 
@@ -37,7 +38,9 @@ _LONGEST_TIMEOUT = 1e8  # seconds; gRPC's clock overflows on far more, and ends 
 Headers = tuple[tuple[str, str], ...]
 
 
-def channel_options(route: Route, authority: str | None) -> list[tuple[str, int | str]]:
+def channel_options(
+    route: Route, authority: str | None, *, by_affinity: bool
+) -> list[tuple[str, int | str]]:
     options: list[tuple[str, int | str]] = [*_CHANNEL_OPTIONS]
     options.append(("grpc.enable_http_proxy", int(route.may_use_proxy)))
     if authority is not None:
@@ -45,6 +48,10 @@ def channel_options(route: Route, authority: str | None) -> list[tuple[str, int 
     # Health checking would hide a lone server's own account of why it is not ready.
     if route.is_fleet:
         config = {key: SERVICE_CONFIG[key] for key in ("loadBalancingConfig", "healthCheckConfig")}
+        if by_affinity:
+            config["loadBalancingConfig"] = [_affinity.RING]
+            # The time allowed to connect. The ring holds a call for all of it, by default 20 s.
+            options.append(("grpc.min_reconnect_backoff_ms", 1000))
         options.append(("grpc.service_config", json.dumps(config)))
     return options
 
@@ -68,13 +75,14 @@ class _Keywords(TypedDict):
 class CallOptions:
     """The deadline and the headers of one call, which may take several RPCs."""
 
-    def __init__(self, timeout: float | None, headers: Headers) -> None:
+    def __init__(self, timeout: float | None, headers: Headers, affinity: str = "") -> None:
         if timeout is not None and math.isnan(timeout):
             raise ValueError("timeout must be a number of seconds, not NaN")
         self._deadline = (
             None if timeout is None else time.monotonic() + min(timeout, _LONGEST_TIMEOUT)
         )
-        self._headers = headers
+        self.affinity: Headers = ((_affinity.HEADER, affinity),) if affinity else ()
+        self._headers = headers + self.affinity
 
     def seconds_left(self) -> float:
         return math.inf if self._deadline is None else max(0.0, self._deadline - time.monotonic())

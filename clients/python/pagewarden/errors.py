@@ -117,7 +117,7 @@ class CacheBusyError(PagewardenError):
 
     @property
     def cause(self) -> str:
-        """Why it waits no longer, such as "no_wait", "queue_full" or "queue_timeout"."""
+        """Why it waits no longer, such as "no_wait", "queue_timeout" or "tenant_share"."""
         return self.metadata["cause"]
 
     @property
@@ -175,7 +175,9 @@ class TransportError(PagewardenError):
 
 
 class DeadlineExceededError(TransportError):
-    """The call outlasted its `timeout`."""
+    """The call outlasted its `timeout`. If it was being retried, `last_refusal` says why."""
+
+    last_refusal: PagewardenError | None = None
 
 
 _BY_REASON: Mapping[str, type[PagewardenError]] = {
