@@ -233,6 +233,21 @@ func TestLeavingCancels(t *testing.T) {
 	}
 }
 
+func TestLeavingManyCancels(t *testing.T) {
+	client := connect(t, first)
+	stats := func() *pb.CacheStatsResponse { return must(client.CacheStats(t.Context())) }
+	before := stats().CompletionTokens
+	requests := slices.Values([]*pb.GenerateRequest{request(2), request(200), request(200)})
+	for exchange, err := range pagewarden.Many(t.Context(), requests, 3, client.Complete) {
+		must(exchange, err)
+		break
+	}
+	waitUntil(func() bool { return stats().RunningRequests == 0 })
+	if made := stats().CompletionTokens - before; made >= 200 {
+		t.Errorf("the server went on to make %d tokens", made)
+	}
+}
+
 func TestStarting(t *testing.T) {
 	client := connect(t, first)
 	_, err := client.Complete(t.Context(), request(1))

@@ -1,25 +1,29 @@
 """The Go client against real servers. The assertions are in clients/go/*_test.go."""
 
 import os
+import socket
 import subprocess
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import NamedTuple
 
 import pytest
 
 import pagewarden
 from tests.client.names import Name
+from tests.interop.harness import free_address
 from tests.support.certificates import write_certificates
 from tests.support.checkpoints import TOOL_MODEL
 from tests.support.faults import Switches
 from tests.support.programs import require
-from tests.support.server import REPOSITORY, ServerProcess
+from tests.support.server import REPOSITORY, ServerProcess, wait_until
 
 MODULE = REPOSITORY / "clients" / "go"
+ROOM_FOR_CHATS = 1024  # pages
 
 
 class Replica(NamedTuple):
@@ -48,10 +52,11 @@ def binary(tmp_path_factory):
 @pytest.fixture(scope="module")
 def go_test(binary):
     def go_test(name, *servers, **variables):
-        for position, server in zip(("FIRST", "SECOND"), servers, strict=False):
+        for position, server in zip(("FIRST", "SECOND", "THIRD"), servers, strict=False):
             variables[f"{position}_REPLICA"] = server.address
             variables[f"{position}_PID"] = str(server.process.pid)
         output = run(binary, f"-test.run=^Test{name}$", "-test.v", "-test.timeout=2m", **variables)
+        print(output)
         assert f"--- PASS: Test{name} " in output
 
     return go_test
@@ -60,9 +65,10 @@ def go_test(binary):
 @pytest.fixture(scope="module")
 def replica_on(go_test, tiny_model, tmp_path_factory):
     @contextmanager
-    def replica_on(address, *held):
+    def replica_on(address, *held, **flags):
         switches = Switches(tmp_path_factory.mktemp("switches"))
         options = {"listen": address, "cache_pages": 32, "max_running": 32, "drain_timeout": 600}
+        options |= flags
         with ExitStack() as holds:
             for name in held:
                 holds.enter_context(switches.on(name))
@@ -92,19 +98,19 @@ def pair(shared_pair):
         replica.server.assert_idle()
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "Attempts",
-        "CancelledByAStoppingServer",
-        "Headers",
-        "LargestResponse",
-        "Targets",
-        "BadSettings",
-    ],
-)
-def test_with_no_real_server(go_test, name):
-    go_test(name)
+@pytest.fixture(scope="module")
+def trio(replica_on):
+    roomy = partial(replica_on, cache_pages=ROOM_FOR_CHATS)
+    with (
+        roomy("127.0.0.1:0") as first,
+        roomy(beside(first, "127.0.0.2")) as second,
+        roomy(beside(first, "127.0.0.3")) as third,
+    ):
+        yield [replica.server.ready() for replica in (first, second, third)]
+
+
+def test_with_no_real_server():
+    run(require("go"), "test", "-count=1", "-timeout=2m", ".")
 
 
 @pytest.mark.parametrize(
@@ -123,13 +129,32 @@ def test_one_replica(go_test, pair, name):
 
 
 @pytest.mark.parametrize(
-    "name", ["Busy", "LeavingCancels", "CancelFindsItsRequest", "NewReplicaIsFound"]
+    "name",
+    [
+        "Busy",
+        "LeavingCancels",
+        "LeavingManyCancels",
+        "CancelFindsItsRequest",
+        "NewReplicaIsFound",
+        "PreferredIsBusy",
+        "DeadlineTellsTheLastRefusal",
+    ],
 )
 def test_while_requests_run(go_test, pair, name):
     with ExitStack() as stack:
         for replica in pair:
             stack.enter_context(replica.switches.on("slow"))
         go_test(name, *(replica.server for replica in pair))
+
+
+@pytest.mark.parametrize("name", ["AllFinishWithRetriesUntilDeadline", "PreferredIsSilent"])
+def test_two_replicas(go_test, pair, name):
+    go_test(name, *(replica.server for replica in pair))
+
+
+def test_a_slow_replica_gets_fewer_calls(go_test, pair):
+    with pair[0].switches.on("slow"):
+        go_test("LoadReportsSteerCalls", *(replica.server for replica in pair))
 
 
 def test_a_loop_of_question_call_result_and_answer(go_test, launch):
@@ -198,6 +223,54 @@ def test_a_rolling_restart_loses_no_request_in_either_client(binary, pair, repli
             caller.result()
         assert client.model_info().context_window
         assert go.communicate()[0] == "PASS\n"
+
+
+def test_retries_outlast_a_servers_start(binary, replica_on):
+    address = free_address()
+    command = [binary, "-test.run=^TestRetriesOutlastAStart$", "-test.timeout=2m"]
+    variables = os.environ | {"FIRST_REPLICA": address}
+    with subprocess.Popen(command, env=variables, stdout=subprocess.PIPE, text=True) as go:
+        assert go.stdout.readline() == "calling\n"
+        with replica_on(address):
+            assert go.communicate()[0] == "PASS\n"
+
+
+def test_chats_return_to_their_cache(go_test, trio):
+    go_test("ChatsReturnToTheirCache", *trio)
+
+
+def test_chats_finish_when_a_replica_is_killed_between_turns(go_test, trio, replica_on):
+    with replica_on("127.0.0.4:0", cache_pages=ROOM_FOR_CHATS) as doomed:
+        go_test("ChatsOutliveTheirReplica", doomed.server.ready(), *trio[1:])
+
+
+def test_go_and_python_prefer_the_same_replicas(go_test, trio):
+    with pagewarden.Client([server.address for server in trio]) as client:
+        answers = [client.complete("Hi", max_tokens=1, affinity=str(i)) for i in range(100)]
+    preferred = [answer.choices[0].replica_id for answer in answers]
+    assert len(set(preferred)) == 3
+    go_test("RingIsPythons", *trio, PREFERRED=",".join(preferred))
+
+
+def test_tenants(go_test, replica_on, tmp_path):
+    suffix = "-0123456789abcdef" * 2
+    terms = {"ops": "operator = true", "search": "", "mail": "max_share = 0.5\nmax_queue = 1"}
+    tenants = tmp_path / "tenants.toml"
+    tenants.write_text(
+        "".join(f'[tenants.{name}]\nkeys = ["{name}{suffix}"]\n{terms[name]}\n' for name in terms)
+    )
+    with (
+        replica_on("127.0.0.1:0", "slow", tenants_file=tenants) as first,
+        replica_on(beside(first, "127.0.0.2"), "slow", tenants_file=tenants) as second,
+        socket.socket() as nobody,
+    ):
+        nobody.bind(("127.0.0.1", 0))  # it does not listen, so it refuses connections
+        variables = {"KEY_SUFFIX": suffix, "NOBODY": f"127.0.0.1:{nobody.getsockname()[1]}"}
+        servers = [first.server.ready(), second.server.ready()]
+        with pagewarden.Client([each.address for each in servers], api_key=f"ops{suffix}") as ops:
+            for name in ("ListRequests", "OperatorsCancel", "TenantsLimits"):
+                go_test(name, *servers, **variables)
+                wait_until(lambda: not ops.list_requests())
 
 
 def test_mutual_tls_and_a_key(go_test, launch, tmp_path):
