@@ -6,7 +6,7 @@ import socket
 import pytest
 
 import pagewarden
-from tests.client.scripted import ScriptedServer
+from tests.client.scripted import ScriptedServer, piece
 
 
 @pytest.fixture
@@ -22,6 +22,13 @@ def other():
     server = ScriptedServer()
     yield server
     server.stop()
+
+
+@pytest.fixture
+def pair(scripted, other):
+    scripted.messages = [piece("a", last=True)]
+    other.messages = [piece("b", last=True)]
+    return [scripted.address, other.address]
 
 
 @pytest.fixture

@@ -37,26 +37,41 @@ def piece(text, index=0, *, last=False, **fields):
     return pb.GenerateResponse(text=text, index=index, finish_reason=reason, **fields)
 
 
+class Health(health.HealthServicer):
+    on_check = None
+
+    def Check(self, request, context):
+        if self.on_check:
+            self.on_check()
+        return super().Check(request, context)
+
+
 class ScriptedServer(inference_pb2_grpc.InferenceServiceServicer):
     """Generate sends `messages`, then fails with `error`, or waits for the caller if `hold`."""
 
-    def __init__(self, listen="127.0.0.1:0", options=()):
+    def __init__(self, listen="127.0.0.1:0", options=(), credentials=None):
         self.messages = []
         self.error = None
         self.hold = False
         self.ledger = pb.CacheStatsResponse()
         self.requests = []
         self.headers = []  # of each Generate and Cancel
+        self.certificates = []  # of each Generate's caller, under mutual TLS
         self.live_ids = set()
+        self.listing = []  # given one to a page
         self.hung_up = threading.Event()
-        self.health = health.HealthServicer()
+        self.health = Health()
         self.set_ready(True)
         self._server = grpc.server(
             ThreadPoolExecutor(8), options=[("grpc.max_receive_message_length", -1), *options]
         )
         inference_pb2_grpc.add_InferenceServiceServicer_to_server(self, self._server)
         health_pb2_grpc.add_HealthServicer_to_server(self.health, self._server)
-        self.address = f"{listen.rpartition(':')[0]}:{self._server.add_insecure_port(listen)}"
+        if credentials:
+            port = self._server.add_secure_port(listen, credentials)
+        else:
+            port = self._server.add_insecure_port(listen)
+        self.address = f"{listen.rpartition(':')[0]}:{port}"
         self._server.start()
 
     def set_ready(self, ready):
@@ -69,6 +84,7 @@ class ScriptedServer(inference_pb2_grpc.InferenceServiceServicer):
     def Generate(self, request, context):
         self.requests.append(request)
         self.headers.append(dict(context.invocation_metadata()))
+        self.certificates += context.auth_context().get("x509_pem_cert", [])
         self._watch(context)
         yield from self.messages
         self._finish(context)
@@ -76,6 +92,13 @@ class ScriptedServer(inference_pb2_grpc.InferenceServiceServicer):
     def Cancel(self, request, context):
         self.headers.append(dict(context.invocation_metadata()))
         return pb.CancelResponse(found=request.request_id in self.live_ids)
+
+    def ListRequests(self, request, context):
+        self._finish(context)
+        listing = [each for each in self.listing if request.tenant in ("", each.tenant)]
+        end = int(request.page_token or 0) + 1
+        token = str(end) if end < len(listing) else ""
+        return pb.ListRequestsResponse(requests=listing[end - 1 : end], next_page_token=token)
 
     def Tokenize(self, request, context):
         return pb.TokenizeResponse(token_ids=[2**30] * len(request.prompt))

@@ -12,18 +12,12 @@ import grpc
 import pytest
 
 import pagewarden
+from pagewarden.v1 import inference_pb2 as pb
 from tests.client.scripted import PATIENCE, ScriptedServer, busy, piece, status
 from tests.support.server import REPOSITORY, wait_until
 
 CONFIG = json.loads(Path(pagewarden.__file__).with_name("service_config.json").read_text())
 ATTEMPTS = CONFIG["methodConfig"][0]["retryPolicy"]["maxAttempts"]
-
-
-@pytest.fixture
-def pair(scripted, other):
-    scripted.messages = [piece("a", last=True)]
-    other.messages = [piece("b", last=True)]
-    return [scripted.address, other.address]
 
 
 def refuse(error, *servers):
@@ -64,6 +58,22 @@ def test_when_none_is_healthy_the_reason_is_still_given(connect, scripted, dead_
         client.complete("Hi")
     assert not client.health()
     assert not client.cancel("x").found
+
+
+def test_requests_are_listed_from_every_replica_that_answers(
+    connect, pair, scripted, other, dead_address
+):
+    def live(name, tenant, age):
+        return pb.LiveRequest(request_id=name, tenant=tenant, age={"seconds": age})
+
+    scripted.listing = [live("a", "one", 9), live("c", "two", 5), live("d", "one", 1)]
+    other.listing = [live("b", "two", 7)]
+    client = connect([dead_address, *pair])
+    assert [each.request_id for each in client.list_requests()] == list("abcd")
+    assert [each.request_id for each in client.list_requests(tenant="two")] == list("bc")
+    other.error = status("PERMISSION_DENIED", grpc.StatusCode.PERMISSION_DENIED)
+    with pytest.raises(pagewarden.PermissionDeniedError):
+        client.list_requests(tenant="two")
 
 
 def test_a_dns_name(connect, pair, scripted):

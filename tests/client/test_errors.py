@@ -37,6 +37,8 @@ def raised(scripted, connect):
         ("DUPLICATE_REQUEST_ID", "DuplicateRequestIdError", {}),
         ("SLOW_CONSUMER", "SlowConsumerError", {}),
         ("UNAUTHENTICATED", "UnauthenticatedError", {}),
+        ("PERMISSION_DENIED", "PermissionDeniedError", {}),
+        ("REQUEST_CANCELLED", "RequestCancelledError", {}),
         ("STARTING", "StartingError", {}),
         ("DRAINING", "DrainingError", {}),
         ("ENGINE_UNAVAILABLE", "EngineUnavailableError", {}),
@@ -96,6 +98,7 @@ def test_an_error_in_mid_stream(scripted, connect):
     [
         ("complete", ["Hi"]),
         ("cancel", ["a"]),
+        ("list_requests", []),
         ("cache_stats", []),
         ("model_info", []),
         ("health", []),
