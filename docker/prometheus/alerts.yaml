@@ -71,3 +71,10 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.instance }} replaced its worker."
+
+      - alert: PagewardenReloadFailed
+        expr: pagewarden_reload_failed{job="pagewarden"} == 1
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot read its new {{ $labels.what }}."

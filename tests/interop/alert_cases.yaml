@@ -127,6 +127,19 @@ tests:
             exp_annotations:
               summary: a replaced its worker.
 
+  - interval: 1m
+    input_series:
+      - series: 'pagewarden_reload_failed{job="pagewarden", instance="a", what="keys"}'
+        values: 0 1x5
+    alert_rule_test:
+      - {alertname: PagewardenReloadFailed, eval_time: 2m}
+      - alertname: PagewardenReloadFailed
+        eval_time: 4m
+        exp_alerts:
+          - exp_labels: {severity: warning, job: pagewarden, instance: a, what: keys}
+            exp_annotations:
+              summary: a cannot read its new keys.
+
   # A busy replica just inside every threshold, whose faults are old, raises nothing.
   - interval: 1m
     input_series:

@@ -12,6 +12,7 @@ import pagewarden
 from tests.interop.harness import DOCKER, daemon, fetch, free_address, read_yaml, run
 from tests.support.server import REPOSITORY, ServerProcess, wait_until
 
+KEY = "3f9c0b7e5d1a48c2a6e0"
 RULE_TESTS = Path(__file__).with_name("alert_cases.yaml")
 RULES = [rule for group in read_yaml("prometheus/alerts.yaml")["groups"] for rule in group["rules"]]
 DASHBOARD = json.loads((DOCKER / "grafana/dashboards/pagewarden.json").read_text())
@@ -26,10 +27,13 @@ def query(tiny_model, tmp_path_factory):
         answer = fetch(f"http://{address}/api/v1/query?{urlencode({'query': expression})}")
         return [series["metric"] for series in json.loads(answer)["data"]["result"]]
 
-    with ServerProcess(tiny_model, cache_pages=8, metrics_listen="127.0.0.1:0") as server:
-        server.ready().client.complete("Hello", max_tokens=4, ignore_eos=True)
-        with pytest.raises(pagewarden.ExceedsCacheCapacityError):
-            server.client.complete("Hello", max_tokens=400)
+    (folder / "keys").write_text(f"search {KEY}")
+    flags = {"cache_pages": 8, "metrics_listen": "127.0.0.1:0", "api_keys_file": folder / "keys"}
+    with ServerProcess(tiny_model, **flags) as server:
+        with pagewarden.Client(server.ready().address, api_key=KEY) as client:
+            client.complete("Hello", max_tokens=4, ignore_eos=True)
+            with pytest.raises(pagewarden.ExceedsCacheCapacityError):
+                client.complete("Hello", max_tokens=400)
 
         config = read_yaml("prometheus/prometheus.yaml")
         config["global"]["scrape_interval"] = "1s"
