@@ -1,17 +1,18 @@
-"""The scheduler's CPU time for each generated token, as the pool, queue and streams grow tenfold.
+"""The scheduler's CPU time for each generated token, as pool, queue, streams and tenants grow.
 
 The real Scheduler runs in this process, with no model: a step's result is a ready-made array.
 Prompts and budgets are 32 to 96 tokens, all different. Each request that ends is replaced by a new
-one at the back of the queue, so the numbers running and waiting stay fixed. The queue waits for a
-running slot, never for pages. Timing starts once the prefix cache has filled the pool, so that
-every new page evicts one. It covers submitting, planning and applying. The sizes take turns, and
-each is compared with the base in the same turn.
+one, of the next tenant in rotation, so the number that are live stays fixed. The queue waits for a
+running slot, or in a tight pool for pages. Timing starts once the prefix cache has filled the pool,
+so that every new page evicts one. It covers submitting, planning and applying. The sizes take
+turns, and each is compared with the first of its group in the same turn.
 """
 
 import random
 import time
 from array import array
 from dataclasses import asdict, dataclass, replace
+from itertools import cycle
 from pathlib import Path
 
 import click
@@ -38,15 +39,23 @@ class Size:
     pages: int
     queue: int
     streams: int
+    tenants: int = 1
 
 
 BASE = Size(pages=2048, queue=32, streams=16)  # ten times the streams still fit in this pool
-SIZES = {
-    "base": BASE,
-    "pool x10": replace(BASE, pages=10 * BASE.pages),
-    "queue x10": replace(BASE, queue=10 * BASE.queue),
-    "streams x10": replace(BASE, streams=10 * BASE.streams),
-}
+CROWD = replace(BASE, queue=1000, tenants=10)
+TIGHT = replace(CROWD, pages=100)
+GROUPS = [
+    {
+        "base": BASE,
+        "pool x10": replace(BASE, pages=10 * BASE.pages),
+        "queue x10": replace(BASE, queue=10 * BASE.queue),
+        "streams x10": replace(BASE, streams=10 * BASE.streams),
+    },
+    {"tenants": CROWD, "tenants x100": replace(CROWD, tenants=1000)},
+    {"tight": TIGHT, "tight, tenants x100": replace(TIGHT, tenants=1000)},
+]
+SIZES = {name: size for group in GROUPS for name, size in group.items()}
 
 
 class SteadyLoad:
@@ -57,13 +66,14 @@ class SteadyLoad:
                 cache=CacheSpec(_PAGE_SIZE),
                 step_tokens=_STEP_TOKENS,
                 max_running=size.streams,
-                max_queue=size.queue,
+                max_queue=size.streams + size.queue,
                 scoring_rows=0,
             )
         )
         self._live = size.streams + size.queue
         self._rng = random.Random(0)
         self._now = 0.0
+        self._tenants = cycle(f"team-{number}" for number in range(size.tenants))
         # Prompts are as long as outputs, so this writes the whole pool and then half of it again.
         self.seconds_per_token(size.pages * _PAGE_SIZE * 3 // 4)
 
@@ -75,7 +85,7 @@ class SteadyLoad:
         before, start = totals.completion_tokens, time.process_time()
         while totals.completion_tokens - before < tokens:
             for _ in range(self._live - len(scheduler.running) - len(scheduler.waiting)):
-                scheduler.submit(arrivals.pop(), self._now)
+                scheduler.submit(replace(arrivals.pop(), tenant=next(self._tenants)), self._now)
             plan = scheduler.plan(self._now)
             assert plan is not None  # requests are running, and no step is in flight
             self._now += _STEP_SECONDS
@@ -100,10 +110,11 @@ def main(tokens: int, runs: int, json_path: Path | None) -> None:
         for name in in_turn(list(SIZES), turn):
             costs[name].append(1e6 * loads[name].seconds_per_token(tokens))
 
-    rows = [["Size", "Pages", "Queue", "Streams", "CPU µs a token", "Over the base"]]
+    rows = [["Size", "Pages", "Queue", "Streams", "Tenants", "CPU µs a token", "Over the first"]]
     figures = {}
     for name, size in SIZES.items():
-        ratios = [cost / base for cost, base in zip(costs[name], costs["base"], strict=True)]
+        first = next(next(iter(group)) for group in GROUPS if name in group)
+        ratios = [cost / base for cost, base in zip(costs[name], costs[first], strict=True)]
         counts = map(str, asdict(size).values())
         rows.append([name, *counts, spread(costs[name], ".1f"), spread(ratios, ".2f")])
         figures[name] = {**asdict(size), "microseconds_per_token": costs[name], "ratios": ratios}

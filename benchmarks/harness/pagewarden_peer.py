@@ -19,6 +19,7 @@ NAME = "pagewarden"
 class PagewardenPeer:
     program: Program
     client: AsyncClient
+    address: str = ""
 
     async def is_ready(self) -> bool:
         try:
@@ -72,6 +73,6 @@ async def start_pagewarden(
         # A channel that was refused backs off for a second or more, and starts are timed.
         await program.wait_until(partial(is_listening, port))
         async with AsyncClient(address) as client:
-            peer = PagewardenPeer(program, client)
+            peer = PagewardenPeer(program, client, address)
             await program.wait_until(peer.is_ready)
             yield peer

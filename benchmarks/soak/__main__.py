@@ -13,30 +13,24 @@ from statistics import mean
 import click
 import psutil
 
-from benchmarks.harness.command import model_option, progress, run
+from benchmarks.harness.command import model_option, progress, run, threads_option
 from benchmarks.harness.pagewarden_peer import PagewardenPeer, start_pagewarden
 from benchmarks.harness.table import table
 from benchmarks.soak.load import MEAN_TOKENS, Load
-from pagewarden_engine.resources import usable_cpus
 
 OVERLOAD = 3
 MAX_RUNNING = MAX_QUEUE = 16
 KILL_EVERY = 90  # seconds
 TURN_SECONDS, TURNS = 20, 4
 _SETTLING = 4  # seconds at a turn's start that still belong to the one before
-_EXPECTED = {"finished", "cancelled", "CACHE_BUSY", "ENGINE_UNAVAILABLE"}
+_EXPECTED = {"finished", "cancelled", "CACHE_BUSY"}  # every request may wait for a new worker
 
 Check = tuple[str, str, bool]  # what, the figure, whether it passed
 
 
 @click.command(help=__doc__, context_settings={"show_default": True})
 @model_option
-@click.option(
-    "--threads",
-    type=click.IntRange(1),
-    default=max(usable_cpus() - 1, 1),
-    help="The model's. By default one core is left, since the callers are on this machine too.",
-)
+@threads_option
 @click.option("--minutes", type=click.FloatRange(1, 120), default=10, help="With kills.")
 def main(model: str, threads: int, minutes: float) -> None:
     checks = run(_soak(model, threads, minutes * 60))

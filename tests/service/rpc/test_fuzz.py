@@ -83,7 +83,7 @@ def test_any_payload_gets_success_or_a_documented_error(server, client, channel,
     call = channel.stream_stream(path)
     successes = 0
 
-    @settings(max_examples=300 if method.name == "Generate" else 50)
+    @settings(max_examples={"Generate": 300, "Score": 200}.get(method.name, 50))
     @given(payloads(method.input_type))
     def check(payload):
         nonlocal successes
