@@ -167,6 +167,8 @@ def test_a_fault_in_mid_stream_is_raised_by_the_sdk_with_its_incident(http):
     [
         ("NO_CHAT_TEMPLATE", "FAILED_PRECONDITION", 400, "no_chat_template"),
         ("UNAUTHENTICATED", "UNAUTHENTICATED", 401, "invalid_api_key"),
+        ("PERMISSION_DENIED", "PERMISSION_DENIED", 403, "permission_denied"),
+        ("REQUEST_CANCELLED", "ABORTED", 499, "cancelled"),
         ("DUPLICATE_REQUEST_ID", "ALREADY_EXISTS", 409, "duplicate_request_id"),
         ("CACHE_BUSY", "RESOURCE_EXHAUSTED", 429, "cache_busy"),
         ("STARTING", "UNAVAILABLE", 503, "starting"),

@@ -1,5 +1,6 @@
 """`pagewarden gateway`. It needs only click until it starts, so --help always works."""
 
+import signal
 import sys
 from importlib.util import find_spec
 from typing import Any
@@ -19,6 +20,7 @@ def gateway(**flags: Any) -> None:
     Each flag is also an environment variable: --listen is PAGEWARDEN_GATEWAY_LISTEN, but --server
     is PAGEWARDEN_SERVER.
     """
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until there is something to reload
     settings = Settings(**flags)
     if (settings.tls_cert is None) != (settings.tls_key is None):
         raise click.UsageError("Give both --tls-cert and --tls-key, or neither.")

@@ -103,6 +103,8 @@ def from_server(error: PagewardenError, names: FieldNames) -> HttpError:
         return too_large() if error.code == grpc.StatusCode.RESOURCE_EXHAUSTED else unavailable()
     if error.reason == "UNAUTHENTICATED":
         return bad_key()
+    if error.reason == "REQUEST_CANCELLED":
+        return cancelled()
     if isinstance(error, InvalidRequestError) and error.violations:
         faults = [(names.of(path), names.in_rule(rule)) for path, rule in error.violations.items()]
         message = " ".join(f"{param} {rule}." for param, rule in faults[:3])

@@ -6,7 +6,6 @@ import os
 import resource
 import signal
 import socket
-import ssl
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,13 +18,11 @@ import structlog
 import uvicorn
 import uvloop
 
-from pagewarden import AsyncClient, Tls
-from pagewarden_gateway import limits, logs
+from pagewarden_gateway import limits, logs, tls
 from pagewarden_gateway.http.connection import Connection
 from pagewarden_gateway.http.exchange import Exchanges
 from pagewarden_gateway.http.routes import build_app
 from pagewarden_gateway.settings import Settings
-from pagewarden_gateway.upstream import Upstream
 
 log = structlog.get_logger()
 
@@ -47,8 +44,8 @@ def run(settings: Settings) -> None:
 
 
 async def _serve(settings: Settings) -> None:
-    async with _client(settings) as client:
-        exchanges = Exchanges(Upstream(client))
+    async with tls.kept_current(settings) as (upstream, context):
+        exchanges = Exchanges(upstream)
         most = _allowed_connections(settings.max_connections)
         connection = partial(Connection, settings=settings, max_connections=most)
         config = uvicorn.Config(
@@ -64,7 +61,7 @@ async def _serve(settings: Settings) -> None:
             timeout_keep_alive=limits.IDLE_SECONDS,
         )
         config.load()
-        config.ssl = _tls_context(settings)
+        config.ssl = context
         server, listener = _Uvicorn(config), _listen(settings)
         stops = _requests_to_stop(settings)
         gc.freeze()  # spares later collections the walk over all that start-up made
@@ -105,39 +102,6 @@ def _requests_to_stop(settings: Settings) -> asyncio.Queue[None]:
     if settings.inherited_socket is not None:
         loop.add_reader(sys.stdin, on_end_of_input)
     return stops
-
-
-def _client(settings: Settings) -> AsyncClient:
-    tls = Tls(
-        ca=settings.server_tls_ca,
-        cert=settings.server_tls_cert,
-        key=settings.server_tls_key,
-        server_name=settings.server_tls_name,
-    )
-    uses_tls = settings.server_tls or tls != Tls()
-    try:
-        return AsyncClient(",".join(settings.server), tls=tls if uses_tls else None)
-    except ValueError as error:
-        raise click.UsageError(str(error)) from None
-
-
-def _tls_context(settings: Settings) -> ssl.SSLContext | None:
-    if not settings.tls_cert:
-        return None
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    try:
-        flags = "--tls-cert and --tls-key"
-        context.load_cert_chain(settings.tls_cert, settings.tls_key, password="")  # never prompt
-        if settings.tls_client_ca:
-            flags = "--tls-client-ca"
-            context.load_verify_locations(settings.tls_client_ca)
-            context.verify_mode = ssl.CERT_REQUIRED
-    except ssl.SSLError:
-        cause = "expected PEM certificates, and an unencrypted key that matches"
-        raise click.ClickException(f"{flags}: {cause}.") from None
-    except OSError as error:
-        raise click.ClickException(f"{flags}: {error.strerror}.") from None
-    return context
 
 
 def _listen(settings: Settings) -> socket.socket:

@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from typing import Any
 
 import structlog
@@ -20,10 +20,15 @@ TIMEOUT = 10  # seconds, for calls that do no work
 
 
 class Upstream:
-    def __init__(self, client: AsyncClient) -> None:
-        self.client = client
+    def __init__(self, latest_client: Callable[[], AsyncClient]) -> None:
+        self._latest_client = latest_client
         self._info = ModelInfoResponse()
         self._asked_at = self._complained_at = -math.inf
+
+    @property
+    def client(self) -> AsyncClient:
+        """New certificates bring a new one."""
+        return self._latest_client()
 
     async def model_info(self) -> ModelInfoResponse:
         """Recent, so it proves nothing about the caller's key."""

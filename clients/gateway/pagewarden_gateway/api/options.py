@@ -71,7 +71,7 @@ def _rolling(value: Any) -> bool | Keywords:
 class Options(Fields):
     harmless = frozenset(
         {"user", "safety_identifier", "metadata", "store", "service_tier"}
-        | {"prompt_cache_key", "prompt_cache_retention", "prompt_cache_options"}
+        | {"prompt_cache_retention", "prompt_cache_options"}
     )
 
     model: str = ""  # any: a server has one, and the reply names it
@@ -84,6 +84,7 @@ class Options(Fields):
     logit_bias: Annotated[dict[int, float] | None, BeforeValidator(_by_token_id)] = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**64)] | None = None
     stop: Annotated[Items[str] | None, BeforeValidator(_as_list)] = None
+    prompt_cache_key: object = None  # only a hint, so one that is not text is ignored
 
     # Other servers' additions.
     top_k: int | None = None
@@ -116,8 +117,10 @@ class Options(Fields):
         keywords["top_k"] = 0 if self.top_k == -1 else self.top_k  # vLLM's way to say "off"
         if self.seed is not None:
             keywords["seed"] = self.seed % 2**64  # OpenAI's is signed
-        if not self.cache_prompt:
-            keywords["cache_salt"] = secrets.token_hex(16)
+        if self.prompt_cache_key and isinstance(self.prompt_cache_key, str):
+            keywords["affinity"] = self.prompt_cache_key
+        if not self.cache_prompt:  # then no replica is better than another
+            keywords |= {"cache_salt": secrets.token_hex(16), "affinity": ""}
         if self.cfg_scale not in (None, 1):  # front ends always send 1, which would only cost pages
             if not self.negative_prompt:
                 raise errors.invalid("negative_prompt", "is required with cfg_scale")

@@ -1,4 +1,4 @@
-"""The headers that pass through to the server: the key, the trace and the request's id."""
+"""The headers that pass through to the server: the key, the trace, the id and the affinity."""
 
 import re
 import uuid
@@ -20,6 +20,13 @@ def request_id(headers: Headers) -> str:
     if given and not re.fullmatch(r"[ -~]{1,128}", given):
         raise errors.invalid("X-Request-Id", "must be 1 to 128 printable ASCII characters")
     return given or uuid.uuid4().hex
+
+
+def affinity(headers: Headers) -> dict[str, str]:
+    """The keyword of `generate` that the header asks for, if there is one. It may be empty."""
+    if (given := headers.get("pagewarden-affinity")) is None:
+        return {}
+    return {"affinity": given.encode("latin-1").decode(errors="replace")}  # Starlette's is Latin-1
 
 
 @contextmanager

@@ -91,7 +91,8 @@ class Exchange:
         watcher = asyncio.create_task(self._interrupt_when_gone())
         try:
             with closing(Generation(client, self.request_id, reply.choices)) as generation:
-                generation.send(reply.requests)
+                affinity = caller.affinity(self.request.headers)
+                generation.send([each | affinity for each in reply.requests])
                 async with aclosing(generation.messages()) as messages:
                     if not reply.is_streamed:
                         # At once: the server ends a stream left unread while others queue.
