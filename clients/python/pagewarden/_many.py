@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import weakref
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -62,10 +63,13 @@ def _in_threads(
 ) -> Generator[_Outcome, None, None]:
     outcomes: deque[Future[_Outcome]] = deque()
     running: dict[Future[_Outcome], Stream] = {}
+    # Also at exit: any later, a reader may be frozen with its stream's lock, which would hang.
+    cancel = weakref.finalize(client, _cancel, running)
     has_more = True
     try:
         while has_more or outcomes:
-            running = {outcome: stream for outcome, stream in running.items() if not outcome.done()}
+            for outcome in [each for each in running if each.done()]:
+                del running[outcome]
             has_room = len(running) < concurrency and len(outcomes) < concurrency + max_held
             if starts := has_more and has_room:
                 try:
@@ -81,8 +85,13 @@ def _in_threads(
             elif not starts:
                 wait(running, return_when=FIRST_COMPLETED)
     finally:
-        for stream in running.values():
-            stream.close()
+        cancel()
+
+
+def _cancel(running: dict[Future[_Outcome], Stream]) -> None:
+    for stream in list(running.values()):
+        stream.close()
+    wait(list(running))
 
 
 def _start(
@@ -91,12 +100,13 @@ def _start(
     outcome: Future[_Outcome] = Future()
     try:
         # Begun in the caller's thread, whose key and trace it must carry.
-        stream = running[outcome] = client.generate(**_keywords(request))
+        stream = client.generate(**_keywords(request))
     except PagewardenError as error:
         outcome.set_result(error)
     else:
         # Not a pool's thread, which the interpreter would wait for after Ctrl-C.
         threading.Thread(target=_read, args=(stream, outcome), daemon=True).start()
+        running[outcome] = stream
     return outcome
 
 
