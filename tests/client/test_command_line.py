@@ -1,3 +1,4 @@
+import hashlib
 import json
 import signal
 
@@ -10,6 +11,7 @@ from pagewarden.cli._generate import generate
 from pagewarden.v1 import inference_pb2 as pb
 from tests.client.scripted import PATIENCE, piece, status
 from tests.client.terminal import run, run_on_terminal, start
+from tests.support.server import wait_until
 
 CONTROLS = "\x1b[2J\x9b0m\rover\u202e[bold]x[/]"
 CONTROLS_SHOWN = r"\x1b[2J\x9b0mover\u202e[bold]x[/]"
@@ -66,6 +68,8 @@ def test_flags_reach_the_request(scripted, arguments, expected):
         ("stats --tls-ca=missing.pem", "missing.pem"),
         ("top --interval=nan", "--interval"),
         ("chat", "UTF-8"),
+        ("key --stdin", "UTF-8"),
+        ("requests", "UNAVAILABLE"),
         ("stats", "UNAVAILABLE"),
         ("nonsense", "nonsense"),
     ],
@@ -134,10 +138,7 @@ def test_a_silent_server_times_out(scripted):
 def test_text_streams_and_ctrl_c_is_quiet(scripted):
     scripted.messages = [piece("a")]
     scripted.hold = True
-    # A test run that was started in the background would pass on its ignored SIGINT.
-    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
     with start(scripted.address, "generate", "Hi") as process:
-        signal.signal(signal.SIGINT, inherited)
         assert process.stdout.read(1) == b"a"
         process.send_signal(signal.SIGINT)
         assert (process.wait(PATIENCE), process.stderr.read().strip()) == (130, b"")
@@ -173,3 +174,21 @@ def test_another_package_adds_a_command_that_loads_only_when_used(scripted, tmp_
     env = {"PYTHONPATH": str(tmp_path)}
     assert run(scripted.address, "hello", env=env).stdout == "loaded\nhi\n"
     assert run(scripted.address, "health", env=env).stdout == "SERVING\n"
+
+
+def test_retry_outlasts_refusals_until_the_timeout(scripted):
+    scripted.error = status("STARTING")
+    assert run(scripted.address, "generate", "Hi").returncode == len(scripted.requests) == 1
+    with start(scripted.address, "generate", "Hi", "--retry", "--timeout=60") as process:
+        wait_until(lambda: len(scripted.requests) > 2 or process.poll())
+        scripted.error = None
+        assert process.wait(PATIENCE) == 0
+
+
+@pytest.mark.parametrize("command", ["generate Hi", "chat", "batch in.jsonl out.jsonl"])
+def test_affinity_reaches_a_fleet(scripted, other, command, tmp_path):
+    (tmp_path / "in.jsonl").write_text('{"prompt": "Hi"}')
+    fleet = f"{scripted.address},{other.address}"
+    run(fleet, *command.split(), "--affinity=é", stdin=b"Hi", cwd=tmp_path)
+    (headers,) = scripted.headers + other.headers
+    assert headers["pagewarden-affinity"] == hashlib.sha256("é".encode()).hexdigest()[:32]

@@ -7,6 +7,7 @@ from pathlib import Path
 import click
 
 from pagewarden._async_client import AsyncClient
+from pagewarden.cli._batch.lines import is_text
 from pagewarden.cli._options import client_options
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -66,6 +67,8 @@ def batch(
     from pagewarden.cli._batch.run import run
 
     _check_files({"IN.jsonl": source, "OUT.jsonl": target, "--reuse": reuse})
+    if affinity and not is_text(affinity):
+        raise click.UsageError("--affinity is not valid Unicode.")
     asker = Asker(client, patience=timeout, priority=priority, affinity=affinity)
     sys.exit(run(asker, source, target, reuse, concurrency=concurrency, as_json=as_json))
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import grpc
 
+from pagewarden import _affinity
 from pagewarden._async_client import AsyncClient, AsyncStream
 from pagewarden._fleet import is_gone
 from pagewarden.cli._batch.lines import Entry
@@ -69,7 +70,8 @@ class Asker:
 
     def _send(self, request: pb.GenerateRequest, affinity: str | None) -> AsyncStream:
         request.priority = request.priority or self.priority or 0
-        return AsyncStream(self.client, request, self.client._call_options(None))
+        digest = _affinity.digest(self.affinity if affinity is None else affinity, request.chat)
+        return AsyncStream(self.client, request, self.client._call_options(None, digest))
 
 
 def _own_failure(error: PagewardenError) -> PagewardenError:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -81,15 +82,20 @@ def parse(line: Line) -> Entry:
         if type(fields.get("id")) not in (str, int, type(None)):
             raise ValueError("id must be a string or an integer.")
         own_id, affinity = fields.pop("id", None), fields.pop("affinity", None)
-        if not isinstance(affinity, str | None):
-            raise ValueError("affinity must be a string.")
+        if not (affinity is None or is_text(affinity)):
+            raise ValueError("affinity must be a string of valid Unicode.")
         return Entry(own_id, _request(fields), affinity)
     except RecursionError:
         problem = "The line is nested too deeply."
-    except (ValueError, json_format.ParseError) as error:
+    except ValueError as error:
         problem = str(error)
     code = grpc.StatusCode.INVALID_ARGUMENT
     return Entry(own_id, PagewardenError(problem[:500], code=code, reason="INVALID_LINE"))
+
+
+def is_text(value: object) -> bool:
+    """JSON's escapes, and a command's arguments, can hold halves of surrogate pairs."""
+    return isinstance(value, str) and not re.search(r"[\ud800-\udfff]", value)
 
 
 def _json_object(text: str) -> dict[str, Any]:
@@ -123,6 +129,15 @@ def _request(fields: dict[str, Any]) -> GenerateRequest:
     # The likeliest slips, for which protobuf's own message is of no help.
     if misplaced := fields.keys() & Sampling.DESCRIPTOR.fields_by_name.keys():
         raise ValueError(f'Write {min(misplaced)} as "sampling": {{"{min(misplaced)}": ...}}.')
-    if "messages" in fields or not isinstance(fields.get("chat"), dict | None):
+    if "messages" in fields or isinstance(fields.get("chat"), list | str):
         raise ValueError('Write a chat as "chat": {"messages": [...]}.')
-    return json_format.ParseDict(fields, GenerateRequest())
+    if isinstance(fields.get("prompt_ids"), list):
+        raise ValueError('Write ids as "prompt_ids": {"ids": [...]}.')
+    try:
+        return json_format.ParseDict(fields, GenerateRequest())
+    except json_format.ParseError as error:
+        raise ValueError(str(error).partition("\n")[0]) from None  # the rest lists every field
+    except OverflowError:
+        raise ValueError("A number is too large.") from None
+    except SystemError:  # how protobuf's C code fails to look up such a name
+        raise ValueError("A name is not valid Unicode.") from None

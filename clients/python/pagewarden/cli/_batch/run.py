@@ -15,7 +15,8 @@ from pagewarden.cli._batch.records import Record, with_earlier_answers
 from pagewarden.cli._batch.tally import Tally
 from pagewarden.cli._output import write, write_json
 
-SOME_FAILED = 3  # the exit status
+_SOME_FAILED = 3  # the exit status
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _LONGEST_BACKLOG = 10_000  # lines that may begin while an earlier one is unfinished
 
 
@@ -36,14 +37,21 @@ def run(
                     stopped_by = asyncio.run(job.run(with_earlier_answers(lines, reuse)))
                     output.sync()
                 finally:
-                    write_json(tally.as_dict()) if as_json else write(tally.as_text())
+                    _sum_up(tally, as_json)
     except BrokenPipeError:
         raise  # click ends quietly
     except OSError as error:
         raise click.ClickException(f"{error.filename or target}: {error.strerror}.") from None
     if stopped_by:
         return 128 + stopped_by  # as a shell reports a signal
-    return SOME_FAILED if tally.failed else 0
+    return _SOME_FAILED if tally.failed else 0
+
+
+def _sum_up(tally: Tally, as_json: bool) -> None:
+    if as_json:
+        write_json(tally.as_dict())
+    else:
+        write(tally.as_text())
 
 
 class _Job:
@@ -60,15 +68,19 @@ class _Job:
 
     async def run(self, lines: Iterable[tuple[Line, Record | None]]) -> signal.Signals | None:
         """Returns the signal that stopped it, if one did."""
+        loop = asyncio.get_running_loop()
         try:
             async with self._asker.client, asyncio.TaskGroup() as tasks:
                 progress = tasks.create_task(show_progress(self._tally, self._asker))
                 work = tasks.create_task(self._start_each(lines))
                 work.add_done_callback(lambda _: progress.cancel())
-                for number in (signal.SIGINT, signal.SIGTERM):
-                    asyncio.get_running_loop().add_signal_handler(number, self._stop, work, number)
+                for number in _STOP_SIGNALS:
+                    loop.add_signal_handler(number, self._stop, work, number)
         except ExceptionGroup as group:
             raise _first(group) from None
+        finally:
+            for number in _STOP_SIGNALS:  # else a second one, as the loop closes, prints a trace
+                loop.remove_signal_handler(number)
         return self._stopped_by
 
     def _stop(self, work: asyncio.Task[None], number: signal.Signals) -> None:
