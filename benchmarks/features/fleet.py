@@ -20,8 +20,7 @@ VARIANTS = {
     "Waits 0 s": Policy(patience=0),
     "Ours": Policy(),
     "Waits 3 s": Policy(patience=3),
-    "Ring of 4,096": Policy(ring_size=4096),
-    "Waits 3 s, ring of 4,096": Policy(patience=3, ring_size=4096),
+    "Ring of 1,024": Policy(ring_size=1024),
 }
 _COLUMNS = [
     *("Load", "Policy", "Computed / ideal", "Mean wait", "p99 wait", "Mean first token"),

@@ -22,7 +22,7 @@ QUEUE_SECONDS, BALANCED_ATTEMPTS, REPORT_MEMORY = 30, 3, 5
 class Policy:
     affinity: bool = True
     patience: float | None = 1  # seconds to wait for the preferred replica; None never leaves it
-    ring_size: int = 1024
+    ring_size: int = 4096
 
 
 @dataclass(frozen=True, slots=True)

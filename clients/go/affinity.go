@@ -23,7 +23,7 @@ const (
 
 	// It has no retry policy, since every retry would return to the same replica.
 	ringConfig = `{
-		"loadBalancingConfig": [{"ring_hash_experimental": {"requestHashHeader": "` + affinityHeader + `"}}],
+		"loadBalancingConfig": [{"ring_hash_experimental": {"minRingSize": 4096, "requestHashHeader": "` + affinityHeader + `"}}],
 		"healthCheckConfig": {"serviceName": "pagewarden.v1.InferenceService"}
 	}`
 

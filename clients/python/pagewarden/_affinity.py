@@ -6,7 +6,8 @@ import os
 from pagewarden.v1 import inference_pb2 as pb
 
 HEADER = "pagewarden-affinity"
-RING = {"ring_hash_experimental": {"requestHashHeader": HEADER}}
+# The most points that gRPC allows, for an even load. The Go client must have the same.
+RING = {"ring_hash_experimental": {"minRingSize": 4096, "requestHashHeader": HEADER}}
 QUEUE_SECONDS = 1  # the longest that a request waits for its preferred replica
 
 # Without it, grpcio before 1.86 ignores requestHashHeader, and fails every call on the ring.
