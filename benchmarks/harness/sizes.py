@@ -14,7 +14,8 @@ from pagewarden_engine.checkpoint.stored import EMBEDDING, HEAD, StoredTensor
 from pagewarden_engine.checkpoint.weight import FLOAT_TYPES
 from pagewarden_engine.errors import StartupError
 from pagewarden_engine.model.decoder import parameter_shapes
-from pagewarden_engine.protocol.cache import CacheSpec
+from pagewarden_engine.protocol.cache_layout import Keys
+from pagewarden_engine.protocol.layer_caches import layer_caches
 
 _QUANTIZED_BITS = {"int8": 8.5, "int4": 4.5}  # for a weight, with its share of a scale
 
@@ -25,8 +26,7 @@ class Sizes:
 
     files: int
     weights_read: float  # for each token
-    layer_cache: int  # a token's keys and values, in one layer
-    windows: tuple[int | None, ...]  # of each layer
+    layers: tuple[tuple[int, int | None], ...]  # a token's keys and values in each, and its window
 
     @classmethod
     def of(cls, model: str, flags: Sequence[str] = ()) -> Self:
@@ -48,18 +48,20 @@ class Sizes:
                 * _share_read(name, config)
                 for name in parameter_shapes(config)
             ),
-            layer_cache=CacheSpec(1, 1, config.kv_heads, config.head_dim, cache_type).page_bytes,
-            windows=tuple(layer.window for layer in config.design.layers),
+            layers=tuple(
+                (each.token_bytes(cache_type), each.window)
+                for each in layer_caches(config, config.context_window)
+                if isinstance(each, Keys)
+            ),
         )
 
     def cache(self, tokens: int) -> int:
-        return tokens * self.layer_cache * len(self.windows)
+        return sum(size * min(tokens, window or tokens) for size, window in self.layers)
 
     def read_in_decoding(self, workload: Workload) -> float:
         """The mean for a token of one stream: the weights, and what it attends to."""
         lengths = range(workload.prefix + workload.prompt + 1, workload.stream_length)
-        seen = sum(min(length, window or length) for length in lengths for window in self.windows)
-        return self.weights_read + self.layer_cache * seen / len(lengths)
+        return self.weights_read + sum(map(self.cache, lengths)) / len(lengths)
 
 
 def _size(name: str, tensor: StoredTensor, quantize: str | None) -> float:

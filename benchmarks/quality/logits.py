@@ -5,7 +5,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
@@ -19,6 +18,7 @@ from pagewarden_engine.model.backend import Backend, StepLayout
 from pagewarden_engine.model.decoder import load_decoder
 from pagewarden_engine.model.weights import Weights
 from pagewarden_engine.protocol.cache import CacheSpec
+from pagewarden_engine.protocol.layer_caches import layer_caches
 
 _PAGE_SIZE = 16
 _LLAMA_DRIVER = Path(__file__).with_name("llama_logits.c")
@@ -80,15 +80,8 @@ def _forward(
     decoder = load_decoder(config, weights, backend, len(ids))
     results = []
     for cache_type in cache_types:
-        cache = CacheSpec(_PAGE_SIZE, config.layers, config.kv_heads, config.head_dim, cache_type)
-        pages = cache.pages_for(len(ids))
-        backend.allocate_pool(cache, pages)
-        layout = StepLayout(
-            tokens=np.array(ids, np.int32),
-            starts=np.zeros(1, np.int32),
-            lengths=np.array([len(ids)], np.int32),
-            page_tables=np.arange(pages, dtype=np.int32)[None],
-            logit_rows=np.arange(len(ids), dtype=np.int32),
-        )
+        cache = CacheSpec(_PAGE_SIZE, layer_caches(config, len(ids)), cache_type)
+        backend.allocate_pool(cache, cache.required_pages([0], 1, len(ids)))
+        layout = StepLayout.alone(ids, cache)
         results.append(torch.as_tensor(decoder.forward(backend.prepare(layout))))
     return results

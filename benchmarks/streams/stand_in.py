@@ -14,7 +14,7 @@ from pagewarden_engine.protocol.messages import Ready
 from pagewarden_engine.protocol.step import StepResult
 from pagewarden_engine.worker.__main__ import Channel
 
-PAGE_SIZE = 16
+PAGE_SIZE, STEP_TOKENS = 16, 2048
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +25,7 @@ class Activity:
 
 def serve(step_seconds: float, log_path: Path, channel: Channel) -> None:
     config, _tokens = channel.receive(), channel.receive()
-    cache = config.cache(PAGE_SIZE, "float16")
+    cache = config.cache(PAGE_SIZE, "float16", STEP_TOKENS)
     channel.send(
         Ready(
             device="cpu",
@@ -34,9 +34,9 @@ def serve(step_seconds: float, log_path: Path, channel: Channel) -> None:
             reproducible=False,
             threads=1,
             cache=cache,
-            total_pages=config.max_running * cache.pages_for(config.max_context),
+            total_pages=config.max_running * cache.required_pages([0], 1, config.max_context),
             max_running=config.max_running,
-            step_tokens=2048,
+            step_tokens=STEP_TOKENS,
             steps_in_flight=2,
             weight_format="",
             weights_digest="",

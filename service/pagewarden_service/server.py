@@ -222,7 +222,8 @@ class Server:
 def _announce(model: ServedModel, ready: Ready, address: Address, worker_pid: int) -> None:
     for warning in ready.warnings:
         log.warning("degraded", detail=warning)
-    if (pool_tokens := ready.total_pages * ready.cache.page_size) < model.context_window:
+    pool_tokens = ready.cache.longest_sequence(ready.total_pages, model.context_window)
+    if pool_tokens < model.context_window:
         log.warning("small_pool", pool_tokens=pool_tokens, context_window=model.context_window)
     log.info(
         "ready",

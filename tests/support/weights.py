@@ -9,6 +9,7 @@ from pagewarden_engine.checkpoint.weight import FLOAT_TYPES, Weight
 from pagewarden_engine.model.decoder import load_decoder
 from pagewarden_engine.model.weights import Weights
 from pagewarden_engine.protocol.cache import CacheSpec
+from pagewarden_engine.protocol.layer_caches import layer_caches
 
 
 def as_weight(tensor):
@@ -29,6 +30,6 @@ def load_model(
 
         flags["quantizer"] = partial(quantize, backend.device)
     decoder = load_decoder(config, Weights(checkpoint, **flags), backend, max_context)
-    cache = CacheSpec(page_size, config.layers, config.kv_heads, config.head_dim, cache_dtype)
+    cache = CacheSpec(page_size, layer_caches(config, max_context), cache_dtype)
     backend.allocate_pool(cache, pages)
     return decoder

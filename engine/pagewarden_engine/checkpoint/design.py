@@ -5,7 +5,9 @@ from typing import Literal
 
 from pagewarden_engine.checkpoint.rope import Rope
 
-Activation = Literal["silu", "gelu_tanh"]
+# How a gate and a value combine. For the first three it is activation(gate) * value. gpt-oss's is
+# g * sigmoid(1.702 * g) * (v + 1), with g = min(gate, 7) and v = clip(value, -7, 7).
+Activation = Literal["silu", "gelu_tanh", "sigmoid", "clamped_silu"]
 
 MOST_LAYERS = 1024
 MOST_EXPERTS = 1024
@@ -19,6 +21,22 @@ class Experts:
     per_token: int
     intermediate_size: int
     renormalized: bool  # whether the shares of a token's experts are scaled to add up to 1
+
+
+@dataclass(frozen=True, slots=True)
+class DeltaRule:
+    """The sizes of a Gated DeltaNet layer, which keeps a state in place of keys and values."""
+
+    key_heads: int
+    value_heads: int  # a multiple of key_heads
+    key_dim: int  # at least taps - 1
+    value_dim: int
+    taps: int  # of its convolution, and at least 2
+
+    @property
+    def channels(self) -> int:
+        """Its queries, keys and values, which all pass through the convolution."""
+        return 2 * self.key_heads * self.key_dim + self.value_heads * self.value_dim
 
 
 @dataclass(frozen=True, slots=True)

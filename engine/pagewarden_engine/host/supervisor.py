@@ -48,8 +48,8 @@ class Supervisor:
             attention=ready.attention,
             threads=ready.threads,
             page_size=ready.cache.page_size,
-            cache_pages=ready.total_pages,
-            cache_memory=None,
+            cache_pages=None,
+            cache_memory=ready.total_pages * ready.cache.page_bytes,
             weights_digest=ready.weights_digest,
         )
 

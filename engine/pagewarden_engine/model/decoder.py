@@ -64,9 +64,18 @@ def chain(first: Callable[[Rows], Rows], second: Callable[[Rows], Rows]) -> Call
 
 
 def load_decoder(
-    config: ModelConfig, parameters: Parameters, backend: Backend[Rows, Batch], max_context: int
+    config: ModelConfig,
+    parameters: Parameters,
+    backend: Backend[Rows, Batch],
+    max_context: int,
+    positions: int | None = None,
+    first_layer: int = 0,
 ) -> Decoder[Rows, Batch]:
-    """Hands the weights to the back end, a few at a time. The caller then allocates the pool."""
+    """Hands the weights to the back end, a few at a time. The caller then allocates the pool.
+
+    `positions` is the longest sequence that the pool can hold, if that is below `max_context`.
+    `first_layer` is its place among the pool's layers, where a draft model's follow its target's.
+    """
     design, vocabulary = config.design, (config.vocab_size, config.hidden_size)
     embed, logits = backend.vocabulary(
         parameters.matrix(EMBEDDING, *vocabulary),
@@ -76,7 +85,7 @@ def load_decoder(
 
     @cache
     def rotary(rope: Rope | None) -> Rotary:
-        return layer_table(config.head_dim, rope, max_context)
+        return layer_table(config.head_dim, rope, positions or max_context)
 
     scale = design.score_scale or config.head_dim**-0.5
     layers = []

@@ -1,34 +1,77 @@
-"""What a page of the KV cache holds, and how many pages a request needs."""
+"""What a page of the cache holds, and how many pages a request needs."""
 
 import sys
 from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
+from typing import NamedTuple
 
+from pagewarden_engine.protocol.cache_layout import Keys, LayerCache, Layout, lay_out
 from pagewarden_engine.protocol.rolling import Rolling
 
-_SCALE_BYTES = 2  # in int8, for the keys of each token and head, and for its values
-_ELEMENT_BYTES = {"int8": 1, "bfloat16": 2, "float16": 2, "float32": 4}
+
+class Group(NamedTuple):
+    """The page tables of the layers that have one window, or none."""
+
+    window: int | None
+    tables: range
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class CacheSpec:
-    """A page holds the keys and values of `page_size` tokens, for every layer."""
+    """Each run of `page_size` tokens is an entry, which has one page in each page table.
+
+    Most models have one table. In a table with a window, the pages behind it are given back.
+    Recurrent layers have no table, but a state of fixed size.
+    """
 
     page_size: int
-    layers: int = 1
-    kv_heads: int = 1
-    head_dim: int = 2
+    layers: Sequence[LayerCache] = (Keys(1, 2),)
     dtype: str = "float16"
+    step_tokens: int = sys.maxsize  # the longest chunk, which a window must hold beside its own
+    speculate: int = 0  # the longest draft
+
+    @cached_property
+    def layout(self) -> Layout:
+        return lay_out(self.layers, self.page_size, self.dtype)
+
+    @cached_property
+    def tables(self) -> int:
+        return len(self.layout.windows)
+
+    @cached_property
+    def groups(self) -> tuple[Group, ...]:
+        windows = self.layout.windows
+        return tuple(
+            Group(window, range(windows.index(window), windows.index(window) + len(list(alike))))
+            for window, alike in groupby(windows)
+        )
+
+    @cached_property
+    def windowed(self) -> tuple[Group, ...]:
+        return tuple(group for group in self.groups if group.window)
+
+    @cached_property
+    def lasting_tables(self) -> int:
+        """The first tables, which have no window."""
+        return self.layout.windows.count(None)
+
+    @cached_property
+    def state_pages(self) -> int:
+        return self.layout.state_pages
 
     @property
     def page_bytes(self) -> int:
-        head_bytes = self.head_dim * _ELEMENT_BYTES[self.dtype]
-        head_bytes += _SCALE_BYTES if self.dtype == "int8" else 0
-        return self.page_size * self.layers * 2 * self.kv_heads * head_bytes
+        return self.layout.page_bytes
 
-    def pages_for(self, tokens: int) -> int:
+    def entries_for(self, tokens: int) -> int:
         return -(-tokens // self.page_size)
+
+    def first_seen(self, entry: int, group: Group) -> int:
+        """The oldest entry that any token of this one attends to."""
+        return max(entry - self.entries_for(group.window - 1), 0) if group.window else 0
 
     def required_pages(
         self,
@@ -37,23 +80,20 @@ class CacheSpec:
         budget: int,
         rolling: Rolling | None = None,
     ) -> int:
-        """The most pages that a request can hold. Its choices share each prompt's full pages."""
+        """The most pages that a request can hold. Its choices share each prompt's full entries."""
         if rolling and max(prompt_lengths) + budget > rolling.window:
             # After a roll, they may have nothing left in common.
             longest = (min(length + budget, rolling.window) for length in prompt_lengths)
-            return choices * sum(map(self.pages_for, longest))
-        required = 0
-        for length in prompt_lengths:
-            common = length // self.page_size
-            required += common + choices * (self.pages_for(length + budget) - common)
-        return required
+            return sum(self._pages(0, [each] * choices) for each in longest)
+        return sum(
+            self._pages(length // self.page_size * (choices > 1), [length + budget] * choices)
+            for length in prompt_lengths
+        )
 
     def scoring_pages(self, context: int, continuation_lengths: Iterable[int]) -> int:
         """Each continuation needs the logits of the context's last token, so that is not shared."""
-        common = (context - 1) // self.page_size
-        return common + sum(
-            self.pages_for(context + length - 1) - common for length in continuation_lengths
-        )
+        lengths = [context + length - 1 for length in continuation_lengths]
+        return self._pages((context - 1) // self.page_size, lengths)
 
     def largest_budget(
         self,
@@ -74,3 +114,22 @@ class CacheSpec:
             return self.required_pages(lengths, choices, tokens, rolling)
 
         return bisect_right(range(1, budget + 1), total_pages, key=pages)
+
+    def longest_sequence(self, total_pages: int, most: int) -> int:
+        """The tokens, up to `most`, that one sequence can have in so many pages."""
+        return self.largest_budget([0], 1, most, total_pages)
+
+    def _pages(self, common: int, lengths: Sequence[int]) -> int:
+        """For sequences of these lengths, whose first `common` entries are the same pages."""
+        parts = [common, *(self.entries_for(length) - common for length in lengths)]
+        pages = 0
+        for group in self.groups:
+            most = self._most_entries(group.window) if group.window else sys.maxsize
+            pages += len(group.tables) * sum(min(entries, most) for entries in parts)
+        # A sequence writes one state while the prefix cache gets another, and one for each guess.
+        return pages + self.state_pages * (len(lengths) * (2 + self.speculate) + (len(lengths) > 1))
+
+    def _most_entries(self, window: int) -> int:
+        """Those behind the entry that a step starts in, and those that the step reaches."""
+        reach = self.page_size - 1 + max(self.step_tokens, 2 + self.speculate)
+        return self.entries_for(window - 1) + self.entries_for(reach)

@@ -9,6 +9,7 @@ from pagewarden_engine.checkpoint.config import ModelConfig
 from pagewarden_engine.checkpoint.interface import Checkpoint
 from pagewarden_engine.grammar import Vocabulary
 from pagewarden_engine.protocol.cache import CacheSpec
+from pagewarden_engine.protocol.layer_caches import layer_caches
 
 # Pickle is safe here: the socket is an unnamed pair, and both ends are this program.
 HEADER = struct.Struct("=Q")  # the length of the pickle that follows
@@ -38,6 +39,7 @@ class WorkerConfig:
     cache_memory: int | None = None
     max_running: int | None = None
     step_tokens: int | None = None
+    speculate: int = 0
     weights_digest: str | None = None  # of the first worker's, which every later one must have
     scoring_rows: int = 32  # as in SchedulerConfig
 
@@ -45,10 +47,9 @@ class WorkerConfig:
     def model(self) -> ModelConfig:
         return self.checkpoint.config
 
-    def cache(self, page_size: int, dtype: str) -> CacheSpec:
-        return CacheSpec(
-            page_size, self.model.layers, self.model.kv_heads, self.model.head_dim, dtype
-        )
+    def cache(self, page_size: int, dtype: str, step_tokens: int) -> CacheSpec:
+        layers = layer_caches(self.model, self.max_context)
+        return CacheSpec(page_size, layers, dtype, step_tokens, self.speculate)
 
 
 @dataclass(frozen=True, slots=True)

@@ -56,6 +56,7 @@ class RequestSpec:
     sampling: SamplingOptions = SamplingOptions()
     tenant: str = ""  # it has no space in it
     cache_salt: str = ""
+    adapter: int = 0  # its place among the server's, from 1. 0 is the base model.
     max_queue_time: float = 0.0  # seconds
     prompt_logprobs: bool = False
     priority: int = 0
@@ -68,7 +69,7 @@ class RequestSpec:
     @property
     def cache_scope(self) -> bytes:
         """Requests share pages only within one scope."""
-        return f"{self.tenant} {self.cache_salt}".encode()
+        return f"{self.tenant} {self.adapter} {self.cache_salt}".encode()
 
     @property
     def sequences(self) -> int:

@@ -30,8 +30,11 @@ class Spans:
     lengths: "array[int]" = field(default_factory=int32s)
     # Each span's tokens, end to end. A negative one is a pending_token().
     tokens: "array[int]" = field(default_factory=int32s)
-    # Each span's page table, end to end: ceil((start + length) / page size) pages.
+    adapters: "array[int]" = field(default_factory=int32s)  # as in RequestSpec
+    # Each span's page tables, end to end: [ceil((start + length) / page size), tables].
     pages: "array[int]" = field(default_factory=int32s)
+    # [spans, 2, state pages]: the recurrent state that each reads, and the one that it writes.
+    states: "array[int]" = field(default_factory=int32s)
 
 
 @dataclass(slots=True)

@@ -10,6 +10,7 @@ from pagewarden_engine.scheduling.config import SchedulerConfig
 from pagewarden_engine.scheduling.forecast import Room
 from pagewarden_engine.scheduling.ledger import Ledger
 from pagewarden_engine.scheduling.request import Request
+from pagewarden_engine.scheduling.sequence import Hits
 
 
 class Leases:
@@ -40,22 +41,23 @@ class Leases:
             )
         return required
 
-    def reserve(self, request: Request) -> list[list[int]] | None:
-        """Gives the request its lease and returns each prompt's hits, or None if it must wait."""
+    def reserve(self, request: Request) -> bool:
+        """Gives the request its lease and its hits. False if it must wait."""
         if request.spec.sequences > self.spare_sequences:
-            return None
+            return False
         hits, budget = self._hits(request), self._budget_to_cover(request)
         pages = self._pages(request.spec, budget)
-        pinned = [page for each in hits for page in each]
-        account = request.account
-        request.lease = self.ledger.reserve(account, pages, pinned, renewable=request.spec.may_roll)
+        account, shared = request.account, [page for each in hits for page in each.lasting]
+        request.lease = self.ledger.reserve(account, pages, shared, renewable=request.spec.may_roll)
         if request.lease is None:
-            return None
+            return False
+        for trunk, found in zip(request.trunks, hits, strict=True):
+            trunk.skip_to(found, self.ledger, request.lease)
         request.covered_budget = budget
         self.running[request.key] = request
         self.holders.add(account)
         self._count(request, 1)
-        return hits
+        return True
 
     def cover_next_token(self, request: Request) -> Request | None:
         """Under overcommit, grows the lease as the output grows, or returns whom to pause first."""
@@ -84,7 +86,8 @@ class Leases:
     def need(self, request: Request) -> Room:
         pages = self._pages(request.spec, self._budget_to_cover(request))
         if not request.spec.may_roll:
-            pages = self.ledger.cost(pages, (page for each in self._hits(request) for page in each))
+            shared = (page for each in self._hits(request) for page in each.lasting)
+            pages = self.ledger.cost(pages, shared)
         return Room(pages, request.spec.sequences)
 
     def has_room_for(self, request: Request) -> bool:
@@ -106,7 +109,7 @@ class Leases:
         return [each for each in self.running.values() if each.account is account]
 
     def hit_pages(self, request: Request) -> int:
-        return sum(map(len, self._hits(request)))
+        return sum(each.size for each in self._hits(request))
 
     def _first_to_pause(self) -> Request:
         """The newest of the tenant with most for its weight. The oldest of all always goes on."""
@@ -121,8 +124,8 @@ class Leases:
         request.account.sequences += sign * request.spec.sequences
         self.spare_sequences -= sign * request.spec.sequences
 
-    def _hits(self, request: Request) -> list[list[int]]:
-        return [self.ledger.find(trunk.wanted_digests()) for trunk in request.trunks]
+    def _hits(self, request: Request) -> list[Hits]:
+        return [trunk.find_hits(self.ledger) for trunk in request.trunks]
 
     def _budget_to_cover(self, request: Request) -> int:
         done = request.generated

@@ -1,7 +1,7 @@
 """The page ledger: who holds each page, what is promised, and which pages can be reused."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from pagewarden_engine.errors import InvariantError
@@ -20,9 +20,14 @@ class Lease:
 
     owner: Owner
     reserved: int  # promised and not yet drawn
-    renewable: bool = False  # it may trade the pages that it holds for as many promised ones
-    pages: list[int] = field(default_factory=list)  # held, in the order they were taken
+    renewable: bool = False  # all its pages are passing ones
+    lasting: list[int] = field(default_factory=list)  # held for good, in the order they were taken
+    passing: list[int] = field(default_factory=list)  # likewise, but to be traded for promised ones
     settled: bool = False
+
+    @property
+    def held(self) -> int:
+        return len(self.lasting) + len(self.passing)
 
 
 class Ledger:
@@ -30,8 +35,8 @@ class Ledger:
 
     `reserved` never exceeds `free + cached`, which is why a draw cannot fail.
 
-    A shared page is not freed when a renewable lease trades it in. So while such a lease shares a
-    page, `reserved` counts a stand-in for it, and sharing saves that lease work but no room.
+    A shared page is not freed when a lease trades it in. So while a lease shares a passing page,
+    `reserved` counts a stand-in for it, and sharing saves that lease work but no room.
     """
 
     def __init__(self, total: int) -> None:
@@ -42,7 +47,7 @@ class Ledger:
         self._free = list(reversed(range(total)))
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._holders: dict[int, int] = {}
-        self._renewable_holders: Counter[int] = Counter()
+        self._passing_holders: Counter[int] = Counter()
         self._page_by_digest: dict[bytes, int] = {}
         self._digest_by_page: dict[int, bytes] = {}
 
@@ -72,6 +77,9 @@ class Ledger:
             pages.append(page)
         return pages
 
+    def has(self, digests: Iterable[bytes]) -> bool:
+        return all(map(self._page_by_digest.__contains__, digests))
+
     def cost(self, required: int, hits: Iterable[int]) -> int:
         """What a request takes from `available`.
 
@@ -82,13 +90,15 @@ class Ledger:
     def reserve(
         self, owner: Owner, required: int, hits: list[int], *, renewable: bool = False
     ) -> Lease | None:
-        """Promises `required` pages, the hits among them, or changes nothing and returns None."""
+        """Promises `required` pages, or changes nothing and returns None.
+
+        They include the lasting hits, which the caller must pin before it does anything else.
+        """
         if self.cost(required, () if renewable else hits) > self.available:
             return None
         lease = Lease(owner, required, renewable)
         self.reserved += required
         owner.pages += required
-        self.pin(lease, hits)
         return lease
 
     def extend(self, lease: Lease, pages: int) -> bool:
@@ -100,20 +110,20 @@ class Ledger:
         lease.owner.pages += pages
         return True
 
-    def pin(self, lease: Lease, hits: list[int]) -> None:
+    def pin(self, lease: Lease, hits: list[int], *, passing: bool = False) -> None:
         """Takes published pages, to read only, in place of as many promised ones."""
         before = self.available
         for page in hits:
             self._spend(lease)
             self._cached.pop(page, None)
-            self._hold(lease, page)
+            self._hold(lease, page, passing)
         lease.owner.pages -= self.available - before
 
-    def draw(self, lease: Lease) -> int:
+    def draw(self, lease: Lease, *, passing: bool = False) -> int:
         """Takes one promised page, to write."""
         self._spend(lease)
         page = self._free.pop() if self._free else self._evict()
-        self._hold(lease, page)
+        self._hold(lease, page, passing)
         return page
 
     def publish(self, page: int, digest: bytes) -> None:
@@ -126,21 +136,31 @@ class Ledger:
 
     def retract(self, lease: Lease) -> None:
         """Withdraws the offer of every page that the lease holds."""
-        for page in lease.pages:
+        for page in lease.lasting + lease.passing:
             if (digest := self._digest_by_page.pop(page, None)) is not None:
                 del self._page_by_digest[digest]
+
+    def trade_in(self, lease: Lease, pages: Sequence[int]) -> None:
+        """Gives back some passing pages, for as many promised ones."""
+        for page in pages:
+            if page not in lease.passing:
+                raise InvariantError(f"page {page} is traded in by a lease that cannot do so")
+            lease.passing.remove(page)
+        self._let_go(pages, passing=True)
+        lease.reserved += len(pages)
+        self.reserved += len(pages)
 
     def renew(self, lease: Lease, *, worth_keeping: bool) -> None:
         """Trades in all of a lease's pages. Unless worth keeping, they are evicted first."""
         if not lease.renewable:
             raise InvariantError("a lease that is not renewable is renewed")
-        pages = lease.pages.copy()
-        self._let_go(lease)
-        lease.reserved += len(pages)
-        self.reserved += len(pages)
+        self.trade_in(lease, pages := lease.passing.copy())
         if not worth_keeping:
-            for page in filter(self._cached.__contains__, pages):
-                self._cached.move_to_end(page, last=False)
+            self.evict_first(pages)
+
+    def evict_first(self, pages: Iterable[int]) -> None:
+        for page in filter(self._cached.__contains__, pages):
+            self._cached.move_to_end(page, last=False)
 
     def settle(self, lease: Lease) -> int:
         """Gives back all that the lease has. Returns how many pages that makes available."""
@@ -150,7 +170,9 @@ class Ledger:
         before = self.available
         self.reserved -= lease.reserved
         lease.reserved = 0
-        self._let_go(lease)
+        self._let_go(lease.passing, passing=True)  # they are no use without the lasting ones
+        self._let_go(lease.lasting, passing=False)
+        lease.passing, lease.lasting = [], []
         released = self.available - before
         lease.owner.pages -= released
         return released
@@ -165,36 +187,36 @@ class Ledger:
         self._digest_by_page.clear()
 
     def _is_held_for_good(self, page: int) -> bool:
-        return self._holders.get(page, 0) > self._renewable_holders.get(page, 0)
+        return self._holders.get(page, 0) > self._passing_holders.get(page, 0)
 
     def _stand_ins(self, page: int) -> int:
-        """One for each renewable holder, less the one that would free the page by leaving last."""
-        renewable = self._renewable_holders.get(page, 0)
-        return renewable and renewable - (not self._is_held_for_good(page))
+        """One for each passing holder, less the one that would free the page by leaving last."""
+        passing = self._passing_holders.get(page, 0)
+        return passing and passing - (not self._is_held_for_good(page))
 
-    def _count_holder(self, lease: Lease, page: int, change: int) -> None:
+    def _count_holder(self, page: int, passing: bool, change: int) -> None:
         self.reserved -= self._stand_ins(page)
         self._holders[page] = self._holders.get(page, 0) + change
-        if lease.renewable:
-            self._renewable_holders[page] += change
+        if passing:
+            self._passing_holders[page] += change
         self.reserved += self._stand_ins(page)
 
-    def _hold(self, lease: Lease, page: int) -> None:
-        self._count_holder(lease, page, 1)
-        lease.pages.append(page)
+    def _hold(self, lease: Lease, page: int, passing: bool) -> None:
+        passing |= lease.renewable
+        self._count_holder(page, passing, 1)
+        (lease.passing if passing else lease.lasting).append(page)
 
-    def _let_go(self, lease: Lease) -> None:
+    def _let_go(self, pages: Sequence[int], *, passing: bool) -> None:
         # Tail first: a page is no use once the one before it is evicted.
-        for page in reversed(lease.pages):
-            self._count_holder(lease, page, -1)
+        for page in reversed(pages):
+            self._count_holder(page, passing, -1)
             if self._holders[page] == 0:
                 del self._holders[page]
-                self._renewable_holders.pop(page, None)
+                self._passing_holders.pop(page, None)
                 if page in self._digest_by_page:
                     self._cached[page] = None
                 else:
                     self._free.append(page)
-        lease.pages.clear()
 
     def _spend(self, lease: Lease) -> None:
         if lease.reserved == 0:

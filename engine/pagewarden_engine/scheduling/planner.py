@@ -108,7 +108,8 @@ class Planner:
         for token in draft(choice.sequences[0].tokens, most):
             self._spare_rows -= len(choice.sequences)
             self.step.guesses[len(self.step.draws)] = token
-            spans = [self._add_span(request, s, array("i", [token])) for s in choice.sequences]
+            guess = array("i", [token])
+            spans = [self._add_span(request, s, guess, is_guess=True) for s in choice.sequences]
             self._add_draw(request, choice, spans)
 
     def _prefill(self, request: Request, choice: Choice | None, room: int) -> int:
@@ -180,17 +181,21 @@ class Planner:
         That is none if a step is filling the next page. Waiting for it is how requests that arrive
         together with one cold prefix compute it once.
         """
-        hits = self._ledger.find(sequence.wanted_digests())
-        if to_page_end := -sequence.planned % sequence.page_size:
-            return to_page_end if hits else _NO_LIMIT
-        if hits:
-            self._ledger.pin(request.held_lease, hits)
-            sequence.extend_from_cache(hits)
-            self.cached_tokens += request.count_hits(sequence, len(hits))
-            self.found_hits = True
-        wanted = next(sequence.wanted_digests(), None)
-        is_coming = any(wanted in step.prefill_digests for step in self._unfinished_steps)
-        return 0 if is_coming else _NO_LIMIT
+        hits = sequence.find_hits(self._ledger)
+        saved = (hits.end - sequence.entries) * sequence.page_size
+        limit = _NO_LIMIT
+        if to_entry_end := -sequence.planned % sequence.page_size:
+            limit = to_entry_end if saved else _NO_LIMIT
+        else:
+            if saved:
+                sequence.skip_to(hits, self._ledger, request.held_lease)
+                self.cached_tokens += request.count_hits(sequence, saved)
+                self.found_hits = True
+            next_digest = sequence.digest(sequence.entries) if sequence.wanted else None
+            if any(next_digest in step.prefill_digests for step in self._unfinished_steps):
+                return 0
+        states = sequence.states
+        return min(limit, states.tokens_to_stop(sequence.planned)) if states else limit
 
     def _add_chunk(
         self, request: Request, sequence: TokenSequence, length: int, choice: Choice | None
@@ -216,15 +221,26 @@ class Planner:
             self.step.plan.scorings.append(Scoring(span, targets, rows_after, alternatives or 0))
             self.step.scorings.append((request, None))
 
-    def _add_span(self, request: Request, sequence: TokenSequence, tokens: "array[int]") -> int:
-        step, spans = self.step, self.step.plan.spans
+    def _add_span(
+        self,
+        request: Request,
+        sequence: TokenSequence,
+        tokens: "array[int]",
+        *,
+        is_guess: bool = False,
+    ) -> int:
+        step, spans, cache = self.step, self.step.plan.spans, sequence.cache
         self._include(request)
         request.account.charge(len(tokens))
         size, start = sequence.page_size, sequence.planned
-        end = sequence.planned = start + len(tokens)
-        count = sequence.cache.pages_for(end)  # a rejected draft may have left it with more
-        while len(sequence.pages) < count:
-            sequence.pages.append(self._ledger.draw(request.held_lease))
+        end = start + len(tokens)
+        entries = cache.entries_for(end)  # a rejected draft may have left it with more
+        if entries > sequence.entries:
+            sequence.cover(entries, self._ledger, request.held_lease)
+        if states := sequence.states:
+            lease = request.held_lease
+            spans.states += states.advance(start, end, self._ledger, lease, is_guess=is_guess)
+        sequence.planned = end
         if start // size != end // size:
             step.fills += [
                 (request, sequence, index) for index in range(start // size, end // size)
@@ -232,7 +248,8 @@ class Planner:
 
         spans.starts.append(start)
         spans.lengths.append(len(tokens))
-        spans.pages.extend(sequence.pages[:count])
+        spans.adapters.append(request.spec.adapter)
+        spans.pages.extend(sequence.pages[: entries * cache.tables])
         spans.tokens.extend(tokens)
         return len(spans.starts) - 1
 

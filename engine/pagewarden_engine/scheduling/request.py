@@ -127,7 +127,7 @@ class Request:
 
     @property
     def promised_pages(self) -> int:
-        return len(self.held_lease.pages) + self.held_lease.reserved
+        return self.held_lease.held + self.held_lease.reserved
 
     @property
     def held_lease(self) -> Lease:
@@ -155,6 +155,10 @@ class Request:
             self.trunks = [TokenSequence(ids, spec.cache_scope, cache) for ids in spec.prompts]
         for trunk in self.trunks:
             trunk.takes_hits = not self.tokens_to_score  # a cached page has no logits
+            if trunk.states:
+                trunk.states.stop_for_prompt(len(trunk.tokens))
+                if spec.choices > 1 or spec.continuations:
+                    trunk.states.stop_for_fork(len(trunk.tokens) - bool(spec.continuations))
 
     def roll(self, cache: CacheSpec) -> None:
         """Like rewind, with fewer tokens. The worker goes on with its penalties and its grammar."""
@@ -173,11 +177,10 @@ class Request:
             for sequence in choice.sequences:
                 sequence.tokens.extend(given[choice.index] if given else choice.output)
 
-    def count_hits(self, sequence: TokenSequence, pages: int) -> int:
+    def count_hits(self, sequence: TokenSequence, saved: int) -> int:
         """Notes cache hits for the usage report. Returns the prompt tokens that they save."""
         if not self.trunks or sequence is not self.trunks[0] or self.pauses:
             return 0
-        saved = pages * sequence.page_size
         self.cached_tokens += saved
         return saved
 

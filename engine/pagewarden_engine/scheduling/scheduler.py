@@ -164,7 +164,7 @@ class Scheduler:
             # A page has no name if its last token was a wrong guess, or came after a stop.
             known = min(sequence.planned, len(sequence.tokens))
             if request.error is None and (index + 1) * sequence.page_size <= known:
-                self.ledger.publish(sequence.pages[index], sequence.digest(index))
+                sequence.publish(index, self.ledger)
         self._admission_due |= bool(step.prefill_digests)
 
         self.in_flight.popleft()
@@ -215,16 +215,14 @@ class Scheduler:
             self._admission.admit_waiting(lambda request: self._try_admit(request, now))
 
     def _try_admit(self, request: Request, now: float) -> bool:
-        hits = self._leases.reserve(request)
-        if hits is None:
+        if not self._leases.reserve(request):
             return False
         if request.state is State.QUEUED:
             request.admitted_at = now
             self.totals.prompt_tokens += len(request.spec.prompts[0])
             request.account.prompt_tokens += len(request.spec.prompts[0])
-        for trunk, pages in zip(request.trunks, hits, strict=True):
-            trunk.extend_from_cache(pages)
-            self.totals.cached_tokens += request.count_hits(trunk, len(pages))
+        for trunk in request.trunks:
+            self.totals.cached_tokens += request.count_hits(trunk, trunk.planned)
         request.become(State.RUNNING)
         return True
 

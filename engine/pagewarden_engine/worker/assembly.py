@@ -9,8 +9,6 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from pagewarden_engine.errors import StartupError
 from pagewarden_engine.model.backend import StepLayout
 from pagewarden_engine.model.decoder import load_decoder
@@ -129,7 +127,8 @@ def _assemble_on_cpu(
         backend, kernels, chooser_for = ReferenceBackend(), "torch", TorchChooser
 
     cache_dtype = "float16" if config.cache_dtype == "auto" else config.cache_dtype
-    cache = config.cache(config.page_size or PAGE_SIZE, cache_dtype)
+    step_tokens = config.step_tokens or STEP_TOKENS
+    cache = config.cache(config.page_size or PAGE_SIZE, cache_dtype, step_tokens)
     max_running = config.max_running or MAX_RUNNING
     weights = Weights(
         config.checkpoint,
@@ -141,8 +140,8 @@ def _assemble_on_cpu(
     )
     total_pages = cpu_pool_pages(config, cache, max_running, free_memory(), weights)
     # RoPE's table has a row for each position, and no sequence can outgrow the pool.
-    positions = min(config.max_context, total_pages * cache.page_size)
-    decoder = load_decoder(config.model, weights, backend, positions)
+    positions = cache.longest_sequence(total_pages, config.max_context)
+    decoder = load_decoder(config.model, weights, backend, config.max_context, positions)
     backend.allocate_pool(cache, total_pages)
     _release_freed_memory()
     if config.activations == "bfloat16" and "bfloat16" not in weights.format:
@@ -156,8 +155,7 @@ def _assemble_on_cpu(
         return run(backend.prepare(layout))
 
     # A model that cannot take one step must not be called ready.
-    zero = np.zeros(1, np.int32)
-    forward(StepLayout(zero, zero, zero + 1, zero[None], zero))
+    forward(StepLayout.alone([0], cache))
 
     sampler = make_sampler(config.model.vocab_size, tokens(), chooser_for)
     return Runner(forward, sampler, cache), Ready(
@@ -169,7 +167,7 @@ def _assemble_on_cpu(
         cache=cache,
         total_pages=total_pages,
         max_running=max_running,
-        step_tokens=config.step_tokens or STEP_TOKENS,
+        step_tokens=step_tokens,
         prefill_beside_streams=config.step_tokens or PREFILL_BESIDE_STREAMS,
         steps_in_flight=1,
         weight_format=weights.format,

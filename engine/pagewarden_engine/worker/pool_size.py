@@ -77,7 +77,7 @@ def _pool_pages(
     """Raises StartupError rather than promise pages that `spare_bytes` cannot hold."""
     page_bytes = cache.page_bytes
     if config.cache_pages is not None:
-        flag, pages = "--cache-pages", config.cache_pages
+        flag, pages = "--cache-pages", config.cache_pages * max(cache.tables, 1)
     elif config.cache_memory is not None:
         flag, pages = "--cache-memory", config.cache_memory // page_bytes
         if pages == 0:
@@ -85,10 +85,15 @@ def _pool_pages(
                 f"--cache-memory is less than one page, which is {page_bytes} bytes."
             )
     else:
-        most_needed = max_running * cache.pages_for(config.max_context)
+        most_needed = max_running * cache.required_pages([0], 1, config.max_context)
         pages = max(min(int(spare_bytes * share) // page_bytes, most_needed), 1)
         flag = "--model"
 
+    if pages < (least := cache.required_pages([0], 1, 1)):
+        raise StartupError(
+            f"{flag}: the pool would have {_mib(pages * page_bytes)} in {pages} pages, and the "
+            f"smallest request needs {least}. Raise --cache-memory."
+        )
     if pages * page_bytes > spare_bytes:
         raise StartupError(
             f"{flag}: a pool of {pages} pages takes {_mib(pages * page_bytes)}, and "

@@ -1,7 +1,6 @@
 """Runs a plan: the model over its spans, then the sampler over its draws."""
 
 from collections.abc import Callable, Iterable, Sequence
-from operator import add
 from typing import Generic
 
 import numpy as np
@@ -70,8 +69,10 @@ class Runner(Generic[Logits]):
         for rows in scored_rows:
             needs_logits[rows] = True
         logit_rows = needs_logits.nonzero()[0].astype(np.int32)
+        tables, states = self._page_tables(plan.spans), self._states(plan.spans)
+        adapters = np.asarray(plan.spans.adapters)
         logits = self._forward(
-            StepLayout(tokens, starts, lengths, self._page_tables(plan.spans), logit_rows)
+            StepLayout(tokens, starts, lengths, tables, logit_rows, states, adapters)
         )
 
         place = needs_logits.cumsum(dtype=np.int32) - 1  # of each token's row among the logits
@@ -95,10 +96,14 @@ class Runner(Generic[Logits]):
         return result
 
     def _page_tables(self, spans: Spans) -> NDArray[np.int32]:
-        counts = np.array([*map(self._cache.pages_for, map(add, spans.starts, spans.lengths))])
-        tables = np.zeros((len(counts), counts.max()), np.int32)
-        tables[np.arange(tables.shape[1]) < counts[:, None]] = spans.pages
+        counts = -(-np.add(spans.starts, spans.lengths) // self._cache.page_size)
+        is_filled = np.arange(counts.max()) < counts[:, None]
+        tables = np.zeros((self._cache.tables, *is_filled.shape), np.int32)
+        tables[:, is_filled] = np.reshape(spans.pages, (counts.sum(), len(tables))).T
         return tables
+
+    def _states(self, spans: Spans) -> NDArray[np.int32] | None:
+        return np.reshape(spans.states, (len(spans.starts), 2, -1)) if spans.states else None
 
 
 def _rows_of(scoring: Scoring, last_rows: NDArray[np.int32]) -> slice:

@@ -62,7 +62,7 @@ def _assemble(
         config.step_tokens or STEP_TOKENS,
         config.max_context,
         config.scoring_rows,
-        config.cache(chosen.page_size, dtype_name),
+        config.cache(chosen.page_size, dtype_name, config.step_tokens or STEP_TOKENS),
     )
 
     def pages_within(memory: GpuMemory) -> int:

@@ -45,7 +45,7 @@ class DecodeGraphs:
         # Slots (two words each), tokens, positions, key lengths and key starts: one copy a step.
         self._offsets = aligned_offsets([2 * rows, rows, rows, rows, rows + 1])
         self._inputs = torch.zeros(self._offsets[-1], dtype=torch.int32, device=gpu.device)
-        width = shape.cache.pages_for(shape.max_context)
+        width = shape.cache.entries_for(shape.max_context)
         self._page_tables = torch.zeros((rows, width), dtype=torch.int32, device=gpu.device)
         self._query_starts = torch.arange(rows + 1, dtype=torch.int32, device=gpu.device)
         self._logit_rows = torch.arange(rows, dtype=torch.int64, device=gpu.device)

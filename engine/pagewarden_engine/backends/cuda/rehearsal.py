@@ -73,7 +73,7 @@ def _plan(lengths: Sequence[int], limits: StepLimits, spare_page: int) -> Plan:
         spans.starts.append(start)
         spans.lengths.append(length)
         spans.tokens.extend(array("i", [0]) * length)
-        spans.pages.extend(array("i", [spare_page]) * limits.cache.pages_for(start + length))
+        spans.pages.extend(array("i", [spare_page]) * limits.cache.entries_for(start + length))
         if scored := min(unscored, length - 1):
             plan.scorings.append(Scoring(index, array("i", [0]) * scored, 1, _ALTERNATIVES))
             unscored -= scored

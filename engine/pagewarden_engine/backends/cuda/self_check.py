@@ -42,7 +42,7 @@ def find_mismatch(
     decoder = _random_decoder(backend, model, kinds, dtype, context)
     oracle = _random_decoder(reference, model, kinds, dtype, context)
     cache = CacheSpec(page_size, 1 + len(kinds), model.kv_heads, model.head_dim)
-    pages = _SEQUENCES * cache.pages_for(context)
+    pages = _SEQUENCES * cache.entries_for(context)
     for each in (backend, reference):
         each.allocate_pool(cache, pages + 1)
 
@@ -65,7 +65,7 @@ def find_mismatch(
 
 def _steps(context: int, cache: CacheSpec) -> Iterator[tuple[str, StepLayout]]:
     random = np.random.default_rng(0)
-    width, page_size = cache.pages_for(context), cache.page_size
+    width, page_size = cache.entries_for(context), cache.page_size
     tables = random.permutation(_SEQUENCES * width).astype(np.int32).reshape(_SEQUENCES, width)
     long, short, single, follower = range(_SEQUENCES)
     prompt = context - 8
