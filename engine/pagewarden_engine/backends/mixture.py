@@ -1,27 +1,72 @@
 """A mixture of experts in plain torch, for the back ends whose rows are tensors."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
-from pagewarden_engine.checkpoint.design import Experts
+from pagewarden_engine.checkpoint.design import Activation, Experts
+from pagewarden_engine.model.backend import Backend, Batch, Expert, Router
 
 
-def mix(
-    router: Tensor, mlps: Sequence[Callable[[Tensor], Tensor]], experts: Experts, rows: Tensor
-) -> Tensor:
+def activate(gates: Tensor, values: Tensor, activation: Activation) -> Tensor:
+    match activation:
+        case "silu":
+            return functional.silu(gates) * values
+        case "gelu_tanh":
+            return functional.gelu(gates, approximate="tanh") * values
+        case "sigmoid":
+            return gates.sigmoid() * values
+        case "clamped_silu":
+            gates = gates.clamp(max=7)
+            return gates * (1.702 * gates).sigmoid() * (values.clamp(-7, 7) + 1)
+
+
+def plain_mixture(
+    backend: Backend[Tensor, Batch],
+    device: torch.device,
+    router: Router,
+    mlps: Iterable[Expert],
+    experts: Experts,
+    activation: Activation,
+) -> Callable[[Tensor, Tensor], Tensor]:
     """Routes and sums in float32. The host waits to learn how many rows each expert has."""
-    shares, picks = (rows.float() @ router.float().T).softmax(-1).topk(experts.per_token)
-    if experts.renormalized:
-        shares = shares / shares.sum(-1, keepdim=True)
-    order = picks.flatten().argsort()  # expert after expert
-    counts = picks.flatten().cpu().bincount(minlength=experts.count).tolist()
-    members = torch.split(order // experts.per_token, counts)
-    weights = torch.split(shares.flatten()[order, None], counts)
+    weights, bias, scales = (
+        None if each is None else torch.tensor(each, device=device)
+        for each in (router.weights, router.bias, router.scales)
+    )
+    operations = [_expert(backend, each, activation) for each in mlps]
 
-    total = torch.zeros_like(rows, dtype=torch.float32)
-    for mlp, own, weight in zip(mlps, members, weights, strict=True):
-        if len(own):
-            total.index_add_(0, own, mlp(rows[own]) * weight)
-    return total.to(rows.dtype)
+    def mix(rows: Tensor, routed: Tensor) -> Tensor:
+        assert weights is not None
+        logits = functional.linear(routed.float(), weights, bias)
+        shares, picks = logits.softmax(-1).topk(experts.per_token)
+        if experts.renormalized:
+            shares = shares / shares.sum(-1, keepdim=True)
+        if scales is not None:
+            shares = shares * scales[picks]
+        order = picks.flatten().argsort()  # expert after expert
+        counts = picks.flatten().cpu().bincount(minlength=experts.count).tolist()
+        members = torch.split(order // experts.per_token, counts)
+        portions = torch.split(shares.flatten()[order, None], counts)
+
+        total = torch.zeros_like(rows, dtype=torch.float32)
+        for mlp, own, portion in zip(operations, members, portions, strict=True):
+            if len(own):
+                total.index_add_(0, own, mlp(rows[own]) * portion)
+        return total.to(rows.dtype)
+
+    return mix
+
+
+def _expert(
+    backend: Backend[Tensor, Batch], expert: Expert, activation: Activation
+) -> Callable[[Tensor], Tensor]:
+    gate, up, down = (
+        backend.linear([matrix], bias)
+        for matrix, bias in zip(
+            (expert.gate, expert.up, expert.down), expert.biases or (None,) * 3, strict=True
+        )
+    )
+    return lambda rows: down(activate(gate(rows), up(rows), activation))

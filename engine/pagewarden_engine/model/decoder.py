@@ -11,7 +11,16 @@ from numpy.typing import NDArray
 from pagewarden_engine.checkpoint.config import ModelConfig
 from pagewarden_engine.checkpoint.rope import Rope
 from pagewarden_engine.checkpoint.stored import EMBEDDING, HEAD, Shape
-from pagewarden_engine.model.backend import AttentionSpec, Backend, Batch, Matrix, Rotary, Rows
+from pagewarden_engine.model.backend import (
+    AttentionSpec,
+    Backend,
+    Batch,
+    Expert,
+    Matrix,
+    Rotary,
+    Router,
+    Rows,
+)
 from pagewarden_engine.model.rope import layer_table
 
 
@@ -149,10 +158,19 @@ def _load_layer(
 
     if experts := design.layers[spec.layer].experts:
         width = experts.intermediate_size
-        mlps = [gated_mlp(f"mlp.experts.{index}", width) for index in range(experts.count)]
-        # The router decides close contests, so it keeps its precision.
-        router = parameters.floats(f"{layer}.mlp.gate.weight", experts.count, hidden)
-        mlp = backend.mixture(router, mlps, experts)
+        mlps = (
+            Expert(
+                matrix(f"mlp.experts.{index}.gate_proj", width, hidden),
+                matrix(f"mlp.experts.{index}.up_proj", width, hidden),
+                matrix(f"mlp.experts.{index}.down_proj", hidden, width),
+            )
+            for index in range(experts.count)
+        )
+        router = Router(parameters.floats(f"{layer}.mlp.gate.weight", experts.count, hidden))
+        mix = backend.mixture(router, mlps, experts, design.activation)
+
+        def mlp(rows: Rows) -> Rows:
+            return mix(rows, rows)
     else:
         mlp = gated_mlp("mlp", config.intermediate_size)
 
@@ -185,6 +203,9 @@ class _DryRun:
         return np.zeros(1, np.float32)
 
     matrix = floats
+
+    def mixture(self, router: Router, mlps: Any, *design: object) -> None:
+        list(mlps)
 
     def __getattr__(self, operation: str) -> Callable[..., object]:
         return lambda *arguments: (None, None)  # a pair, as vocabulary() returns

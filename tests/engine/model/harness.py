@@ -34,7 +34,7 @@ def our_logits(folder, tokens, **options):
         tokens,
         starts=np.int32([0]),
         lengths=np.int32([len(tokens)]),
-        page_tables=np.int32([range(PAGES)]),
+        page_tables=np.int32([[range(PAGES)]]),
         logit_rows=np.arange(len(tokens), dtype=np.int32),
     )
     return decoder.forward(backend.prepare(layout))
