@@ -20,7 +20,7 @@ import click
 
 from benchmarks.compare.report import cpu_name
 from benchmarks.compare.throughput import in_turn
-from benchmarks.harness.command import model_option, progress, run, threads_option
+from benchmarks.harness.command import model_option, progress, run, some_of, threads_option
 from benchmarks.harness.errors import BenchmarkError
 from benchmarks.harness.latency import decode_rate
 from benchmarks.harness.pagewarden_peer import PagewardenPeer, start_pagewarden
@@ -55,8 +55,8 @@ class Task:
 
 TASKS = {
     "copy": Task([f"Repeat this text exactly, word for word:\n\n{_PASSAGE}"], 128),
-    "free, greedy": Task(_FREE_PROMPTS, 80),
-    "free, sampled": Task(_FREE_PROMPTS, 80, temperature=0.8),
+    "greedy": Task(_FREE_PROMPTS, 80),
+    "sampled": Task(_FREE_PROMPTS, 80, temperature=0.8),
 }
 
 
@@ -76,10 +76,21 @@ class Pair:
 @model_option
 @threads_option
 @click.option("--speculate", type=click.IntRange(1), default=8, help="For the second server.")
+@click.option("--draft-model", help="For the second server, in place of prompt lookup.")
+@some_of("--tasks", TASKS, "What the model is asked for.")
 @click.option("--runs", type=click.IntRange(1, 100), default=5, help="Of each task.")
 @json_option
-def main(model: str, threads: int, speculate: int, runs: int, json_path: Path | None) -> None:
-    results = run(_measure(model, threads, speculate, runs))
+def main(
+    model: str,
+    threads: int,
+    speculate: int,
+    draft_model: str | None,
+    tasks: list[str],
+    runs: int,
+    json_path: Path | None,
+) -> None:
+    flags = [f"--speculate={speculate}", *([f"--draft-model={draft_model}"] if draft_model else [])]
+    results = run(_measure(model, threads, flags, tasks, runs))
     rows = [["Task", "Repeated", "Without", "With", "Decoding ratio", "Whole request's ratio"]]
     for name, pairs in results.items():
         rows.append(
@@ -93,12 +104,12 @@ def main(model: str, threads: int, speculate: int, runs: int, json_path: Path | 
             ]
         )
     click.echo(
-        f"Tokens a second without and with --speculate {speculate}: median (lowest-highest) of "
+        f"Tokens a second without and with {' '.join(flags)}: median (lowest-highest) of "
         f"{runs}. The outputs were identical.\n\n{table(rows)}"
     )
-    setup = {"model": model, "cpu": cpu_name(), "threads": threads, "speculate": speculate}
-    tasks = {name: [asdict(pair) for pair in pairs] for name, pairs in results.items()}
-    save(json_path, {**setup, "tasks": tasks})
+    setup = {"model": model, "cpu": cpu_name(), "threads": threads, "flags": flags}
+    figures = {name: [asdict(pair) for pair in pairs] for name, pairs in results.items()}
+    save(json_path, {**setup, "tasks": figures})
 
 
 def repeated_share(prompt: Sequence[int], output: Sequence[int]) -> float:
@@ -110,18 +121,20 @@ def repeated_share(prompt: Sequence[int], output: Sequence[int]) -> float:
     return repeats / len(output)
 
 
-async def _measure(model: str, threads: int, speculate: int, runs: int) -> dict[str, list[Pair]]:
-    results: dict[str, list[Pair]] = {name: [] for name in TASKS}
+async def _measure(
+    model: str, threads: int, drafting: list[str], tasks: list[str], runs: int
+) -> dict[str, list[Pair]]:
+    results: dict[str, list[Pair]] = {name: [] for name in tasks}
     async with AsyncExitStack() as stack:
         servers = [
             await stack.enter_async_context(start_pagewarden(model, threads, *flags))
-            for flags in ([], ["--speculate", speculate])
+            for flags in ([], drafting)
         ]
         for server in servers:
             await server.generate([0, 1] * 16, 16)  # a warm-up, with something to draft from
-        for name, task in TASKS.items():
+        for name in tasks:
             for turn in range(runs):
-                pair = await compare(servers, task, turn)
+                pair = await compare(servers, TASKS[name], turn)
                 results[name].append(pair)
                 progress(f"{name} {turn + 1}/{runs}: {pair.decode_ratio:.2f}")
     return results

@@ -3,6 +3,7 @@ from collections import Counter
 import pytest
 
 from pagewarden_engine.errors import BusyCause, InvariantError
+from pagewarden_engine.protocol.cache import CacheSpec
 from pagewarden_engine.scheduling.accounts import Account
 from pagewarden_engine.scheduling.admission import Admission
 from pagewarden_engine.scheduling.fair_queue import FairQueue
@@ -10,6 +11,7 @@ from pagewarden_engine.scheduling.leases import Leases
 from pagewarden_engine.scheduling.ledger import Ledger
 from pagewarden_engine.scheduling.scheduler import Scheduler
 from pagewarden_engine.scheduling.sequence import TokenSequence
+from pagewarden_engine.scheduling.states import States
 from tests.simulation.world import CROWDED_EVERY, simulate
 
 
@@ -22,6 +24,8 @@ def test_the_ledger_balances_after_every_step_and_every_stream_is_right():
         *("cancel_queued", "cancel_running", "cancel_paused", "cancel_ending"),
         *("rolled", "rolled_and_resumed", "scored"),
         *("reloads", "displaced", "tenant_share", "tenant_queue_full"),
+        *("cached_with_windows", "cached_with_states"),
+        *("right_guesses_with_states", "right_guesses_of_a_model"),
     ):
         assert seen[event] > 0, event
 
@@ -36,9 +40,9 @@ def eviction_leaves_the_index(original, ledger):
     return page
 
 
-def a_pinned_page_stays_evictable(original, ledger, lease, hits):
+def a_pinned_page_stays_evictable(original, ledger, lease, hits, **kind):
     were_cached = [page for page in hits if page in ledger._cached]
-    original(ledger, lease, hits)
+    original(ledger, lease, hits, **kind)
     ledger._cached.update(dict.fromkeys(were_cached))
 
 
@@ -95,7 +99,25 @@ def a_full_queue_refuses_whoever_comes(original, admission, newcomer):
         raise admission.refusal(newcomer, BusyCause.QUEUE_FULL)
 
 
+def a_window_lets_go_too_soon(original, cache, entry, group):
+    return min(original(cache, entry, group) + bool(group.window), entry)
+
+
+def a_guess_overwrites_the_state(original, states, *span, is_guess):
+    return original(states, *span, is_guess=False)
+
+
+def a_reused_page_counts_as_drafted(original, ledger, lease, **kind):
+    drafted = ledger.drafted.copy()
+    page = original(ledger, lease, **kind)
+    ledger.drafted |= drafted
+    return page
+
+
 PLANTED_BUGS = [
+    (CacheSpec, "first_seen", a_window_lets_go_too_soon),
+    (States, "advance", a_guess_overwrites_the_state),
+    (Ledger, "draw", a_reused_page_counts_as_drafted),
     (Account, "charge", weights_are_ignored),
     (FairQueue, "catch_up", an_idle_tenant_saves_up),
     (FairQueue, "_start", priority_counts_between_tenants),
@@ -119,6 +141,8 @@ PLANTED_BUGS = [
 )
 def test_a_planted_bug_is_caught_and_its_seed_is_printed(monkeypatch, owner, method, bug):
     original = getattr(owner, method)
-    monkeypatch.setattr(owner, method, lambda *arguments: bug(original, *arguments))
+    monkeypatch.setattr(owner, method, lambda *given, **named: bug(original, *given, **named))
+    # Only a bug in the shares needs the long contests.
+    seeds = range(0, 300, CROWDED_EVERY) if owner in (Account, FairQueue) else range(1, 300)
     with pytest.raises((AssertionError, InvariantError), match=r"Simulation seed \d+"):
-        list(map(simulate, sorted(range(300), key=lambda seed: seed % CROWDED_EVERY)))
+        list(map(simulate, seeds))

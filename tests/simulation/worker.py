@@ -1,10 +1,14 @@
 """A stand-in worker that records what each slot of each page holds.
 
 A slot holds a hash of every token up to its own, as real keys and values depend on them all. So a
-sequence that reads a page written for other tokens is caught, and draws a wrong token too.
+sequence that reads a page written for other tokens is caught, and draws a wrong token too. A
+recurrent state is such a hash in every slot of its pages.
 """
 
 from array import array
+from functools import reduce
+from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 from pagewarden_engine.protocol.step import NO_SPAN, StepResult, TokenLogprobs, pending_token
 
@@ -17,11 +21,12 @@ class PoisonedStepError(Exception):
     pass
 
 
+def _after(state, token):
+    return hash((state, token))
+
+
 def _state(tokens):
-    state = _START
-    for token in tokens:
-        state = hash((state, token))
-    return state
+    return reduce(_after, tokens, _START)
 
 
 def _draw(states, sampling, choice, position):
@@ -45,23 +50,42 @@ def expected_scores(prompt):
     return [TokenLogprobs(_state(prompt[:end]), [], []) for end in range(2, len(prompt) + 1)]
 
 
+class Span(NamedTuple):
+    start: int
+    end: int
+    tables: list  # each a list of pages
+    state_read: list
+    state_written: list
+
+    def slots(self, cache, table, positions):
+        return [(self.tables[table][at // cache.page_size], at % cache.page_size) for at in positions]
+
+    def seen(self, cache, table):
+        """The positions before its own that a table's layers read."""
+        window = cache.layout.windows[table]
+        return range(max(self.start + 1 - window, 0) if window else 0, self.start)
+
+
+def spans_in(spans, cache):
+    offset, width, size = 0, cache.tables, cache.state_pages
+    for index, (start, length) in enumerate(zip(spans.starts, spans.lengths, strict=True)):
+        count = -(-(start + length) // cache.page_size) * width
+        tables = [spans.pages[offset + table : offset + count : width] for table in range(width)]
+        states = spans.states[2 * size * index : 2 * size * (index + 1)]
+        yield Span(start, start + length, tables, states[:size] if start else [], states[size:])
+        offset += count
+    assert offset == len(spans.pages)
+
+
 class StandInWorker:
-    def __init__(self, page_size):
-        self._page_size = page_size
-        self._slots = {}  # (page, offset): (the state before its token, the state after)
+    def __init__(self, cache):
+        self._cache = cache
+        self._slots = {}  # (page, offset): (whose it is, the state before its token, and after)
+        self._draft_slots = {}  # (page, offset): the state after its token
         self._last_tokens = []
         self.open_requests = {}
         self._steps = 0
         self._late = []
-
-    def tables(self, plan):
-        """Each span's start, end and page table."""
-        spans, offset = plan.spans, 0
-        for start, length in zip(spans.starts, spans.lengths, strict=True):
-            count = -(-(start + length) // self._page_size)
-            yield start, start + length, spans.pages[offset : offset + count]
-            offset += count
-        assert offset == len(spans.pages)
 
     def receive(self, plan):
         for key in plan.closed:
@@ -74,11 +98,17 @@ class StandInWorker:
         """`poisons` maps a request's key to "raise" or "nan", which strikes its second token."""
         self.receive(plan)
         opened = [opening.key for opening in plan.opened]
+        result, draws = StepResult(array("i")), plan.draws
+        spans = list(spans_in(plan.spans, self._cache))
+        guesses = self._guess(plan, spans) if plan.drafting else {}
+        result.guesses = list(guesses.values())
         tokens = (t if t >= 0 else self._last_tokens[pending_token(t)] for t in plan.spans.tokens)
-        states = [self._compute(tokens, *span) for span in self.tables(plan)]
+        states = []
+        for index, span in enumerate(spans):
+            own = [next(tokens) for _ in range(span.start, span.end)]
+            states.append(self._compute([guesses[index]] if index in guesses else own, span))
         assert next(tokens, None) is None
 
-        result, draws = StepResult(array("i")), plan.draws
         for span, targets, rows_after, _ in plan.scorings:
             rows = states[span][: len(states[span]) - rows_after][-len(targets) :]
             scores = map(hash, zip(rows, targets, strict=True))
@@ -101,16 +131,58 @@ class StandInWorker:
         result.slow_grammars = [key for key, grammar in grammars.items() if grammar == SLOW]
         return result
 
-    def _compute(self, tokens, start, end, table):
+    def _compute(self, tokens, span):
         """Returns the state after each of the span's tokens."""
-        state, states = _START, []
-        for position in range(end):
-            index, offset = divmod(position, self._page_size)
-            slot = table[index], offset
-            if position >= start:
-                self._slots[slot] = state, hash((state, next(tokens)))
+        cache = self._cache
+        found = {self._read_table(span, table) for table in range(cache.tables)}
+        found |= {self._read_state(span)} if span.state_read else set()
+        assert len(found) <= 1, "a sequence reads pages written for other tokens"
+        states = list(accumulate(tokens, _after, initial=found.pop() if found else _START))
+        for table in range(cache.tables):
+            slots = span.slots(cache, table, range(span.start, span.end))
+            for slot, pair in zip(slots, pairwise(states), strict=True):
+                self._slots[slot] = (table, *pair)
+        for part, page in enumerate(span.state_written):
+            for offset in range(cache.page_size):
+                self._slots[page, offset] = ("state", part, span.end), None, states[-1]
+        return states[1:]
+
+    def _read_table(self, span, table):
+        seen = span.seen(self._cache, table)
+        state = None if seen.start else _START
+        for slot in span.slots(self._cache, table, seen):
             assert slot in self._slots, "a sequence reads a slot that was never written"
-            before, after = self._slots[slot]
-            assert before == state, "a sequence reads a page written for other tokens"
-            states.append(state := after)
-        return states[start:]
+            owner, before, after = self._slots[slot]
+            assert owner == table, "a sequence reads a page of another table"
+            assert state in (None, before), "a sequence reads a page written for other tokens"
+            state = after
+        return state
+
+    def _read_state(self, span):
+        found = set()
+        for part, page in enumerate(span.state_read):
+            for offset in range(self._cache.page_size):
+                owner, _, state = self._slots.get((page, offset), (None,) * 3)
+                assert owner == ("state", part, span.start), "a sequence reads no state of its own"
+                found.add(state)
+        assert len(found) == 1, "a state is made of several sequences' pages"
+        return found.pop()
+
+    def _guess(self, plan, spans):
+        """The draft model: its guesses by span. Its keys are in the first table's pages."""
+        drafting, guesses = plan.drafting, {}
+        tokens = iter(drafting.spans.tokens)
+        reads = spans_in(drafting.spans, self._cache)
+        for read, count, first in zip(reads, drafting.counts, drafting.first_spans, strict=True):
+            state = _START
+            for slot in read.slots(self._cache, 0, range(read.start)):
+                state = self._draft_slots.get(slot)
+                assert state == self._slots[slot][2], "a draft reads keys that it has not written"
+            for slot in read.slots(self._cache, 0, range(read.start, read.end)):
+                state = self._draft_slots[slot] = _after(state, next(tokens))
+            for index in range(first, first + count):
+                guesses[index] = state % VOCABULARY
+                if index + 1 < first + count:
+                    [slot] = spans[index].slots(self._cache, 0, [spans[index].start])
+                    state = self._draft_slots[slot] = _after(state, guesses[index])
+        return guesses

@@ -5,12 +5,16 @@ import random
 from collections import Counter, deque
 from dataclasses import replace
 from itertools import islice
+from unittest.mock import patch
 
+from pagewarden_engine.checkpoint.design import DeltaRule
 from pagewarden_engine.errors import CacheBusyError, ExceedsCapacityError, RequestFaultError
 from pagewarden_engine.protocol.cache import CacheSpec
+from pagewarden_engine.protocol.cache_layout import Keys
 from pagewarden_engine.protocol.options import RequestSpec, SamplingOptions
 from pagewarden_engine.protocol.rolling import Rolling
 from pagewarden_engine.protocol.step import NO_SPAN
+from pagewarden_engine.scheduling import states
 from pagewarden_engine.scheduling.accounts import Terms
 from pagewarden_engine.scheduling.config import SchedulerConfig
 from pagewarden_engine.scheduling.request import Finish, State
@@ -28,13 +32,16 @@ from tests.simulation.worker import (
 
 CROWDED_EVERY = 100  # seeds
 MAX_BUDGET = 12
+_FULL, _RECURRENT = Keys(1, 2), DeltaRule(1, 1, key_dim=1, value_dim=2, taps=2)
 MAX_TICKS_TO_END = 3000  # a tick is one step, and one second
 
 
 def simulate(seed):
     """Returns a count of what happened. A failure names the seed that replays it."""
     try:
-        return kind_of(seed)(seed).run()
+        # Its sequences are short, so its snapshots must come sooner.
+        with patch.multiple(states, SNAPSHOT_EVERY=6, PROMPT_MARGIN=2, LEAST_SAVED=3):
+            return kind_of(seed)(seed).run()
     except Exception as error:
         error.add_note(f"Simulation seed {seed}")
         raise
@@ -61,7 +68,7 @@ class World:
         self.scheduler = Scheduler(self.config)
         self.auditor = Auditor(self.scheduler)
         self.tenant_auditor = TenantAuditor(self.scheduler)
-        self.worker = StandInWorker(self.config.cache.page_size)
+        self.worker = StandInWorker(self.config.cache)
         self.plans = deque()
         self.live = {}
         self.deadlines = {}
@@ -72,18 +79,30 @@ class World:
         self.worker_due_at = None  # while it is being replaced
         self.counts = Counter()
 
+    def layers(self):
+        near, far = (replace(_FULL, window=self.rng.randint(2, 12)) for _ in range(2))
+        kinds = [[_FULL]] * 3 + [[near], [near, near, _FULL], [near, far, _FULL]]
+        return self.rng.choice([*kinds, *[[_RECURRENT, _FULL]] * 2, [_RECURRENT, near]]).copy()
+
     def sizes(self):
         rng = self.rng
+        step_tokens, speculate = rng.choice([1, 3, 8, 64]), rng.choice([0, 0, 1, 6])
+        layers = self.layers()
+        has_draft_model = bool(speculate) and rng.random() < 0.5
+        layers += [_FULL] * has_draft_model
+        # In float32 and with pages of 4 tokens, a layer's page is as large as a tile of a state.
+        cache = CacheSpec(rng.choice([1, 2, 4, 5, 8]), layers, "float32", step_tokens, speculate)
         return SchedulerConfig(
-            total_pages=rng.randint(4, 48),
-            cache=CacheSpec(rng.choice([1, 2, 4, 5, 8])),
-            step_tokens=rng.choice([1, 3, 8, 64]),
+            total_pages=rng.randint(4, 48) * max(cache.tables, 1) + 8 * cache.state_pages,
+            cache=cache,
+            step_tokens=step_tokens,
             max_running=rng.choice([6, 8, 32]),
             prefill_beside_streams=rng.choice([2, 64]),
             scoring_rows=rng.choice([0, 3]),
             max_queue=rng.choice([0, 3, 12]),
             overcommit=rng.choice([1, 1, 2.5, 8]),
-            speculate=rng.choice([0, 0, 1, 6]),
+            speculate=speculate,
+            has_draft_model=has_draft_model,
         )
 
     def terms(self):
@@ -130,14 +149,20 @@ class World:
 
         ledger = self.scheduler.ledger
         assert ledger.used == ledger.reserved == len(self.plans) == 0
+        cache, totals = self.config.cache, self.scheduler.totals
         self.counts.update(
-            evicted=ledger.evicted, cached_tokens=self.scheduler.totals.cached_tokens
+            evicted=ledger.evicted,
+            cached_tokens=totals.cached_tokens,
+            cached_with_windows=totals.cached_tokens * bool(cache.windowed),
+            cached_with_states=totals.cached_tokens * bool(cache.state_pages),
+            right_guesses_with_states=totals.accepted_drafts * bool(cache.state_pages),
+            right_guesses_of_a_model=totals.accepted_drafts * self.config.has_draft_model,
         )
         return self.counts
 
     def plan(self):
         while len(self.plans) < self.depth and (plan := self.scheduler.plan(self.now)):
-            self.plans.append(plan)
+            self.plans.append((plan, self.auditor.holders(self.live.values())))
 
     def replace_worker(self):
         if self.now >= self.worker_due_at:
@@ -239,19 +264,19 @@ class World:
                 self.scheduler.time_out(request, self.now)
 
     def step(self):
-        plan = self.plans.popleft()
+        plan, holders = self.plans.popleft()
         self.counts["guesses"] += len(self.scheduler.in_flight[0].guesses)
         rows = {*plan.draws.spans, *plan.draws.negative_spans} - {NO_SPAN}
         scored = sum(len(s.targets) for s in plan.scorings)
         assert len(rows) <= self.config.max_running, "a step draws from too many logits"
         most = self.config.max_running + self.config.scoring_rows
         assert len(rows) + scored <= most, "a step has too many logits"
-        computed = self.auditor.check_step(self.worker.tables(plan), self.live.values())
+        computed = self.auditor.check_step(plan, holders)
         self.tenant_auditor.count_step(computed, self.live.values())
         try:
             result = self.worker.run(plan, self.poisons)
         except PoisonedStepError:
-            for later in self.plans:
+            for later, _ in self.plans:
                 self.worker.receive(later)
             self.recover(pool_lost=False)
         else:
@@ -261,7 +286,7 @@ class World:
         self.counts["crashes"] += 1
         if self.plans and len(involved := self.scheduler.in_flight[0].requests) == 1:
             self.suspects.add(involved[0].key)
-        self.worker = StandInWorker(self.config.cache.page_size)
+        self.worker = StandInWorker(self.config.cache)
         self.recover(pool_lost=True)
         self.scheduler.set_admitting(False, self.now)
         self.worker_due_at = self.now + self.rng.choice([0, 8])
@@ -337,7 +362,8 @@ class CrowdedWorld(World):
 
     def sizes(self):
         sizes = {"total_pages": 40, "cache": CacheSpec(4), "max_running": 6, "max_queue": 12}
-        return replace(super().sizes(), **sizes, step_tokens=self.rng.choice([8, 64]))
+        step_tokens = self.rng.choice([8, 64])
+        return replace(super().sizes(), **sizes, step_tokens=step_tokens, has_draft_model=False)
 
     def terms(self):
         return Terms(weight=self.rng.choice([1, 2, 5]))

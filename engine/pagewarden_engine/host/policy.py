@@ -14,7 +14,6 @@ class Policy:
 
     max_queue: int
     overcommit: float = 1.0
-    speculate: int = 0
     step_timeout: float = math.inf
 
 
@@ -30,6 +29,7 @@ def scheduler_for(config: WorkerConfig, ready: Ready, policy: Policy) -> Schedul
             scoring_rows=config.scoring_rows,
             context_window=config.max_context,
             overcommit=policy.overcommit,
-            speculate=policy.speculate,
+            speculate=config.speculate,
+            has_draft_model=config.draft is not None,
         )
     )

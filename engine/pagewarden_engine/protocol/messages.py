@@ -5,6 +5,7 @@ import struct
 import sys
 from dataclasses import dataclass
 
+from pagewarden_engine.checkpoint.adapter import Adapter
 from pagewarden_engine.checkpoint.config import ModelConfig
 from pagewarden_engine.checkpoint.interface import Checkpoint
 from pagewarden_engine.grammar import Vocabulary
@@ -40,6 +41,8 @@ class WorkerConfig:
     max_running: int | None = None
     step_tokens: int | None = None
     speculate: int = 0
+    draft: Checkpoint | None = None
+    adapters: tuple[Adapter, ...] = ()
     weights_digest: str | None = None  # of the first worker's, which every later one must have
     scoring_rows: int = 32  # as in SchedulerConfig
 
@@ -49,6 +52,8 @@ class WorkerConfig:
 
     def cache(self, page_size: int, dtype: str, step_tokens: int) -> CacheSpec:
         layers = layer_caches(self.model, self.max_context)
+        if self.draft:  # it may lag far behind, so it keeps what is behind its windows
+            layers += layer_caches(self.draft.config, max_context=0)
         return CacheSpec(page_size, layers, dtype, step_tokens, self.speculate)
 
 

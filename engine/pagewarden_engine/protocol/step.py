@@ -36,6 +36,22 @@ class Spans:
     # [spans, 2, state pages]: the recurrent state that each reads, and the one that it writes.
     states: "array[int]" = field(default_factory=int32s)
 
+    def add(self, start: int, tokens: "array[int]", pages: "array[int]") -> None:
+        self.starts.append(start)
+        self.lengths.append(len(tokens))
+        self.tokens.extend(tokens)
+        self.pages.extend(pages)
+
+
+@dataclass(slots=True)
+class Drafting:
+    """The draft model's work: it reads these spans, and guesses what follows each."""
+
+    spans: Spans = field(default_factory=Spans)
+    counts: "array[int]" = field(default_factory=int32s)  # of each one's guesses, perhaps 0
+    # Each guess is the token of a span of the plan's own. They follow each other, from this one.
+    first_spans: "array[int]" = field(default_factory=int32s)
+
 
 @dataclass(slots=True)
 class Draws:
@@ -72,6 +88,7 @@ class Opening:
 class Plan:
     spans: Spans = field(default_factory=Spans)
     draws: Draws = field(default_factory=Draws)
+    drafting: Drafting | None = None
     scorings: list[Scoring] = field(default_factory=list)
     opened: list[Opening] = field(default_factory=list)
     closed: list[int] = field(default_factory=list)  # keys to forget, before any is opened
@@ -91,10 +108,9 @@ class StepResult:
     broken: list[int] = field(default_factory=list)
     stuck: list[int] = field(default_factory=list)  # draws whose grammar failed; likewise
     scores: list[list[TokenLogprobs]] = field(default_factory=list)  # one list for each scoring
+    guesses: list[int] = field(default_factory=list)  # the draft model's, in the order of spans
     late_grammars: list[int] = field(default_factory=list)  # keys of requests that cannot draw yet
-    slow_grammars: list[int] = field(
-        default_factory=list
-    )  # and of those that are likely to be late
+    slow_grammars: list[int] = field(default_factory=list)  # and of those likely to be late
 
 
 @dataclass(frozen=True, slots=True)

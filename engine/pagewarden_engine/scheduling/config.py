@@ -18,3 +18,4 @@ class SchedulerConfig:
     context_window: int = sys.maxsize
     overcommit: float = 1.0  # each budget is divided by this at admission
     speculate: int = 0  # the longest draft
+    has_draft_model: bool = False

@@ -43,6 +43,7 @@ class Ledger:
         self.total = total
         self.reserved = 0
         self.evicted = 0
+        self.drafted: set[int] = set()  # pages in which a draft model has written its part too
         # A stack, so that memory which the system commits lazily stays untouched until needed.
         self._free = list(reversed(range(total)))
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
@@ -123,6 +124,7 @@ class Ledger:
         """Takes one promised page, to write."""
         self._spend(lease)
         page = self._free.pop() if self._free else self._evict()
+        self.drafted.discard(page)
         self._hold(lease, page, passing)
         return page
 

@@ -10,6 +10,7 @@ from pagewarden_engine.protocol.step import NO_SPAN, Opening, Plan, Scoring, pen
 from pagewarden_engine.scheduling.config import SchedulerConfig
 from pagewarden_engine.scheduling.drafts import draft
 from pagewarden_engine.scheduling.ledger import Ledger
+from pagewarden_engine.scheduling.model_drafts import ModelDrafts
 from pagewarden_engine.scheduling.request import Choice, Request
 from pagewarden_engine.scheduling.sequence import TokenSequence
 
@@ -34,13 +35,19 @@ class Step:
     # Whose tokens each of its scorings is of: a continuation's, or with no choice the prompt's.
     scorings: list[tuple[Request, Choice | None]] = field(default_factory=list)
     guesses: dict[int, int] = field(default_factory=dict)  # draw: the token assumed before it
+    blanks: list[int] = field(default_factory=list)  # the draws whose guesses the worker makes
 
 
 class Planner:
     """Builds one step, drawing pages from the requests' leases as it goes."""
 
     def __init__(
-        self, number: int, ledger: Ledger, in_flight: Iterable[Step], spare_rows: int
+        self,
+        number: int,
+        ledger: Ledger,
+        in_flight: Iterable[Step],
+        spare_rows: int,
+        model_drafts: ModelDrafts | None,
     ) -> None:
         """Drafts and scoring may use `spare_rows` of logits, beyond one for each sequence."""
         self._spare_rows = spare_rows
@@ -48,6 +55,7 @@ class Planner:
         self.found_hits = False
         self.cached_tokens = 0
         self._ledger = ledger
+        self._model_drafts = model_drafts
         self._unfinished_steps = [*in_flight, self.step]
 
     def fill(self, requests: Iterable[Request], config: SchedulerConfig) -> None:
@@ -105,7 +113,12 @@ class Planner:
         most = min(most, left, self._spare_rows // len(choice.sequences))
         if most <= 0 or request.spec.sampling.depends_on_output:
             return
-        for token in draft(choice.sequences[0].tokens, most):
+        if self._model_drafts and len(choice.sequences) == 1:
+            tokens = self._model_drafts.plan(self.step.plan, choice.sequences[0], most)
+            self.step.blanks += range(len(self.step.draws), len(self.step.draws) + len(tokens))
+        else:
+            tokens = draft(choice.sequences[0].tokens, most)
+        for token in tokens:
             self._spare_rows -= len(choice.sequences)
             self.step.guesses[len(self.step.draws)] = token
             guess = array("i", [token])
@@ -229,14 +242,13 @@ class Planner:
         *,
         is_guess: bool = False,
     ) -> int:
-        step, spans, cache = self.step, self.step.plan.spans, sequence.cache
+        step, spans = self.step, self.step.plan.spans
         self._include(request)
         request.account.charge(len(tokens))
         size, start = sequence.page_size, sequence.planned
         end = start + len(tokens)
-        entries = cache.entries_for(end)  # a rejected draft may have left it with more
-        if entries > sequence.entries:
-            sequence.cover(entries, self._ledger, request.held_lease)
+        if end > sequence.entries * size:
+            sequence.cover(end, self._ledger, request.held_lease)
         if states := sequence.states:
             lease = request.held_lease
             spans.states += states.advance(start, end, self._ledger, lease, is_guess=is_guess)
@@ -246,11 +258,8 @@ class Planner:
                 (request, sequence, index) for index in range(start // size, end // size)
             ]
 
-        spans.starts.append(start)
-        spans.lengths.append(len(tokens))
+        spans.add(start, tokens, sequence.pages_up_to(end))
         spans.adapters.append(request.spec.adapter)
-        spans.pages.extend(sequence.pages[: entries * cache.tables])
-        spans.tokens.extend(tokens)
         return len(spans.starts) - 1
 
     def _include(self, request: Request) -> None:

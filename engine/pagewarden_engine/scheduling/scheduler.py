@@ -19,6 +19,7 @@ from pagewarden_engine.scheduling.accounts import Terms
 from pagewarden_engine.scheduling.admission import Admission, Quote
 from pagewarden_engine.scheduling.config import SchedulerConfig
 from pagewarden_engine.scheduling.leases import Leases
+from pagewarden_engine.scheduling.model_drafts import ModelDrafts
 from pagewarden_engine.scheduling.planner import Planner, Step
 from pagewarden_engine.scheduling.request import Choice, Finish, Request, State
 
@@ -50,6 +51,7 @@ class Scheduler:
         self.ledger = self._leases.ledger
         self.running = self._leases.running
         self.waiting = self._admission.waiting
+        self._model_drafts = ModelDrafts(config, self.ledger) if config.has_draft_model else None
         self.in_flight: deque[Step] = deque()
         self.changed: dict[int, Request] = {}  # by key; the caller removes what it has seen
         self.urgent: list[int] = []  # those of `changed` that have just begun or ended; likewise
@@ -127,7 +129,9 @@ class Scheduler:
         suspect = next((r for r in requests if r.strikes >= 2), None)
         # The worker has room for a row of logits for each sequence that may run.
         spare_rows = self._leases.spare_sequences
-        planner = Planner(next(self._step_numbers), self.ledger, self.in_flight, spare_rows)
+        if drafts := self._model_drafts:
+            drafts.begin(streams=self.config.max_running - spare_rows)
+        planner = Planner(next(self._step_numbers), self.ledger, self.in_flight, spare_rows, drafts)
         planner.fill([suspect] if suspect else requests, self.config)
         self.totals.cached_tokens += planner.cached_tokens
         step = planner.step
@@ -149,16 +153,20 @@ class Scheduler:
 
     def apply(self, result: StepResult, now: float) -> None:
         """Takes the result of the oldest step in flight."""
-        step = self.in_flight[0]
+        step, seconds = self.in_flight[0], now - self._busy_since
         if step.plan.spans.tokens:
-            self._admission.pace.observe(now - self._busy_since, len(self.running))
+            self._admission.pace.observe(seconds, len(self.running))
         self._busy_since = now
         for (request, choice), scores in zip(step.scorings, result.scores, strict=True):
             if choice is None:
                 request.prompt_logprobs += scores
             elif request.state is State.RUNNING:
                 self._take_scores(request, choice, scores, now)
-        self._take_tokens(step, result, now)
+        step.guesses.update(zip(step.blanks, result.guesses, strict=True))
+        right, wrong = self._take_tokens(step, result, now)
+        if self._model_drafts:
+            only_decodes = 0 < len(step.draws) == len(step.plan.spans.tokens)
+            self._model_drafts.conclude(seconds if only_decodes else None, right, wrong)
 
         for request, sequence, index in step.fills:
             # A page has no name if its last token was a wrong guess, or came after a stop.
@@ -261,15 +269,18 @@ class Scheduler:
         if len(choice.output) == len(continuation):
             self._finish(request, choice, Finish.LENGTH, now)
 
-    def _take_tokens(self, step: Step, result: StepResult, now: float) -> None:
+    def _take_tokens(self, step: Step, result: StepResult, now: float) -> tuple[int, int]:
+        """Returns the guesses that were right, and the drafts that a wrong one ended."""
         guesses, positions = step.guesses, step.plan.draws.positions
+        right = wrong = 0
         for draw, (request, choice) in enumerate(step.draws):
             if choice.finish is not None or request.state is not State.RUNNING:
                 continue
             # A draw stands only if every guess before it was right.
             if draw in guesses and choice.output[positions[draw] - 1 :] != [guesses[draw]]:
+                wrong += len(choice.output) == positions[draw]
                 continue
-            self.totals.accepted_drafts += draw in guesses
+            right += draw in guesses
             if draw in result.broken:
                 self._end_broken(request, now)
             elif draw in result.stuck:
@@ -280,8 +291,10 @@ class Scheduler:
                     choice.logprobs.append(result.logprobs[draw])
                 self._append(request, choice, result.tokens[draw], now)
         self.totals.drafted_tokens += len(guesses)
+        self.totals.accepted_drafts += right
         for draw in guesses:
             step.draws[draw][1].drop_rejected_draft()
+        return right, wrong
 
     def _append(self, request: Request, choice: Choice, token: int, now: float) -> None:
         choice.output.append(token)

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 from pagewarden_engine.protocol.cache import CacheSpec, Group
 from pagewarden_engine.protocol.step import int32s
 from pagewarden_engine.scheduling.ledger import Lease, Ledger
-from pagewarden_engine.scheduling.states import LEAST_SAVED, States
+from pagewarden_engine.scheduling.states import States
 
 
 class Hits(NamedTuple):
@@ -31,6 +31,7 @@ class TokenSequence:
         "_root",
         "_shared",
         "cache",
+        "drafted",
         "entries",
         "page_size",
         "pages",
@@ -46,6 +47,7 @@ class TokenSequence:
         self.pages = int32s()
         self.entries = 0
         self.planned = 0  # tokens that are in the pages, or will be when the steps in flight return
+        self.drafted = 0  # likewise, for a draft model
         self.states = States(cache) if cache.state_pages else None
         self.cache = cache
         self.page_size = cache.page_size
@@ -74,8 +76,17 @@ class TokenSequence:
         """
         return range(self.entries, (len(self.tokens) - 1) // self.page_size * self.takes_hits)
 
-    def cover(self, entries: int, ledger: Ledger, lease: Lease) -> None:
-        """Draws pages for so many entries, after giving back those behind its windows."""
+    def pages_up_to(self, position: int) -> "array[int]":
+        """A rejected draft may have left it with more."""
+        return self.pages[: self.cache.entries_for(position) * self.cache.tables]
+
+    def lasting_pages(self, entry: int) -> "array[int]":
+        first = entry * self.cache.tables
+        return self.pages[first : first + self.cache.lasting_tables]
+
+    def cover(self, end: int, ledger: Ledger, lease: Lease) -> None:
+        """Draws pages up to a position, after giving back those behind its windows."""
+        entries = self.cache.entries_for(end)
         if self._first_held:
             # Guesses are left out, since the sequence may go on from before them.
             self.leave_behind(
@@ -114,8 +125,8 @@ class TokenSequence:
         end = shared = own + (len(lasting) // width if width else len(self.wanted))
         while end > own and (missing := self._last_missing(end, ledger)) is not None:
             end = missing
-        if self.states and width and (shared - end) * self.page_size >= LEAST_SAVED:
-            self.states.stops.add(shared * self.page_size)  # others may branch off there too
+        if self.states and width:
+            self.states.note_shared_prefix(shared * self.page_size, end * self.page_size)
         passing = []
         for group in self._first_held:
             passing += ledger.find(self._names(self._seen_from(end, group), group.tables))

@@ -28,30 +28,32 @@ class _State:
 
 class States:
     def __init__(self, cache: CacheSpec) -> None:
-        self.stops: set[int] = set()  # positions at which a span must end, for a snapshot
+        self._stops: set[int] = set()  # positions at which a span must end, for a snapshot
         self._cache = cache
         self._interval = max(SNAPSHOT_EVERY // cache.page_size, 1) * cache.page_size
         self._held: dict[int, _State] = {}  # by the tokens that each has read
         self._fork: int | None = None
 
     def stop_for_prompt(self, length: int) -> None:
-        self.stops.add(self._entry_start(length - PROMPT_MARGIN))
+        self._stops.add(self._entry_start(length - PROMPT_MARGIN))
 
     def stop_for_fork(self, position: int) -> None:
         """Other sequences will go on from the start of this position's entry."""
         self._fork = self._entry_start(position)
-        self.stops.add(self._fork)
+        self._stops.add(self._fork)
+
+    def note_shared_prefix(self, length: int, last_snapshot: int) -> None:
+        """Another sequence began with so many of its tokens, so more are likely to."""
+        if length - last_snapshot >= LEAST_SAVED:
+            self._stops.add(length)
 
     def tokens_to_stop(self, position: int) -> int:
-        return min((stop - position for stop in self.stops if stop > position), default=sys.maxsize)
-
-    def is_routine(self, position: int) -> bool:
-        return position % self._interval == 0 and position not in self.stops
+        return min((stop - position for stop in self._stops if stop > position), default=sys.maxsize)
 
     def previous_routine(self, position: int) -> int | None:
         """The snapshot that the one at `position` makes stale."""
         earlier = position - self._interval
-        return earlier if self.is_routine(position) and self.is_routine(earlier) else None
+        return earlier if self._is_routine(position) and self._is_routine(earlier) else None
 
     def advance(
         self, start: int, end: int, ledger: Ledger, lease: Lease, *, is_guess: bool
@@ -65,7 +67,7 @@ class States:
         else:
             count = self._cache.state_pages
             pages = array("i", [ledger.draw(lease, passing=True) for _ in range(count)])
-        self._hold(end, pages, is_snapshot=end in self.stops or end % self._interval == 0)
+        self._hold(end, pages, is_snapshot=end in self._stops or end % self._interval == 0)
         return (source.pages if source else pages) + pages
 
     def keep_only(self, position: int, ledger: Ledger, lease: Lease) -> None:
@@ -88,6 +90,9 @@ class States:
 
     def _hold(self, position: int, pages: "array[int]", *, is_snapshot: bool) -> None:
         self._held[position] = _State(pages, is_snapshot, is_shared=position == self._fork)
+
+    def _is_routine(self, position: int) -> bool:
+        return position % self._interval == 0 and position not in self._stops
 
     def _entry_start(self, position: int) -> int:
         return position - position % self._cache.page_size

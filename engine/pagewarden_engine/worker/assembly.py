@@ -11,10 +11,12 @@ from typing import TYPE_CHECKING, Any
 
 from pagewarden_engine.errors import StartupError
 from pagewarden_engine.model.backend import StepLayout
-from pagewarden_engine.model.decoder import load_decoder
+from pagewarden_engine.model.decoder import Decoder, load_decoder
 from pagewarden_engine.model.weights import Weights
 from pagewarden_engine.protocol.messages import Ready, Tokens, WorkerConfig
 from pagewarden_engine.resources import free_memory, usable_cpus
+from pagewarden_engine.worker.companions import Companions
+from pagewarden_engine.worker.drafter import Drafter
 from pagewarden_engine.worker.pool_size import cpu_pool_pages
 from pagewarden_engine.worker.runner import Runner, make_sampler
 
@@ -138,10 +140,15 @@ def _assemble_on_cpu(
         quantizer,
         widened=attention != "cpu",
     )
-    total_pages = cpu_pool_pages(config, cache, max_running, free_memory(), weights)
+    companions = Companions(config, config.dtype, quantizer)
+    free = free_memory() - companions.loaded_size
+    total_pages = cpu_pool_pages(config, cache, max_running, free, weights)
     # RoPE's table has a row for each position, and no sequence can outgrow the pool.
     positions = cache.longest_sequence(total_pages, config.max_context)
-    decoder = load_decoder(config.model, weights, backend, config.max_context, positions)
+    decoder = load_decoder(
+        config.model, weights, backend, config.max_context, positions, adapters=config.adapters
+    )
+    draft = companions.load_draft(backend, positions)
     backend.allocate_pool(cache, total_pages)
     _release_freed_memory()
     if config.activations == "bfloat16" and "bfloat16" not in weights.format:
@@ -149,16 +156,17 @@ def _assemble_on_cpu(
     if config.quantize != "none" and weights.is_stored_quantized:
         warnings.append("--quantize leaves the weights that are stored quantized as they are.")
 
-    run = cpu.with_replay(decoder.forward) if attention == "cpu" else decoder.forward
+    def forward_of(model: Decoder[Any, Any]) -> Callable[[StepLayout], Any]:
+        run = cpu.with_replay(model.forward) if attention == "cpu" else model.forward
+        # A model that cannot take one step must not be called ready.
+        run(backend.prepare(StepLayout.alone([0], cache)))
+        return lambda layout: run(backend.prepare(layout))
 
-    def forward(layout: StepLayout) -> Any:
-        return run(backend.prepare(layout))
-
-    # A model that cannot take one step must not be called ready.
-    forward(StepLayout.alone([0], cache))
-
-    sampler = make_sampler(config.model.vocab_size, tokens(), chooser_for)
-    return Runner(forward, sampler, cache), Ready(
+    forward, draft_forward = forward_of(decoder), forward_of(draft) if draft else None
+    known = tokens()
+    sampler = make_sampler(config.model.vocab_size, known, chooser_for)
+    drafter = Drafter(draft_forward, cache, known.vocab_size) if draft_forward else None
+    return Runner(forward, sampler, cache, drafter=drafter), Ready(
         device="cpu",
         attention=attention,
         kernels=kernels,
@@ -171,7 +179,7 @@ def _assemble_on_cpu(
         prefill_beside_streams=config.step_tokens or PREFILL_BESIDE_STREAMS,
         steps_in_flight=1,
         weight_format=weights.format,
-        weights_digest=weights.digest,
+        weights_digest=companions.digest_with(weights),
         warnings=tuple(warnings),
     )
 

@@ -10,10 +10,12 @@ from pagewarden_engine.grammar import Grammars
 from pagewarden_engine.model.backend import StepLayout
 from pagewarden_engine.protocol.cache import CacheSpec
 from pagewarden_engine.protocol.messages import Tokens
-from pagewarden_engine.protocol.step import NO_SPAN, Plan, Scoring, Spans, StepResult, int32s
+from pagewarden_engine.protocol.step import NO_SPAN, Plan, Scoring, StepResult, int32s
 from pagewarden_engine.sampling.chooser import Chooser
 from pagewarden_engine.sampling.following import Followers
 from pagewarden_engine.sampling.sampler import Logits, Sampler
+from pagewarden_engine.worker.drafter import Drafter
+from pagewarden_engine.worker.layouts import last_rows_of, layout_of
 
 
 def make_sampler(
@@ -32,11 +34,13 @@ class Runner(Generic[Logits]):
         sampler: Sampler[Logits],
         cache: CacheSpec,
         wait_for_device: Callable[[], None] = lambda: None,
+        drafter: Drafter | None = None,
     ) -> None:
         self.wait_for_device = wait_for_device  # raises if the device is beyond use
         self._forward = forward
         self._sampler = sampler
         self._cache = cache
+        self._drafter = drafter
         self._last_tokens = int32s()
 
     def forget(self, keys: Iterable[int]) -> None:
@@ -55,25 +59,22 @@ class Runner(Generic[Logits]):
         return result
 
     def _compute(self, plan: Plan, last_tokens: Sequence[int]) -> StepResult:
-        tokens = np.array(plan.spans.tokens, np.int32)
-        pending = tokens < 0
-        tokens[pending] = np.asarray(last_tokens)[-1 - tokens[pending]]
-
         spans, negative_spans = np.asarray(plan.draws.spans), np.asarray(plan.draws.negative_spans)
-        starts, lengths = np.asarray(plan.spans.starts), np.asarray(plan.spans.lengths)
-        last_rows = lengths.cumsum(dtype=np.int32) - 1
+        last_rows = last_rows_of(plan.spans)
         guided = negative_spans != NO_SPAN
-        needs_logits = np.zeros(len(tokens), bool)
+        needs_logits = np.zeros(len(plan.spans.tokens), bool)
         needs_logits[last_rows[spans]] = needs_logits[last_rows[negative_spans[guided]]] = True
         scored_rows = [_rows_of(scoring, last_rows) for scoring in plan.scorings]
         for rows in scored_rows:
             needs_logits[rows] = True
-        logit_rows = needs_logits.nonzero()[0].astype(np.int32)
-        tables, states = self._page_tables(plan.spans), self._states(plan.spans)
-        adapters = np.asarray(plan.spans.adapters)
-        logits = self._forward(
-            StepLayout(tokens, starts, lengths, tables, logit_rows, states, adapters)
-        )
+        layout = layout_of(plan.spans, self._cache, needs_logits.nonzero()[0].astype(np.int32))
+        pending = layout.tokens < 0
+        layout.tokens[pending] = np.asarray(last_tokens)[-1 - layout.tokens[pending]]
+        guesses = []
+        if plan.drafting:
+            assert self._drafter
+            guesses = self._drafter.fill(plan.drafting, layout)
+        logits = self._forward(layout)
 
         place = needs_logits.cumsum(dtype=np.int32) - 1  # of each token's row among the logits
         scores = [
@@ -91,19 +92,9 @@ class Runner(Generic[Logits]):
 
         negative_rows = np.where(guided, place[last_rows[negative_spans]], -1)
         result = self._sampler.sample(logits, plan.draws, place[last_rows[spans]], negative_rows)
-        result.scores = scores
+        result.scores, result.guesses = scores, guesses
         self._last_tokens = result.tokens
         return result
-
-    def _page_tables(self, spans: Spans) -> NDArray[np.int32]:
-        counts = -(-np.add(spans.starts, spans.lengths) // self._cache.page_size)
-        is_filled = np.arange(counts.max()) < counts[:, None]
-        tables = np.zeros((self._cache.tables, *is_filled.shape), np.int32)
-        tables[:, is_filled] = np.reshape(spans.pages, (counts.sum(), len(tables))).T
-        return tables
-
-    def _states(self, spans: Spans) -> NDArray[np.int32] | None:
-        return np.reshape(spans.states, (len(spans.starts), 2, -1)) if spans.states else None
 
 
 def _rows_of(scoring: Scoring, last_rows: NDArray[np.int32]) -> slice:

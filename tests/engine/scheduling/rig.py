@@ -8,13 +8,14 @@ from tests.simulation.worker import StandInWorker
 
 
 class Rig:
-    def __init__(self, total_pages=64, step_tokens=16, **config):
+    def __init__(self, total_pages=64, step_tokens=16, layers=CacheSpec.layers, **config):
         config = {"max_running": 32, "max_queue": 32} | config
+        cache = CacheSpec(4, layers, "float32", step_tokens, config.get("speculate", 0))
         self.scheduler = Scheduler(
-            SchedulerConfig(total_pages, CacheSpec(4), step_tokens, scoring_rows=32, **config)
+            SchedulerConfig(total_pages, cache, step_tokens, scoring_rows=32, **config)
         )
         self.ledger = self.scheduler.ledger
-        self.worker = StandInWorker(4)
+        self.worker = StandInWorker(cache)
         self.now = 0
 
     def submit(self, prompt, budget=4, max_queue_time=1000, **options):

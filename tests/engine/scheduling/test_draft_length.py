@@ -1,0 +1,37 @@
+import random
+from collections import Counter
+
+import pytest
+
+from pagewarden_engine.scheduling.draft_length import DraftLength
+
+
+def lengths_chosen(lengths, streams, chance, cost, steps=1000):
+    """`cost` is what a guess adds to a step, as a share of a step with none."""
+    rng, chosen = random.Random(0), Counter()
+    for _ in range(steps):
+        length, right = lengths.choose(streams), 0
+        while right < length and rng.random() < chance:
+            right += 1
+        lengths.observe_guesses(right, right < length)
+        lengths.observe_time(streams, length, (1 + cost * length) * rng.uniform(1, 1.1))
+        chosen[length] += 1
+    return chosen
+
+
+@pytest.mark.parametrize(
+    ("chance", "cost", "best"),
+    [(0.0, 0.3, {0}), (0.9, 1.2, {0}), (0.65, 0.15, {2, 3, 4}), (0.98, 0.05, {6})],
+    ids=["wrong", "costly", "usual", "right and cheap"],
+)
+def test_it_settles_on_the_length_that_pays_best(chance, cost, best):
+    chosen = lengths_chosen(DraftLength(6), 1, chance, cost)
+    assert sum(chosen[length] for length in best) > 0.8 * chosen.total()
+
+
+def test_it_drafts_again_when_guesses_improve_or_the_crowd_leaves():
+    lengths = DraftLength(6)
+    assert lengths_chosen(lengths, 1, 0.0, 0.2)[0] > 800
+    assert lengths_chosen(lengths, 1, 0.8, 0.2)[0] < 200
+    assert lengths_chosen(lengths, 32, 0.8, 1.0)[0] > 800
+    assert lengths.choose(1) > 0
