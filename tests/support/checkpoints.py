@@ -62,10 +62,19 @@ def randomize(model, seed):
             parameter.add_(0.2 * noise)  # from 1, or from 0 in Gemma
         elif name.endswith("bias"):
             parameter.copy_(0.3 * noise)
+        elif name.endswith("scale"):
+            parameter.add_(0.2 * noise)
+        elif name.endswith("sinks"):
+            parameter.copy_(3 + noise)
+        elif name.endswith("A_log"):
+            parameter.copy_(torch.linspace(-6, 0, len(noise)))  # some heads remember for long
         else:
             # Sharper attention makes position matter, and a louder head makes tokens differ.
             loud = any(part in name for part in ("q_proj", "o_proj", "embed_tokens", "lm_head"))
             parameter.copy_((2 if loud else 1) * noise / parameter.shape[-1] ** 0.5)
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 1.2, generator=generator)
 
 
 def write_tiny_checkpoint(

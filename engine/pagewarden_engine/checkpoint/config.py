@@ -4,9 +4,9 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
-from pagewarden_engine.checkpoint.design import MOST_LAYERS, Design
-from pagewarden_engine.checkpoint.families import FAMILIES
-from pagewarden_engine.checkpoint.families.family import Family
+from pagewarden_engine.checkpoint.design import MOST_LAYERS, Design, LayerDesign
+from pagewarden_engine.checkpoint.families import FAMILIES, MULTIMODAL
+from pagewarden_engine.checkpoint.families.family import Family, read_head_dim
 from pagewarden_engine.checkpoint.fields import Fields
 from pagewarden_engine.checkpoint.foreign_settings import refuse_foreign_settings
 from pagewarden_engine.checkpoint.json_files import read_json
@@ -62,6 +62,10 @@ class ModelConfig:
     def layers(self) -> int:
         return len(self.design.layers)
 
+    def heads_of(self, layer: LayerDesign) -> tuple[int, int]:
+        """Its kv_heads and head_dim."""
+        return layer.kv_heads or self.kv_heads, layer.head_dim or self.head_dim
+
 
 @dataclass(frozen=True, slots=True)
 class GenerationDefaults:
@@ -79,16 +83,17 @@ def read_model_config(folder: Path) -> ModelConfig:
     """Refuses, by name, any setting that asks for arithmetic which the decoder does not do."""
     if (folder / ADAPTER_FILE).exists():
         raise StartupError(
-            f"{folder / ADAPTER_FILE} describes an adapter, and adapters are not applied. Merge it "
-            "into its model with peft's merge_and_unload, and serve the result."
+            f"{folder / ADAPTER_FILE} describes an adapter. Give --model its base model, and this "
+            "as --adapter NAME=FOLDER_OR_HUB_NAME."
         )
     path = folder / "config.json"
     whole = Fields(path, read_json(path))
-    family = _find_family(whole)
-    fields = whole.section(family.text_section) if family.text_section else whole
+    family, fields = _find_family(whole)
     for place in (whole, fields):
         read_quantization(place)
         refuse_foreign_settings(place, family.defaults)
+    if fields.get("rope_parameters") is None:  # for this one, null too means the default
+        fields = fields.without("rope_parameters")
     fields = fields.over(family.defaults)
 
     hidden_size = fields.size("hidden_size")
@@ -96,9 +101,7 @@ def read_model_config(folder: Path) -> ModelConfig:
     kv_heads = fields.integer("num_key_value_heads") or heads
     if heads % kv_heads:
         raise fields.refusal("num_key_value_heads", f"must divide num_attention_heads ({heads})")
-    head_dim = fields.integer("head_dim") or hidden_size // heads
-    if head_dim % 2 or not head_dim:
-        raise fields.refusal("head_dim", f"RoPE needs heads of an even size, not {head_dim}")
+    head_dim = read_head_dim(fields)
 
     vocab_size = fields.size("vocab_size")
     for place in (whole, fields):
@@ -115,20 +118,30 @@ def read_model_config(folder: Path) -> ModelConfig:
         head_dim=head_dim,
         norm_eps=fields.positive("rms_norm_eps") or 1e-6,
         design=family.read_design(fields, fields.size("num_hidden_layers", MOST_LAYERS)),
-        tied_head=whole.over(family.defaults).flag("tie_word_embeddings") or False,
+        tied_head=bool(whole.over(fields.values).flag("tie_word_embeddings")),
         dtype=whole.text("dtype") or whole.text("torch_dtype") or "float32",
         eos_ids=whole.token_ids("eos_token_id") | fields.token_ids("eos_token_id"),
     )
 
 
-def _find_family(fields: Fields) -> Family:
+def _find_family(whole: Fields) -> tuple[Family, Fields]:
+    """Also returns the fields of the text part."""
     # auto_map is not read: as in transformers, a type that is built in needs no remote code.
-    family = FAMILIES.get(fields.text("model_type") or "")
-    if family is None:
-        raise fields.refusal("model_type", f"only these are supported: {', '.join(FAMILIES)}")
-    if fields.get("architectures") not in (None, [], *([name] for name in family.architectures)):
-        raise fields.refusal("architectures", f"only {family.architectures[0]} is supported")
-    return family
+    kind, fields = whole.text("model_type") or "", whole
+    if multimodal := MULTIMODAL.get(kind):
+        fields, known = whole.section("text_config"), multimodal.text_types
+        # Where only one type is possible, transformers does not read it either.
+        kind = (len(known) > 1 and fields.text("model_type")) or known[0]
+        if kind not in known:
+            raise fields.refusal("model_type", f"only these are supported: {', '.join(known)}")
+    elif kind not in FAMILIES:
+        names = ", ".join([*(name for name in FAMILIES if not name.endswith("_text")), *MULTIMODAL])
+        raise whole.refusal("model_type", f"only these are supported: {names}")
+    family = FAMILIES[kind]
+    architectures = (multimodal.architecture,) if multimodal else family.architectures
+    if whole.get("architectures") not in (None, [], *([name] for name in architectures)):
+        raise whole.refusal("architectures", f"only {architectures[0]} is supported")
+    return family, fields
 
 
 def read_generation_config(folder: Path) -> GenerationDefaults:

@@ -21,6 +21,9 @@ class Experts:
     per_token: int
     intermediate_size: int
     renormalized: bool  # whether the shares of a token's experts are scaled to add up to 1
+    biased: bool = False  # the router, and each matrix of an expert
+    shared_size: int = 0  # of one more expert that every token takes, times a sigmoid of its own
+    beside_mlp: bool = False  # as in Gemma 4, where it adds to a dense MLP and has its own norms
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,6 +47,16 @@ class LayerDesign:
     rope: Rope | None  # None for a layer that is not told positions
     window: int | None = None  # a query sees itself and the window - 1 keys before it
     experts: Experts | None = None
+    recurrence: DeltaRule | None = None  # in place of attention
+    kv_heads: int | None = None  # these three are the model's, unless they are set
+    head_dim: int | None = None
+    mlp_size: int | None = None
+    keys_from: int | None = None  # an earlier layer like it, whose keys and values it attends to
+    keys_as_values: bool = False  # one projection gives both
+
+    def window_within(self, max_context: int) -> int | None:
+        """A window that no sequence can outgrow is no window."""
+        return self.window if self.window and self.window < max_context else None
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,3 +72,12 @@ class Design:
     score_scale: float | None = None  # multiplies query . key; None is head_dim ** -0.5
     update_scale: float = 1.0  # multiplies what attention and the MLP add to the residual
     logit_scale: float = 1.0
+    score_cap: float | None = None  # a scaled score becomes cap * tanh(score / cap)
+    logit_cap: float | None = None  # likewise
+    sinks: bool = False  # each head's softmax has one more score, which is learned
+    value_norms: bool = False  # with head_norms: one of each value head too, with no gain
+    attention_gate: bool = False  # after each query, q_proj has gates for that head's output
+    layer_scales: bool = False  # each layer ends by multiplying the residual by its own number
+    layer_input_size: int = 0  # with layer_scales: of a token's embedding for each layer
+    fused_qkv: bool = False  # qkv_proj holds the three projections, top to bottom
+    fused_recurrence: bool = False  # in_proj_qkvz and in_proj_ba hold the six, key head by key head

@@ -36,6 +36,9 @@ class Fields:
         """Fills in the fields that are absent. One that is null stays so."""
         return Fields(self.path, {**defaults, **self.values}, self.prefix)
 
+    def without(self, name: str) -> "Fields":
+        return Fields(self.path, {k: v for k, v in self.values.items() if k != name}, self.prefix)
+
     def under(self, prefix: str) -> "Fields":
         """The fields whose names begin so, by the rest of their names."""
         values = {k.removeprefix(prefix): v for k, v in self.values.items() if k.startswith(prefix)}

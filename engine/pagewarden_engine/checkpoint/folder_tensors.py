@@ -1,18 +1,18 @@
 """Lists the tensors of a folder's safetensors files, by the names that the decoder asks for."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
 from pagewarden_engine.checkpoint.design import Design
 from pagewarden_engine.checkpoint.fields import quote
+from pagewarden_engine.checkpoint.interleaved_experts import split_experts
 from pagewarden_engine.checkpoint.quantized.settings import Quantization
 from pagewarden_engine.checkpoint.quantized.tensors import split_quantized
 from pagewarden_engine.checkpoint.safetensors_files import FLOAT_FORMATS, FileTensor, tensors_in
 from pagewarden_engine.checkpoint.shards import local_shards
 from pagewarden_engine.checkpoint.stored import Reader, StoredTensor
-from pagewarden_engine.checkpoint.tensor_names import is_used, parameters_in, renamed
+from pagewarden_engine.checkpoint.tensor_names import is_used, parameters_in, renamed, unfused
 from pagewarden_engine.checkpoint.weight import Weight
 from pagewarden_engine.errors import StartupError
 
@@ -25,9 +25,24 @@ def list_tensors(
     stored = (tensor for path in local_shards(folder) for tensor in tensors_in(path))
     # A quantized matrix may have its parts in different shards.
     used = _each_once(folder, ((tensor.name, tensor) for tensor in stored if is_used(tensor.name)))
-    matrices, others = split_quantized(folder, list(used.values()), quantization, design)
-    found = [(renamed(name), matrix) for name, matrix in matrices.items()]
-    return _each_once(folder, _unfused([*found, *_parameters(others)]))
+    others = list(used.values())
+    found: list[tuple[str, StoredTensor]] = []
+    if any(layer.experts and layer.experts.biased for layer in design.layers):
+        found, others = split_experts(others)
+    matrices, others = split_quantized(folder, others, quantization, design)
+    found += [(renamed(name), matrix) for name, matrix in matrices.items()]
+    tensors = _each_once(folder, _unfused([*found, *_parameters(others)]))
+    for name in _idle_names(design):
+        tensors.pop(name, None)
+    return tensors
+
+
+def _idle_names(design: Design) -> Iterator[str]:
+    """A layer that reads another's keys may be saved with the means to make its own."""
+    for index, layer in enumerate(design.layers):
+        if layer.keys_from is not None:
+            for module in ("k_proj", "v_proj", "k_norm"):
+                yield f"model.layers.{index}.self_attn.{module}.weight"
 
 
 def _each_once(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
@@ -49,23 +64,11 @@ def _parameters(tensors: Iterable[FileTensor]) -> Iterator[tuple[str, StoredTens
 
 
 def _unfused(tensors: Iterable[tuple[str, StoredTensor]]) -> Iterator[tuple[str, StoredTensor]]:
-    """An MLP's gate and up may be one matrix, the gate on top."""
     for name, tensor in tensors:
-        if name.endswith(".mlp.gate_up_proj.weight") and len(tensor.shape) == 2:
-            middle = tensor.shape[0] // 2
-            yield name.replace("gate_up", "gate"), _rows(tensor, 0, middle)
-            yield name.replace("gate_up", "up"), _rows(tensor, middle, tensor.shape[0])
+        if len(tensor.shape) == 2:
+            yield from ((each, tensor.rows(own)) for each, own in unfused(name, tensor.shape[0]))
         else:
             yield name, tensor
-
-
-def _rows(tensor: StoredTensor, top: int, bottom: int) -> StoredTensor:
-    def read(reader: Reader, first: int, end: int) -> Weight:
-        assert tensor.read
-        return tensor.read(reader, top + first, top + end)
-
-    shape = bottom - top, tensor.shape[1]
-    return replace(tensor, shape=shape, size=tensor.size // 2, read=read if tensor.read else None)
 
 
 def _unquantized(tensor: FileTensor) -> StoredTensor:

@@ -20,6 +20,7 @@ FLOAT_FORMATS = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
 _TYPES: dict[str, np.dtype[Any]] = {
     **{stored: FLOAT_TYPES[name] for stored, name in FLOAT_FORMATS.items()},
     "F8_E4M3": FLOAT8,
+    "U8": np.dtype("u1"),
     "I8": np.dtype("i1"),
     "I32": np.dtype("<i4"),
     "I64": np.dtype("<i8"),

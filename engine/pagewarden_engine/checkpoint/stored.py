@@ -1,7 +1,7 @@
 """A tensor that is still in its file, and the reader that fetches its bytes."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +14,7 @@ from pagewarden_engine.errors import StartupError
 Shape = tuple[int, ...]
 
 EMBEDDING = "model.embed_tokens.weight"
+LAYER_EMBEDDINGS = "model.embed_tokens_per_layer.weight"
 HEAD = "lm_head.weight"
 
 
@@ -48,3 +49,15 @@ class StoredTensor:
     size: int  # bytes
     # Fetches a range of its rows. None if the format is not supported.
     read: Callable[[Reader, int, int], Weight] | None
+
+    def rows(self, own: slice) -> "StoredTensor":
+        """Some consecutive rows, as a tensor of their own."""
+        top, bottom, _ = own.indices(self.shape[0])
+        if (whole := self.read) is None or bottom - top == self.shape[0]:
+            return self
+        return replace(
+            self,
+            shape=(bottom - top, *self.shape[1:]),
+            size=self.size * (bottom - top) // self.shape[0],
+            read=lambda reader, first, end: whole(reader, top + first, top + end),
+        )

@@ -5,15 +5,19 @@ from collections.abc import Iterator
 
 from pagewarden_engine.checkpoint.design import MOST_EXPERTS
 
-# Buffers that follow from the config, and the parts of a multimodal model that see images.
+# Buffers that follow from the config, the parts of a multimodal model that see or hear, and the
+# layers that predict further tokens.
 _UNUSED = re.compile(
     r"rotary_emb\.(inv_freq|cos_cached|sin_cached)$"
-    r"|^(model\.)?(vision_tower|multi_modal_projector)\."
+    r"|^(model\.)?(vision_tower|multi_modal_projector|visual|vision_embedder|embed_vision)\."
+    r"|^(model\.)?(audio_tower|embed_audio|mtp)\."
 )
 _RENAMES = (
     (r"^language_model\.(?=model\.|lm_head\.)", ""),
     (r"^(model\.)?language_model\.", "model."),
     (r"\.block_sparse_moe\.", ".mlp."),
+    (r"(?<=[0-9])\.(?=experts\.|router\.)", ".mlp."),
+    (r"\.mlp\.router\.(proj\.)?", ".mlp.gate."),
     (r"\.w1\.weight$", ".gate_proj.weight"),
     (r"\.w3\.weight$", ".up_proj.weight"),
     (r"\.w2\.weight$", ".down_proj.weight"),
@@ -21,7 +25,7 @@ _RENAMES = (
     (r"\.shared_mlp\.output_linear\.", ".mlp.down_proj."),
 )
 # Tensors that hold every expert's matrices, and the matrices of one expert, top to bottom.
-_STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 
 def is_used(name: str) -> bool:
@@ -34,11 +38,21 @@ def renamed(name: str) -> str:
     return name
 
 
+def unfused(name: str, outputs: int) -> list[tuple[str, slice]]:
+    """The matrices in one, with their rows. An MLP's gate and up may be one, the gate on top."""
+    if not name.endswith(".mlp.gate_up_proj.weight"):
+        return [(name, slice(0, outputs))]
+    return [
+        (name.replace("gate_up", "gate"), slice(0, outputs // 2)),
+        (name.replace("gate_up", "up"), slice(outputs // 2, outputs)),
+    ]
+
+
 def parameters_in(name: str, shape: tuple[int, ...]) -> Iterator[tuple[str, tuple[int, ...], int]]:
     """The name, shape and first element of each parameter that a stored tensor holds."""
     name = renamed(name)
     module, _, leaf = name.rpartition(".")
-    matrices = _STACKS.get(leaf)
+    matrices = STACKS.get(leaf)
     if matrices and len(shape) == 3 and shape[0] <= MOST_EXPERTS and shape[1] % len(matrices) == 0:
         rows = shape[1] // len(matrices)
         for expert in range(shape[0]):

@@ -38,6 +38,10 @@ class Coding:
     group: int = BLOCK  # a multiple of the block. The last of either may be short.
 
 
+# Twice the levels of 4-bit floats, so its scales are half the format's.
+MXFP4 = Coding("MXFP4", 4, table=(0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12))
+
+
 @dataclass(frozen=True, slots=True)
 class Weight:
     # [outputs, inputs]. With a coding: uint8 codes, or FLOAT8 levels, which take only scales.

@@ -52,7 +52,7 @@ class StepLayout:
 
 @dataclass(frozen=True, slots=True)
 class Rotary:
-    """RoPE's angles. Dimension i of a head turns with dimension i + pairs, and any past those stay."""
+    """RoPE's angles. Dimension i of a head turns with dimension i + pairs, and the rest stay."""
 
     cos: Floats  # [positions, pairs]
     sin: Floats
@@ -207,7 +207,7 @@ class Backend(Protocol[Rows, Batch]):
         """
 
     def delta_rule(self, spec: DeltaSpec) -> Callable[[Rows, Batch], Rows]:
-        """Returns f(rows, batch), which reads and writes the layer's tiles of each span's states."""
+        """Returns f(rows, batch), which reads and writes the layer's tiles of the spans' states."""
 
     def attention(self, spec: AttentionSpec) -> Callable[[Rows, Batch], Rows]:
         """Returns f(qkv, batch): RoPE, the write to the pool, then causal attention over the pool.

@@ -1,6 +1,7 @@
 """The angles of rotary position embedding."""
 
 import math
+from dataclasses import replace
 from typing import assert_never
 
 import numpy as np
@@ -8,7 +9,9 @@ import numpy as np
 from pagewarden_engine.checkpoint.rope import (
     LinearScaling,
     Llama3Scaling,
+    LongScaling,
     PairScaling,
+    ProportionalScaling,
     Rope,
     RopeScaling,
     YarnScaling,
@@ -17,27 +20,33 @@ from pagewarden_engine.model.backend import Floats, Rotary
 
 
 def rotary_table(
-    head_dim: int, theta: float, scaling: RopeScaling | None, positions: int
+    width: int, theta: float, scaling: RopeScaling | None, positions: int, max_context: int = 0
 ) -> Rotary:
     # In float32 on purpose: that is the rounding that models see in training.
-    exponents = np.arange(0, head_dim, 2, dtype=np.float32) / head_dim
+    exponents = np.arange(0, width, 2, dtype=np.float32) / width
     periods = (theta ** exponents.astype(np.float64)).astype(np.float32)
-    frequencies = _scale(np.reciprocal(periods), theta, scaling)
+    frequencies = _scale(np.reciprocal(periods), theta, scaling, max_context)
     angles = np.outer(np.arange(positions, dtype=np.float32), frequencies)
-    amplitude = scaling.amplitude if isinstance(scaling, YarnScaling) else 1
+    amplitude = scaling.amplitude if isinstance(scaling, YarnScaling | LongScaling) else 1
     cos, sin = (np.multiply(turn(angles), amplitude, dtype=np.float32) for turn in (np.cos, np.sin))
     return Rotary(cos, sin)
 
 
-def layer_table(head_dim: int, rope: Rope | None, positions: int) -> Rotary:
+def layer_table(head_dim: int, rope: Rope | None, positions: int, max_context: int = 0) -> Rotary:
     """A layer without RoPE turns by no angle, so it needs no kernel of its own."""
-    if rope:
-        return rotary_table(head_dim, rope.theta, rope.scaling, positions)
-    shape = positions, head_dim // 2
-    return Rotary(cos=np.ones(shape, np.float32), sin=np.zeros(shape, np.float32))
+    if not rope:
+        shape = positions, head_dim // 2
+        return Rotary(cos=np.ones(shape, np.float32), sin=np.zeros(shape, np.float32))
+    table = rotary_table(rope.width or head_dim, rope.theta, rope.scaling, positions, max_context)
+    if not (queries := rope.query_scaling):
+        return table
+    scales = 1 + queries.weight * np.log1p(np.arange(positions) // queries.period)
+    return replace(table, query_scales=scales.astype(np.float32))
 
 
-def _scale(frequencies: Floats, theta: float, scaling: RopeScaling | None) -> Floats:
+def _scale(
+    frequencies: Floats, theta: float, scaling: RopeScaling | None, max_context: int
+) -> Floats:
     match scaling:
         case None:
             return frequencies
@@ -45,6 +54,13 @@ def _scale(frequencies: Floats, theta: float, scaling: RopeScaling | None) -> Fl
             return frequencies / factor
         case PairScaling(factors):
             return np.asarray(frequencies / np.array(factors, np.float32), np.float32)
+        case LongScaling(short, long, original_context):
+            # Not by a sequence's length, because a key in the cache is never turned again.
+            factors = long if max_context > original_context else short
+            return np.asarray(frequencies / np.array(factors, np.float32), np.float32)
+        case ProportionalScaling(share, factor):
+            turning = np.arange(len(frequencies)) < int(share * len(frequencies))
+            return np.where(turning, frequencies / factor, np.float32(0))
         case Llama3Scaling(factor, low, high, original_context):
             # A pair that turned often within the original context keeps its speed, one that
             # turned seldom is slowed by the factor, and those between are blended.

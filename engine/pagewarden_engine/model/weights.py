@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
@@ -11,16 +11,28 @@ from numpy.typing import NDArray
 
 from pagewarden_engine.checkpoint.fields import quote
 from pagewarden_engine.checkpoint.interface import Checkpoint
-from pagewarden_engine.checkpoint.stored import EMBEDDING, HEAD, Reader, Shape, StoredTensor
+from pagewarden_engine.checkpoint.stored import (
+    EMBEDDING,
+    HEAD,
+    LAYER_EMBEDDINGS,
+    Reader,
+    Shape,
+    StoredTensor,
+)
 from pagewarden_engine.checkpoint.weight import FLOAT_TYPES, Weight
 from pagewarden_engine.errors import StartupError
 from pagewarden_engine.model.backend import Matrix
 from pagewarden_engine.model.decoder import parameter_shapes
+from pagewarden_engine.model.loader import ALL
 
 _WEIGHTS_AT_ONCE = 1 << 19  # their copies stay in the processor's cache
 _ROW_MULTIPLE = 32  # so that no two threads pack into one cache line
 _QUANTIZED_BYTES = {"int8": 8.5 / 8, "int4": 4.5 / 8}  # for a weight, with its share of a scale
 _WIDEST = FLOAT_TYPES["float32"]
+# Each of their few outputs scales a whole head or expert, so they are not worth quantizing.
+_GATES = tuple(
+    f".{module}.weight" for module in ("in_proj_a", "in_proj_b", "in_proj_ba", "shared_expert_gate")
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +72,7 @@ class Weights:
         self._reader = Reader()
         self._total = sum(tensor.size for tensor in self._tensors.values())
         self._done = 0
+        self._unread = set(self._tensors)
         self._formats = Counter[str]()
 
     @property
@@ -82,8 +95,8 @@ class Weights:
         """The formats of the matrices, once they are read: the commonest first."""
         return "+".join(name for name, _ in self._formats.most_common())
 
-    def matrix(self, name: str, outputs: int, inputs: int) -> Matrix:
-        parts = self._read(name)
+    def matrix(self, name: str, outputs: int, inputs: int, rows: Sequence[slice] = ALL) -> Matrix:
+        parts, outputs = self._read(name, rows), sum(len(range(outputs)[run]) for run in rows)
         if (target := self._quantized_as(name)) and (quantizer := self._quantizer):
             parts = (quantizer(part, target) for part in parts)
         matrix = _Arriving((outputs, inputs), next(parts), parts)
@@ -96,8 +109,10 @@ class Weights:
     def _quantized_as(self, name: str) -> str | None:
         if self._quantize == "none" or self._tensors[name].format not in FLOAT_TYPES:
             return None
+        if name.endswith(_GATES):
+            return None
         # An error in the vocabulary reaches the logits undiluted, so it keeps 8 bits.
-        return "int8" if name in (EMBEDDING, HEAD) else self._quantize
+        return "int8" if name in (EMBEDDING, LAYER_EMBEDDINGS, HEAD) else self._quantize
 
     def _packed_growth(self) -> dict[str, float]:
         """Packed over stored size, for each quantized format. Packing gives each step a byte."""
@@ -117,12 +132,15 @@ class Weights:
             return int(tensor.size * growth[tensor.format])
         return count * (self._dtype or FLOAT_TYPES.get(tensor.format, _WIDEST)).itemsize
 
-    def _read(self, name: str) -> Iterator[Weight]:
+    def _read(self, name: str, rows: Sequence[slice] = ALL) -> Iterator[Weight]:
         tensor = self._tensors[name]
-        self._done += tensor.size
-        self._on_progress(self._done, self._total)
-        for part in _parts(tensor, self._reader):
-            yield self._convert(name, part)
+        if name in self._unread:
+            self._unread.remove(name)
+            self._done += tensor.size
+            self._on_progress(self._done, self._total)
+        for run in rows:
+            for part in _parts(tensor.rows(run), self._reader):
+                yield self._convert(name, part)
 
     @np.errstate(over="ignore")
     def _convert(self, name: str, weight: Weight) -> Weight:

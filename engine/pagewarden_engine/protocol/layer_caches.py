@@ -1,13 +1,16 @@
 """What each layer of a model keeps in the cache."""
 
 from pagewarden_engine.checkpoint.config import ModelConfig
+from pagewarden_engine.checkpoint.design import LayerDesign
 from pagewarden_engine.protocol.cache_layout import Keys, LayerCache
 
 
 def layer_caches(config: ModelConfig, max_context: int) -> tuple[LayerCache, ...]:
-    """A window that no sequence can outgrow is no window."""
-    windows = (layer.window for layer in config.design.layers)
-    return tuple(
-        Keys(config.kv_heads, config.head_dim, window if window and window < max_context else None)
-        for window in windows
-    )
+    """With a `max_context` of 0, no layer gives back its keys."""
+
+    def kept_by(layer: LayerDesign) -> LayerCache:
+        if layer.keys_from is not None:
+            return None
+        return layer.recurrence or Keys(*config.heads_of(layer), layer.window_within(max_context))
+
+    return tuple(map(kept_by, config.design.layers))

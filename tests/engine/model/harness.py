@@ -5,15 +5,15 @@ import json
 import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
 
 from pagewarden_engine.backends.reference import ReferenceBackend
 from pagewarden_engine.checkpoint.source import open_checkpoint
 from pagewarden_engine.model.backend import StepLayout
 from tests.support.checkpoints import TOKENIZER_SIZE
+from tests.support.families import load_oracle
 from tests.support.weights import load_model
 
-PAGES = 128
+PAGES = 256
 
 
 def load(folder, *, pool_dtype=torch.float32, **flags):
@@ -30,19 +30,13 @@ def random_tokens(count, seed=0):
 
 def our_logits(folder, tokens, **options):
     backend, decoder = load(folder, **options)
-    layout = StepLayout(
-        tokens,
-        starts=np.int32([0]),
-        lengths=np.int32([len(tokens)]),
-        page_tables=np.int32([[range(PAGES)]]),
-        logit_rows=np.arange(len(tokens), dtype=np.int32),
-    )
+    layout = StepLayout.alone(tokens, backend._pool.cache)
     return decoder.forward(backend.prepare(layout))
 
 
 @torch.no_grad()
 def their_logits(folder, tokens, rounded_to=torch.float32):
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model = load_oracle(folder)
     for parameter in model.parameters():
         parameter.copy_(parameter.to(rounded_to))
     return model(torch.tensor(tokens[None]).long()).logits[0]

@@ -91,11 +91,11 @@ def test_every_rope_spelling_matches_at_far_positions(tmp_path, spelling):
 def test_ragged_chunks_over_shuffled_pages(tmp_path, pool_dtype, tolerance):
     folder = write_tiny_checkpoint(tmp_path)
     backend, decoder = load(folder, pool_dtype=pool_dtype)
-    backend._pool.fill_(torch.nan)
+    backend._pool.pages.fill_(torch.nan)
     chunks = [[1, 14, 1, 1, 30], [16, 16, 1, 15, 1], [17, 1, 33, 2, 12]]
     sequences = [random_tokens(sum(sizes), seed) for seed, sizes in enumerate(chunks)]
     expected = [their_logits(folder, tokens) for tokens in sequences]
-    tables = np.random.default_rng(0).permutation(PAGES)[:15].reshape(3, 5).astype(np.int32)
+    tables = np.random.default_rng(0).permutation(PAGES)[:15].reshape(1, 3, 5).astype(np.int32)
 
     starts = np.zeros(3, np.int32)
     for lengths in np.int32(chunks).T:

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pagewarden_engine.checkpoint.design import MOST_EXPERTS, Activation, Design, Experts
 from pagewarden_engine.checkpoint.fields import Fields
 
-_LAYER_TYPES = ("full_attention", "sliding_attention")
 _ACTIVATIONS: dict[str | None, Activation] = {
     None: "silu",
     "silu": "silu",
@@ -21,8 +20,23 @@ class Family:
     architectures: tuple[str, ...]  # transformers' classes, the usual one first
     defaults: Mapping[str, object]  # transformers' values for fields that a file leaves out
     read_design: Callable[[Fields, int], Design]  # given the number of layers
-    text_section: str | None = None  # where a multimodal config keeps its decoder's fields
     mlp_size_name: str = "intermediate_size"
+
+
+@dataclass(frozen=True, slots=True)
+class Multimodal:
+    """A model that is served as its text part, which its text_config describes."""
+
+    architecture: str
+    text_types: tuple[str, ...]  # the default first
+
+
+def read_head_dim(fields: Fields) -> int:
+    heads = fields.size("num_attention_heads")
+    head_dim = fields.integer("head_dim") or fields.size("hidden_size") // heads
+    if head_dim % 2 or not head_dim:
+        raise fields.refusal("head_dim", f"RoPE needs heads of an even size, not {head_dim}")
+    return head_dim
 
 
 def read_activation(fields: Fields, name: str = "hidden_act") -> Activation:
@@ -31,18 +45,24 @@ def read_activation(fields: Fields, name: str = "hidden_act") -> Activation:
     raise fields.refusal(name, 'only "silu" and "gelu_pytorch_tanh" are supported')
 
 
-def read_sliding(fields: Fields, layers: int, by_default: Callable[[int], bool]) -> list[bool]:
-    """Which layers have the window. A file without layer_types leaves that to the family's rule."""
+def read_layers_of_type(
+    fields: Fields, layers: int, kind: str, by_default: Callable[[int], bool]
+) -> list[bool]:
+    """The others have full attention. A file without layer_types leaves it to the family's rule."""
     types = fields.get("layer_types")
     if types is None:
         return [by_default(index) for index in range(layers)]
     if not (
         isinstance(types, list)
         and len(types) == layers
-        and all(each in _LAYER_TYPES for each in types)
+        and all(each in ("full_attention", kind) for each in types)
     ):
-        raise fields.refusal("layer_types", f"must be {layers} of {' or '.join(_LAYER_TYPES)}")
-    return [each == "sliding_attention" for each in types]
+        raise fields.refusal("layer_types", f"must be {layers} of full_attention or {kind}")
+    return [each == kind for each in types]
+
+
+def read_sliding(fields: Fields, layers: int, by_default: Callable[[int], bool]) -> list[bool]:
+    return read_layers_of_type(fields, layers, "sliding_attention", by_default)
 
 
 def read_shared_window(fields: Fields, layers: int, window: int | None) -> int | None:
@@ -50,6 +70,14 @@ def read_shared_window(fields: Fields, layers: int, window: int | None) -> int |
     if not all(read_sliding(fields, layers, lambda _: True)) and window is not None:
         raise fields.refusal("layer_types", "this model_type has its window on every layer")
     return window
+
+
+def read_sparse(fields: Fields, layers: int) -> list[bool]:
+    """Which layers have experts, as Qwen's configs say it."""
+    period, dense = fields.size("decoder_sparse_step"), fields.get("mlp_only_layers") or []
+    if not isinstance(dense, list):
+        raise fields.refusal("mlp_only_layers", "must be a list of layers")
+    return [(index + 1) % period == 0 and index not in dense for index in range(layers)]
 
 
 def read_experts(fields: Fields, size_name: str, *, renormalized: bool) -> Experts:

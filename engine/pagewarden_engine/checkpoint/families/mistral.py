@@ -1,4 +1,4 @@
-"""Mistral, which adds a sliding window to Llama, and Mixtral, which adds experts too."""
+"""Mistral adds a window to Llama, Mixtral experts too, and Ministral 3 scales late queries."""
 
 from pagewarden_engine.checkpoint.design import Design, LayerDesign
 from pagewarden_engine.checkpoint.families.family import (
@@ -21,6 +21,12 @@ def _read_mistral(fields: Fields, layers: int) -> Design:
     )
 
 
+def _read_ministral3(fields: Fields, layers: int) -> Design:
+    window = read_shared_window(fields, layers, fields.integer("sliding_window"))
+    layer = LayerDesign(read_shared_rope(fields, scaled_queries=True), window)
+    return Design((layer,) * layers, activation=read_activation(fields))
+
+
 def _read_mixtral(fields: Fields, layers: int) -> Design:
     experts = read_experts(fields, "intermediate_size", renormalized=True)
     window = read_shared_window(fields, layers, fields.integer("sliding_window"))
@@ -34,6 +40,26 @@ MISTRAL = Family(
     ("MistralForCausalLM", "MinistralForCausalLM"),  # the second has layers without the window
     _DEFAULTS | {"rope_theta": 1e4, "sliding_window": 4096},
     _read_mistral,
+)
+MINISTRAL3 = Family(
+    ("Ministral3ForCausalLM",),
+    {
+        "max_position_embeddings": 262_144,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 1e4,
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 1e6,
+            "factor": 16.0,
+            "original_max_position_embeddings": 16_384,
+            "mscale": 1.0,
+            "mscale_all_dim": 1.0,
+            "llama_4_scaling_beta": 0.1,
+        },
+    },
+    _read_ministral3,
 )
 MIXTRAL = Family(
     ("MixtralForCausalLM",),

@@ -7,6 +7,7 @@ from pagewarden_engine.checkpoint.families.family import (
     read_experts,
     read_shared_window,
     read_sliding,
+    read_sparse,
 )
 from pagewarden_engine.checkpoint.fields import Fields
 from pagewarden_engine.checkpoint.rope import read_shared_rope
@@ -24,10 +25,7 @@ def _read_qwen3_moe(fields: Fields, layers: int) -> Design:
     rope, window = read_shared_rope(fields), read_shared_window(fields, layers, _window(fields))
     renormalized = bool(fields.flag("norm_topk_prob"))
     experts = read_experts(fields, "moe_intermediate_size", renormalized=renormalized)
-    period, dense = fields.size("decoder_sparse_step"), fields.get("mlp_only_layers") or []
-    if not isinstance(dense, list):
-        raise fields.refusal("mlp_only_layers", "must be a list of layers")
-    sparse = ((index + 1) % period == 0 and index not in dense for index in range(layers))
+    sparse = read_sparse(fields, layers)
     return _with_head_norms(
         fields, tuple(LayerDesign(rope, window, experts if each else None) for each in sparse)
     )

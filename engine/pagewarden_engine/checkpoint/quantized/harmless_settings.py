@@ -25,6 +25,7 @@ HARMLESS = {
         quant_method version quantization_status global_compression_ratio ignore kv_cache_scheme
         run_compressed provider autoround_version
     """,
+    "mxfp4": "quant_method modules_to_not_convert dequantize",
     "a group": "targets input_activations output_activations",
     "weights": "actorder observer observer_kwargs scale_dtype zp_dtype",
 }

@@ -148,12 +148,18 @@ def _compressed_scheme(weights: Fields) -> Scheme:
     return Scheme(bits, group, None if by_tensor else 1, float8, asymmetric)
 
 
+def _mxfp4(settings: Fields) -> Quantization:
+    _refuse_others(settings, "mxfp4", "")
+    return Quantization("mxfp4", frozenset())
+
+
 _METHODS: dict[str, Callable[[Fields], Quantization]] = {
     "gptq": _gptq,
     "awq": _awq,
     "compressed-tensors": _compressed_tensors,
     "fp8": _fp8,
     "fbgemm_fp8": _fp8,
+    "mxfp4": _mxfp4,
 }
 
 

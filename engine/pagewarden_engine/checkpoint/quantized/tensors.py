@@ -40,7 +40,7 @@ def split_quantized(
 ) -> tuple[dict[str, StoredTensor], list[FileTensor]]:
     """The quantized matrices, by their names before quantization, and the other tensors."""
     _refuse_unnamed_formats(tensors, quantization)
-    if quantization is None:
+    if quantization is None or quantization.method == "mxfp4":  # that is only for stacked experts
         return {}, tensors
     modules: dict[str, Module] = {}
     for tensor in tensors:
