@@ -28,6 +28,13 @@ class Adapter:
 
         return AdapterTensors(self._path, self._scaling).shapes()
 
+    @property
+    def loaded_size(self) -> int:
+        """Bytes, as float32."""
+        return sum(
+            4 * rank * (outputs + inputs) for outputs, rank, inputs in self.shapes().values()
+        )
+
     def read(self) -> "dict[str, Factors]":
         """By the base tensor's name: down [rank, inputs], and up [outputs, rank], scaled."""
         from pagewarden_engine.checkpoint.adapter_tensors import AdapterTensors
