@@ -63,10 +63,10 @@ def plain_mixture(
 def _expert(
     backend: Backend[Tensor, Batch], expert: Expert, activation: Activation
 ) -> Callable[[Tensor], Tensor]:
-    gate, up, down = (
-        backend.linear([matrix], bias)
-        for matrix, bias in zip(
-            (expert.gate, expert.up, expert.down), expert.biases or (None,) * 3, strict=True
-        )
-    )
-    return lambda rows: down(activate(gate(rows), up(rows), activation))
+    if expert.biases is None:
+        gated = backend.gated_linear(expert.gate, expert.up, activation)
+        down = backend.linear([expert.down], None)
+        return lambda rows: down(gated(rows))
+    matrices = zip((expert.gate, expert.up, expert.down), expert.biases, strict=True)
+    gate, up, down = (backend.linear([matrix], bias) for matrix, bias in matrices)
+    return lambda rows: down(backend.gate(gate(rows), up(rows), activation))

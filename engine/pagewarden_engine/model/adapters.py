@@ -11,7 +11,6 @@ from pagewarden_engine.checkpoint.tensor_names import unfused
 from pagewarden_engine.errors import StartupError
 from pagewarden_engine.model.backend import Floats
 
-
 Factors = dict[str, tuple[Floats, Floats]]  # by the base's tensor: down and up
 
 

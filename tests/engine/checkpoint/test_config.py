@@ -25,6 +25,9 @@ MINIMAL = {
 }
 QWEN = {"model_type": "qwen3", "num_key_value_heads": 2}
 REMOTE = {"auto_map": {"AutoModelForCausalLM": "own.Model"}}
+HYBRID = {"model_type": "qwen3_5_text"}
+GEMMA4 = {"model_type": "gemma4_text", "vocab_size_per_layer_input": 100}
+LONG_ROPE = {"type": "longrope", "short_factor": [1] * 8, "long_factor": [2] * 8}
 ONE_WINDOW = ["full_attention", "sliding_attention"]
 
 
@@ -113,6 +116,23 @@ def test_ministral_has_its_window_where_the_config_says(tmp_path, architecture):
             {"model_type": "gemma3", "text_config": {"use_bidirectional_attention": True}},
             "text_config.use_bidirectional_attention",
         ),
+        ({"model_type": "qwen4_text"}, 'model_type is "qwen4_text"'),
+        ({"model_type": "mistral3", "text_config": QWEN}, "text_config.model_type.*ministral3"),
+        (HYBRID | {"layer_types": ONE_WINDOW}, "layer_types.*or linear_attention"),
+        (HYBRID | {"linear_num_key_heads": 5}, "linear_num_key_heads is 5"),
+        (HYBRID | {"linear_conv_kernel_dim": 1}, "linear_conv_kernel_dim is 1"),
+        (HYBRID | {"output_gate_type": "sigmoid"}, "output_gate_type"),
+        (HYBRID | {"attn_output_gate": False}, "attn_output_gate"),
+        (HYBRID | {"partial_rotary_factor": 2}, "partial_rotary_factor is 2"),
+        (GEMMA4 | {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        (GEMMA4 | {"num_kv_shared_layers": 1}, "num_kv_shared_layers is 1"),
+        (GEMMA4 | {"per_layer_config": {"1": {"skip": ["mlp"]}}}, "per_layer_config"),
+        (GEMMA4 | {"per_layer_config": {"2": {"head_dim": 8}}}, "per_layer_config"),
+        (GEMMA4 | {"global_head_dim": 15}, "global_head_dim is 15"),
+        (GEMMA4 | {"vocab_size_per_layer_input": 99}, "vocab_size_per_layer_input"),
+        (QWEN | {"model_type": "gpt_oss", "swiglu_limit": 5}, "swiglu_limit is 5"),
+        ({"model_type": "phi3", "rope_scaling": LONG_ROPE | {"long_factor": [2]}}, "long_factor"),
+        ({"model_type": "phi3", "rope_scaling": LONG_ROPE | {"long_mscale": 1}}, "long_mscale"),
         ({"rope_theta": 1}, "rope_theta is 1"),
         ({"hidden_act": "gelu"}, "hidden_act.*gelu"),
         ({"mlp_bias": True}, "mlp_bias"),
@@ -141,7 +161,7 @@ def test_what_is_unsupported_or_malformed_is_refused_by_name(tmp_path, changes, 
     with pytest.raises(StartupError, match=message) as refusal:
         model_config(tmp_path, **changes)
     assert str(refusal.value).isprintable()
-    assert len(str(refusal.value)) < len(str(tmp_path)) + 300
+    assert len(str(refusal.value)) < len(str(tmp_path)) + 400
 
 
 def test_generation_defaults(tmp_path):

@@ -16,10 +16,10 @@ from tests.support.weights import load_model
 PAGES = 256
 
 
-def load(folder, *, pool_dtype=torch.float32, **flags):
-    backend, window = (
-        ReferenceBackend(pool_dtype=pool_dtype),
-        open_checkpoint(str(folder), None, lambda *_: None).config.context_window,
+def load(folder, *, pool_dtype=torch.float32, max_context=None, **flags):
+    backend = ReferenceBackend(pool_dtype=pool_dtype)
+    window = (
+        max_context or open_checkpoint(str(folder), None, lambda *_: None).config.context_window
     )
     return backend, load_model(folder, backend, max_context=window, pages=PAGES, **flags)
 
