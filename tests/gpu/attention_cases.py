@@ -1,5 +1,7 @@
 """Compares one attention step with the reference's, over a pool that is full of NaN."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 
@@ -8,8 +10,10 @@ from pagewarden_engine.backends.reference import ReferenceBackend
 from pagewarden_engine.model.backend import AttentionSpec, StepLayout
 from pagewarden_engine.model.rope import rotary_table
 from pagewarden_engine.protocol.cache import CacheSpec
+from pagewarden_engine.protocol.cache_layout import Keys
 
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+LAYER = 3  # the second one in the pages of the second table
 
 
 def assert_close(actual, expected):
@@ -17,8 +21,12 @@ def assert_close(actual, expected):
     torch.testing.assert_close(actual.float().cpu(), expected, atol=tolerance, rtol=tolerance)
 
 
+def cache_of(dtype, *layers, page_size=16):
+    return CacheSpec(page_size, layers, str(dtype).removeprefix("torch."))
+
+
 def shuffled_layout(spans, page_size):
-    """Spans are (cached, new) token counts. Page 0, which pads the tables, belongs to none."""
+    """Spans are (cached, new) token counts. Page 0, which pads the table, belongs to none."""
     starts, lengths = np.array(spans, np.int32).T.copy()
     counts = -(-(starts + lengths) // page_size)
     pages = np.random.default_rng(0).permutation(counts.sum()) + 1
@@ -26,39 +34,49 @@ def shuffled_layout(spans, page_size):
     for table, owned in zip(tables, np.split(pages, counts.cumsum()[:-1]), strict=True):
         table[: len(owned)] = owned
     tokens = np.zeros(lengths.sum(), np.int32)
-    return StepLayout(tokens, starts, lengths, tables, lengths.cumsum(dtype=np.int32) - 1)
+    return StepLayout(tokens, starts, lengths, tables[None], lengths.cumsum(dtype=np.int32) - 1)
 
 
 def check_attention(
     device, dtype, attention, spans, *,
-    page_size=16, heads=4, kv_heads=2, head_dim=16, window=None, adjust=lambda batch: batch,
+    page_size=16, heads=4, kv_heads=2, head_dim=16, window=None, turning=None, query_scales=None,
+    adjust=lambda batch: batch, **options,
 ):  # fmt: skip
+    """`turning` is how many of a head's dimensions RoPE turns. The options are the spec's."""
+    rotary = rotary_table(turning or head_dim, 10_000.0, None, max(map(sum, spans)))
+    rotary = replace(rotary, query_scales=query_scales)
+    spec = AttentionSpec(
+        LAYER, heads, kv_heads, head_dim, head_dim**-0.5, rotary, window, **options
+    )
+    other, own = Keys(kv_heads, head_dim), Keys(kv_heads, head_dim, window or 10**6)
+    cache = cache_of(dtype, other, other, own, own, page_size=page_size)
+    assert cache.layout.places[LAYER] == (1, cache.page_bytes // 2)
+
     layout = shuffled_layout(spans, page_size)
-    rotary = rotary_table(head_dim, 10_000.0, None, max(map(sum, spans)))
-    spec = AttentionSpec(1, heads, kv_heads, head_dim, head_dim**-0.5, rotary, window)
-    cache, pages = CacheSpec(page_size, 2, kv_heads, head_dim), int(layout.page_tables.max()) + 1
+    (tables,), pages = layout.page_tables, int(layout.page_tables.max()) + 1
+    layout = replace(layout, page_tables=np.stack([np.zeros_like(tables), tables]))
     backend, reference = CudaBackend(device, dtype, attention), ReferenceBackend("cpu", dtype)
     attend, attend_exactly = backend.attention(spec), reference.attention(spec)
     backend.allocate_pool(cache, pages)
     reference.allocate_pool(cache, pages)
 
     random = torch.Generator().manual_seed(0)
-    exact_batch = reference.prepare(layout)
-    exact_pool = reference._pool.fill_(torch.nan)[spec.layer]
-    for span, (cached, _) in zip(exact_batch.spans, spans, strict=True):
-        history = torch.randn(2, cached, kv_heads, head_dim, generator=random)
-        exact_pool[:, span.slots[:cached]] = history.to(dtype)
-    for pool, exact in zip(backend._pool[spec.layer], exact_pool, strict=True):
-        pool.copy_(exact.view_as(pool))
+    exact_pool = reference._pool.pages.fill_(torch.nan)
+    for table, (cached, new) in zip(tables, spans, strict=True):
+        # Pages that are wholly behind the window have gone to others.
+        first = max(cached + 1 - window, 0) // page_size * page_size if window else 0
+        positions = np.arange(first, cached if spec.stores else cached + new)
+        for part in reference._pool.keys_and_values(LAYER):
+            history = torch.randn(len(positions), kv_heads, head_dim, generator=random)
+            part[table[positions // page_size], positions % page_size] = history.to(dtype)
+    pool = backend.pool.floats.view(dtype).copy_(exact_pool)
 
-    width = (heads + 2 * kv_heads) * head_dim
+    width = (heads + 2 * kv_heads * spec.stores) * head_dim
     qkv = torch.randn(len(layout.tokens), width, generator=random).to(dtype)
-    expected = attend_exactly(qkv.float(), exact_batch)
+    expected = attend_exactly(qkv.to(torch.float32, copy=True), reference.prepare(layout))
     actual = attend(qkv.to(device, copy=True), adjust(backend.prepare(layout)))
 
     assert actual.is_contiguous()
     assert_close(actual, expected)
-    written = torch.stack(backend._pool[spec.layer]).view_as(exact_pool)
-    assert torch.equal(written.isnan().cpu(), exact_pool.isnan())
-    assert_close(written.nan_to_num(), exact_pool.nan_to_num().float())
-    assert not torch.stack(backend._pool[0]).any(), "another layer's pool was written"
+    assert torch.equal(pool.isnan().cpu(), exact_pool.isnan())
+    assert_close(pool.nan_to_num(), exact_pool.nan_to_num().float())

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
 
 from pagewarden_engine.checkpoint.folder import FolderCheckpoint
 from pagewarden_engine.protocol.messages import Tokens, WorkerConfig
 from pagewarden_engine.scheduling.config import SchedulerConfig
 from pagewarden_engine.scheduling.scheduler import Scheduler
 from pagewarden_engine.worker import assembly
+from tests.support.families import load_oracle
 
 
 def require_attention(attention):
@@ -50,10 +50,16 @@ def assemble_on(gpu, config, on_progress=lambda done, total: None):
         return assembly.assemble(config, lambda: Tokens(config.model.vocab_size), on_progress)
 
 
-def scheduler_for(ready):
+def scheduler_for(ready, **options):
     return Scheduler(
         SchedulerConfig(
-            ready.total_pages, ready.cache, ready.step_tokens, ready.max_running, 1024, 32
+            ready.total_pages,
+            ready.cache,
+            ready.step_tokens,
+            ready.max_running,
+            1024,
+            32,
+            **options,
         )
     )
 
@@ -74,7 +80,7 @@ def generate(run, scheduler, specs):
 @torch.no_grad()
 def assert_greedy(folder, prompt, output, slack=0.03):
     """Each token is transformers' choice in float32, or ties with it to within 16-bit rounding."""
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    model = load_oracle(folder)
     logits = model(torch.tensor([[*prompt, *output[:-1]]])).logits[0, len(prompt) - 1 :]
     shortfall = logits.amax(1) - logits[range(len(output)), output]
     assert shortfall.max() <= slack, (output, logits.argmax(1).tolist())

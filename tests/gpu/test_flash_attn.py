@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 
-from pagewarden_engine.backends.cuda.backend import unsupported_reason
+from pagewarden_engine.backends.cuda.support import unsupported_reason
 from tests.gpu import flash_stand_in
 from tests.gpu.attention_cases import check_attention
 
@@ -37,6 +37,15 @@ def test_decodes_and_chunks_together(check, window):
 @pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(2, 2, 24), (9, 3, 64), (2, 1, 256)])
 def test_head_shapes(check, heads, kv_heads, head_dim):
     check(MIXED, heads=heads, kv_heads=kv_heads, head_dim=head_dim)
+
+
+@pytest.mark.parametrize("options", [{"score_cap": 1.5}, {"stores": False, "turning": 4}], ids=str)
+def test_what_a_family_may_add(check, options):
+    check(MIXED, **options)
+
+
+def test_pages_behind_a_window_are_not_read(check):
+    check([(511 + 8, 1), (510 + 8, 1), (600, 5)], window=8)
 
 
 def test_single_tokens_that_are_not_counted_as_decodes(check):

@@ -6,13 +6,16 @@ import numpy as np
 import pytest
 import torch
 
-from pagewarden_engine.backends.cuda import triton_attention
 from pagewarden_engine.backends.cuda.backend import CudaBackend
-from pagewarden_engine.backends.cuda.self_check import find_mismatch
+from pagewarden_engine.backends.cuda.graphs import DecodeGraphs
 from pagewarden_engine.backends.reference import ReferenceBackend
-from pagewarden_engine.checkpoint.config import read_model_config
+from pagewarden_engine.checkpoint.folder import FolderCheckpoint
 from pagewarden_engine.model.backend import StepLayout
+from pagewarden_engine.protocol.cache import CacheSpec
+from pagewarden_engine.protocol.layer_caches import layer_caches
 from pagewarden_engine.protocol.options import RequestSpec, SamplingOptions
+from pagewarden_engine.scheduling.draft_length import DraftLength
+from tests.engine.model.test_adapted import write_adapter
 from tests.gpu.engine_harness import (
     assemble_on,
     assert_greedy,
@@ -21,24 +24,31 @@ from tests.gpu.engine_harness import (
     scheduler_for,
     worker_config,
 )
-from tests.support.families import FAMILIES, write_family
+from tests.support.families import FAMILIES, load_oracle, write_family
 from tests.support.weights import load_model
 
 WINDOW = 3
+GREEDY = SamplingOptions(temperature=0)
 TOKENS = np.int32([40, 300, 7, 121, 88, 215])
 
 
 def prefill_and_decode(folder, backend):
-    decoder = load_model(folder, backend, max_context=8, page_size=256, pages=1, dtype="float16")
-    logits = []
-    for start, length in ((0, 5), (5, 1)):
-        fields = (TOKENS[start : start + length], [start], [length], [[0]], range(length))
-        logits.append(decoder.forward(backend.prepare(StepLayout(*map(np.int32, fields)))))
+    cache = CacheSpec(256, layer_caches(FolderCheckpoint(folder).config, 8))
+    pages = cache.tables + cache.state_pages
+    decoder = load_model(
+        folder, backend, max_context=8, page_size=256, pages=pages, dtype="float16"
+    )
+    prefill = StepLayout.alone(TOKENS[:5], cache)
+    decode = replace(StepLayout.alone(TOKENS[5:], cache), starts=np.int32([5]))
+    logits = [decoder.forward(backend.prepare(layout)) for layout in (prefill, decode)]
     return torch.cat(logits).cpu()
 
 
-@pytest.mark.parametrize("attention", ["triton", "flash-attn"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "attention"),
+    [(family, "triton") for family in FAMILIES]
+    + [(family, "flash-attn") for family in FAMILIES if family != "gpt_oss"],  # it has sinks
+)
 def test_logits_match_the_reference(device, tmp_path, family, attention):
     require_attention(attention)
     folder = write_family(tmp_path, family, window=WINDOW)
@@ -55,18 +65,53 @@ def test_a_worker_starts_and_says_if_it_has_no_graphs(any_gpu, tmp_path, family,
     assert ready.kernels.endswith("CUDA graphs" if graphs else "no graphs")
     assert ["mixture of experts" in each for each in ready.warnings] == ([] if graphs else [True])
 
-    specs = [RequestSpec(([9, 40],), 4, sampling=SamplingOptions(temperature=0))]
+    specs = [RequestSpec(([9, 40],), 4, sampling=GREEDY)]
     (request,) = generate(runner.run, scheduler_for(ready), specs)
     assert_greedy(folder, [9, 40], request.choices[0].output)
 
 
-def test_the_self_check_catches_an_ignored_window(any_gpu, tmp_path, monkeypatch):
-    attend = triton_attention.attend
+def test_a_recurrent_model_checks_a_draft_models_guesses_in_a_graph(any_gpu, tmp_path, monkeypatch):
+    small = {"linear_num_key_heads": 1, "linear_num_value_heads": 1, "linear_value_head_dim": 16}
+    folder = write_family(tmp_path / "target", "qwen3_5", **small)
+    draft = FolderCheckpoint(write_family(tmp_path / "draft", "llama3", num_hidden_layers=1))
+    flags = {"max_running": 2, "step_tokens": 2, "max_context": 8}
+    runner, ready = assemble_on(any_gpu, worker_config(folder, draft=draft, speculate=1, **flags))
+    assert ready.warnings == ()
 
-    def faulty(qkv, keys, values, batch, spec):
-        return attend(qkv, keys, values, batch, replace(spec, window=None))
+    replayed, run = [], DecodeGraphs.run
 
-    monkeypatch.setattr(triton_attention, "attend", faulty)
-    model = read_model_config(write_family(tmp_path, "mistral", window=4096))
-    backend = CudaBackend(any_gpu.device, torch.float16, "triton")
-    assert "off the reference" in find_mismatch(any_gpu, backend, model, torch.float16, 16, 24)
+    def noted(self, layout):
+        replayed.append(("draft" if layout.states is None else "target", len(layout.tokens)))
+        return run(self, layout)
+
+    monkeypatch.setattr(DecodeGraphs, "run", noted)
+    monkeypatch.setattr(DraftLength, "choose", lambda self, streams: 1)
+    scheduler = scheduler_for(ready, speculate=1, has_draft_model=True)
+    (request,) = generate(runner.run, scheduler, [RequestSpec(([9],), 4, sampling=GREEDY)])
+    assert_greedy(folder, [9], request.choices[0].output)
+    assert {("draft", 1), ("target", 2)} <= set(replayed)
+
+
+def test_one_batch_mixes_an_adapter_with_its_base(any_gpu, tmp_path):
+    base = FolderCheckpoint(write_family(tmp_path / "base", "llama3", num_hidden_layers=1))
+    oracle = load_oracle(base.folder)
+    modules = {
+        name: oracle.get_submodule(name).weight
+        for name in ("model.layers.0.self_attn.v_proj", "model.layers.0.mlp.up_proj")
+    }
+    shapes = {name: weight.shape for name, weight in modules.items()}
+    adapter, changes = write_adapter(tmp_path / "adapter", base, shapes)
+    for name, change in changes.items():
+        modules[name].data += change
+    oracle.save_pretrained(tmp_path / "merged")
+
+    flags = {"max_running": 2, "step_tokens": 4, "max_context": 8}
+    runner, ready = assemble_on(any_gpu, worker_config(base.folder, adapters=(adapter,), **flags))
+    assert ready.kernels.endswith("CUDA graphs")
+    specs = [RequestSpec(([9, 40],), 4, sampling=GREEDY, adapter=number) for number in (0, 1)]
+    plain, adapted = (
+        r.choices[0].output for r in generate(runner.run, scheduler_for(ready), specs)
+    )
+    assert plain != adapted
+    assert_greedy(base.folder, [9, 40], plain)
+    assert_greedy(tmp_path / "merged", [9, 40], adapted)

@@ -1,6 +1,6 @@
 """The padding and the static buffers that graphs replay."""
 
-from dataclasses import fields
+from dataclasses import fields, replace
 
 import numpy as np
 import pytest
@@ -8,13 +8,17 @@ import torch
 
 from pagewarden_engine.backends.cuda.batch import make_batch
 from pagewarden_engine.backends.cuda.graphs import DecodeGraphs, GraphShape, bucket_sizes
+from pagewarden_engine.backends.cuda.pool import Spare
+from pagewarden_engine.checkpoint.design import DeltaRule
 from pagewarden_engine.model.backend import StepLayout
 from pagewarden_engine.protocol.cache import CacheSpec
+from pagewarden_engine.protocol.cache_layout import Keys
 from tests.gpu.stand_in_gpu import StandInGpu
 
 CPU = torch.device("cpu")
 PAGE_SIZE, CONTEXT = 16, 100
-SPARE = 2**28  # its slots are past 32 bits
+CACHE = CacheSpec(PAGE_SIZE, [Keys(1, 16), Keys(1, 16, window=20), DeltaRule(1, 2, 8, 16, 4)])
+SPARE = Spare.after(2**28, CACHE)
 
 
 def layout_of(starts, lengths, tables, logit_rows):
@@ -25,9 +29,13 @@ def layout_of(starts, lengths, tables, logit_rows):
 
 
 def random_decodes(random, spans):
-    starts = random.integers(random.integers(1, CONTEXT), size=spans)
-    tables = random.integers(SPARE, size=(spans, starts.max() // PAGE_SIZE + 1))
-    return layout_of(starts, [1] * spans, tables, range(spans))
+    starts = random.integers(random.integers(1, CONTEXT - 1), size=spans)
+    tables = random.integers(SPARE.keys, size=(2, spans, starts.max() // PAGE_SIZE + 1))
+    states = random.integers(SPARE.keys, size=(spans, 2, CACHE.state_pages), dtype=np.int32)
+    if spans > 2:  # the last is a drafted token, after the first
+        starts[-1], states[-1, 0] = starts[0] + 1, states[0, 1]
+    layout = layout_of(starts, [1] * spans, tables, range(spans))
+    return replace(layout, states=states, adapters=random.integers(1, 4, spans, np.int32))
 
 
 @pytest.fixture
@@ -41,17 +49,16 @@ def graphs(seen):
         seen.append(batch)
         return torch.stack([batch.tokens, batch.positions], dim=1).float()
 
-    shape = GraphShape(
-        bucket_sizes(20), CacheSpec(PAGE_SIZE), CONTEXT, vocab_size=2, spare_page=SPARE
-    )
+    shape = GraphShape(bucket_sizes(20), CACHE, CONTEXT, vocab_size=2, spare=SPARE)
     return DecodeGraphs(StandInGpu(), forward, shape)
 
 
 def test_a_ragged_batch(device):
-    layout = layout_of([17, 14, 0], [1, 3, 1], [[4, 2], [7, SPARE], [1, 0]], [0, 3])
-    batch = make_batch(layout, PAGE_SIZE, device)
+    layout = layout_of([17, 14, 0], [1, 3, 1], [[[4, 2], [7, 9], [1, 0]]], [0, 3])
+    batch = make_batch(replace(layout, adapters=np.int32([0, 2, 1])), device)
     assert batch.positions.tolist() == [17, 14, 15, 16, 0]
-    assert batch.slots.tolist() == [33, 126, 127, SPARE * 16, 16]
+    assert batch.spans.tolist() == [0, 1, 1, 1, 2]
+    assert batch.adapters.tolist() == [0, 2, 2, 2, 1]
     assert batch.query_starts.tolist() == [0, 1, 4, 5]
     assert batch.key_starts.tolist() == [0, 18, 35, 36]
     assert batch.logit_rows.tolist() == [0, 3]
@@ -73,19 +80,22 @@ def test_each_replay_sees_its_own_rows_and_clean_padding(graphs, seen):
         layout = random_decodes(random, spans)
         assert graphs.covers(layout)
         logits = graphs.run(layout)
-        batch, eager = seen[-1], make_batch(layout, PAGE_SIZE, CPU)
+        batch, eager = seen[-1], make_batch(layout, CPU)
 
         assert logits.T.tolist() == [layout.tokens.tolist(), layout.starts.tolist()]
         assert (batch.decodes, batch.max_query_length, batch.max_key_length) == (bucket, 1, CONTEXT)
-        padding = {"tokens": 0, "positions": 0, "key_lengths": 1, "slots": SPARE * PAGE_SIZE}
-        for name, value in padding.items():
-            expected = getattr(eager, name).tolist() + [value] * (bucket - spans)
+        padding = {"tokens": [0], "positions": [0], "key_lengths": [1], "adapters": [0]}
+        padding |= {"states": [SPARE.states] * 2 * CACHE.state_pages, "links": [-1, -1]}
+        for name, row in padding.items():
+            expected = getattr(eager, name).tolist() + row * (bucket - spans)
             assert getattr(batch, name).tolist() == expected
+        assert (batch.links[1] == spans - 1) == (spans > 2)
+        assert batch.spans.tolist() == list(range(bucket))
         assert batch.query_starts.tolist() == list(range(bucket + 1))
         assert batch.key_starts.tolist() == [0, *batch.key_lengths.cumsum(0).tolist()]
-        width = layout.page_tables.shape[1]
-        assert torch.equal(batch.page_tables[:spans, :width], eager.page_tables)
-        assert (batch.page_tables[spans:, 0] == SPARE).all()
+        width = layout.page_tables.shape[2]
+        assert torch.equal(batch.page_tables[:, :spans, :width], eager.page_tables)
+        assert (batch.page_tables[:, spans:, 0] == SPARE.keys).all()
 
         values = [getattr(batch, field.name) for field in fields(batch)]
         pointers = [value.data_ptr() for value in values if torch.is_tensor(value)]
@@ -95,5 +105,5 @@ def test_each_replay_sees_its_own_rows_and_clean_padding(graphs, seen):
 
 def test_other_steps_are_not_covered(graphs):
     assert not graphs.covers(random_decodes(np.random.default_rng(0), 21))
-    assert not graphs.covers(layout_of([0, 0], [1, 2], [[0], [1]], [0, 1]))
-    assert not graphs.covers(layout_of([0, 0], [1, 1], [[0], [1]], [1]))
+    assert not graphs.covers(layout_of([0, 0], [1, 2], [[[0], [1]]], [0, 1]))
+    assert not graphs.covers(layout_of([0, 0], [1, 1], [[[0], [1]]], [1]))

@@ -1,16 +1,19 @@
 """The operations on rows against the reference, and what the back end refuses."""
 
 from dataclasses import replace
+from typing import get_args
 
 import numpy as np
 import pytest
 import torch
 
-from pagewarden_engine.backends.cuda.backend import CudaBackend, unsupported_reason
+from pagewarden_engine.backends.cuda.backend import CudaBackend
+from pagewarden_engine.backends.cuda.support import unsupported_reason
 from pagewarden_engine.backends.reference import ReferenceBackend
-from pagewarden_engine.model.backend import AttentionSpec, Rotary
-from pagewarden_engine.protocol.cache import CacheSpec
-from tests.gpu.attention_cases import assert_close, shuffled_layout
+from pagewarden_engine.checkpoint.design import Activation
+from pagewarden_engine.model.backend import AttentionSpec, LowRank, Rotary
+from pagewarden_engine.protocol.cache_layout import Keys
+from tests.gpu.attention_cases import assert_close, cache_of, shuffled_layout
 from tests.support.weights import as_weight
 
 
@@ -58,6 +61,45 @@ def test_gated_linear(backend, device, dtype, randn, width):
     assert_close(gated, ReferenceBackend().gated_linear(gate, up)(rows))
 
 
+@pytest.mark.parametrize("gates_width", [1, 40])
+@pytest.mark.parametrize("activation", get_args(Activation))
+def test_gate(backend, device, dtype, randn, activation, gates_width):
+    gates, values = randn(3, gates_width, scale=6), randn(3, 40, scale=6)
+    gated = backend.gate(gates.to(device, dtype), values.to(device, dtype), activation)
+    assert_close(gated, ReferenceBackend().gate(gates, values, activation))
+
+
+def test_a_clamp_does_not_hide_a_nan(backend, device, dtype):
+    gates = torch.tensor([[torch.nan, 1.0]], device=device, dtype=dtype)
+    assert backend.gate(gates, gates.flip(1), "clamped_silu").isnan().all()
+
+
+@pytest.mark.parametrize("wanted", [None, [], [19, 3, 0, 4]])
+def test_low_rank(backend, device, dtype, randn, wanted):
+    """Adapter 2 leaves this product alone, and so does 4, which is above all that it knows."""
+    inputs, width = 1100, 200
+
+    def update(adapter, column, outputs, rank):
+        down, up = randn(rank, inputs, scale=0.03), randn(outputs, rank, scale=0.2)
+        return LowRank(adapter, column, down.numpy(), up.numpy())
+
+    updates = [update(3, 10, 150, 20), update(1, 10, 150, 3), update(1, 160, 1, 2)]
+    layout = shuffled_layout([(0, length) for length in (1, 1, 1, 1, 1, 1, 13, 1)], 16)
+    layout = replace(layout, adapters=np.int32([3, 0, 2, 1, 3, 4, 1, 3]))
+    if wanted is not None:
+        layout = replace(layout, logit_rows=np.int32(wanted))
+    count = len(layout.tokens if wanted is None else wanted)
+    rows, product = randn(count, inputs), randn(count, width)
+
+    adapt = backend.low_rank(updates, on_wanted=wanted is not None)
+    actual = adapt(
+        rows.to(device, dtype), product.to(device, dtype, copy=True), backend.prepare(layout)
+    )
+    reference = ReferenceBackend()
+    adapt = reference.low_rank(updates, on_wanted=wanted is not None)
+    assert_close(actual, adapt(rows, product, reference.prepare(layout)))
+
+
 def test_linear_with_a_bias(backend, device, dtype, randn):
     weight, bias, rows = randn(40, 32, scale=0.2), randn(40), randn(3, 32)
     assert_close(
@@ -71,7 +113,6 @@ def test_linear_with_a_bias(backend, device, dtype, randn):
 def test_vocabulary(backend, randn, tied, wanted):
     embedding, head = randn(50, 32, scale=0.2), randn(50, 32, scale=0.2)
     embed, logits = backend.vocabulary(as_weight(embedding), None if tied else as_weight(head))
-    backend.allocate_pool(CacheSpec(16, 1, 1, 16), 2)
     tokens, logit_rows = np.array([49, 0, 7], np.int32), np.array(wanted, np.int32)
     layout = replace(shuffled_layout([(0, 3)], 16), tokens=tokens, logit_rows=logit_rows)
     batch = backend.prepare(layout)
@@ -84,7 +125,7 @@ def test_a_window_of_one_returns_each_tokens_own_value(randn):
     reference = ReferenceBackend(pool_dtype=torch.float32)
     still = Rotary(np.ones((5, 4), np.float32), np.zeros((5, 4), np.float32))
     attend = reference.attention(AttentionSpec(0, 1, 1, 8, 1.0, still, window=1))
-    reference.allocate_pool(CacheSpec(16, 1, 1, 8), 2)
+    reference.allocate_pool(cache_of(torch.float32, Keys(1, 8)), 2)
     qkv = randn(5, 24)
     assert torch.equal(attend(qkv, reference.prepare(shuffled_layout([(0, 5)], 16))), qkv[:, 16:])
 
@@ -96,7 +137,8 @@ def test_a_window_of_one_returns_each_tokens_own_value(randn):
         (("triton", torch.float32, 16, 128, (9, 0)), "bfloat16 or float16, not float32"),
         (("triton", torch.bfloat16, 16, 128, None), "float32 or float16, not bfloat16"),
         (("triton", torch.float16, 8, 128, (8, 0)), "multiple of 16, not 8"),
-        (("triton", torch.float16, 16, 512, (8, 0)), "up to 256, not 512"),
+        (("triton", torch.float16, 16, 640, (8, 0)), "up to 512, not 640"),
+        (("flash-attn", torch.float16, 256, 512, (8, 0)), "up to 256, not 512"),
         (("flash-attn", torch.float16, 256, 100, (8, 0)), "multiple of 8 up to 256, not 100"),
     ],
 )

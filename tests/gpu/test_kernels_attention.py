@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 
@@ -11,8 +12,8 @@ from pagewarden_engine.backends.cuda.kernels import decode
 from pagewarden_engine.backends.reference import ReferenceBackend
 from pagewarden_engine.model.backend import AttentionSpec
 from pagewarden_engine.model.rope import rotary_table
-from pagewarden_engine.protocol.cache import CacheSpec
-from tests.gpu.attention_cases import assert_close, check_attention, shuffled_layout
+from pagewarden_engine.protocol.cache_layout import Keys
+from tests.gpu.attention_cases import assert_close, cache_of, check_attention, shuffled_layout
 from tests.gpu.engine_harness import require_attention
 
 SPLIT = decode.SPLIT
@@ -54,10 +55,30 @@ def test_sliding_window(check, window):
 
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "head_dim"),
-    [(2, 2, 6), (9, 3, 64), (7, 1, 80), (8, 2, 128), (2, 1, 256), (20, 1, 24)],
+    [(2, 2, 6), (9, 3, 64), (7, 1, 80), (8, 2, 128), (2, 1, 256), (2, 1, 512), (20, 1, 24)],
 )
 def test_head_shapes(check, heads, kv_heads, head_dim):
     check(MIXED, heads=heads, kv_heads=kv_heads, head_dim=head_dim)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"turning": 4},
+        {"turning": 18, "head_dim": 24},
+        {"query_scales": np.linspace(0.5, 2, 80, dtype=np.float32)},
+        {"score_cap": 1.5},
+        {"sinks": np.float32([-30, 0, 3, 30]), "window": 20},
+        {"stores": False},
+    ],
+    ids=lambda options: "-".join(options),
+)
+def test_what_a_family_may_add(check, options):
+    check([(70, 1), (0, 1), (60, 7)], **options)
+
+
+def test_a_sink_counts_once_however_many_lanes(check):
+    check([(SPLIT + 5, 1)], sinks=np.float32([4, 5, 6, 7]))
 
 
 @pytest.mark.parametrize("page_size", [48, 256])
@@ -76,7 +97,9 @@ def test_a_broken_value_reaches_later_tokens_only(device, attention, value):
         backend, dtype = CudaBackend(device, torch.float16, attention), torch.float16
     attend = backend.attention(AttentionSpec(0, 1, 1, 16, 0.25, rotary_table(16, 1e4, None, 64)))
     layout = shuffled_layout([(0, 40)], 256)
-    backend.allocate_pool(CacheSpec(256, 1, 1, 16), layout.page_tables.max() + 1)
+    backend.allocate_pool(
+        cache_of(torch.float16, Keys(1, 16), page_size=256), layout.page_tables.max() + 1
+    )
     qkv = torch.randn(40, 48, generator=torch.Generator().manual_seed(0))
     qkv[21, -1] = value
     output = attend(qkv.to(device, dtype), backend.prepare(layout))
@@ -99,12 +122,12 @@ def test_pages_past_two_to_the_31_elements(gpu):
         pytest.skip("needs 10 GiB of free GPU memory")
     backend = CudaBackend(gpu, torch.bfloat16, "triton")
     attend = backend.attention(AttentionSpec(0, 32, 8, 128, 0.1, rotary_table(128, 1e4, None, 64)))
-    backend.allocate_pool(CacheSpec(16, 1, 8, 128), pages)
+    backend.allocate_pool(cache_of(torch.bfloat16, Keys(8, 128)), pages)
     low = shuffled_layout([(0, 1), (0, 40)], 16)
     high = replace(low, page_tables=pages - 1 - low.page_tables)
     qkv = torch.randn(41, 48 * 128, device=gpu, dtype=torch.bfloat16)
 
     expected = attend(qkv.clone(), backend.prepare(low)).float().cpu()
     assert_close(attend(qkv, backend.prepare(high)), expected)
-    assert backend._pool[0][0][-8:].any()
-    backend.allocate_pool(CacheSpec(16, 1, 8, 128), 1)  # hands the memory back
+    assert backend.pool.layers[0].keys[-8:].any()
+    backend.allocate_pool(cache_of(torch.bfloat16, Keys(8, 128)), 1)  # hands the memory back

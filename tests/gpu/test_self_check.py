@@ -1,6 +1,7 @@
 """The self-check passes sound kernels, catches planted faults, and decides the fall back."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -19,8 +20,8 @@ from tests.support.families import write_family
 def plant(monkeypatch, fault, module=triton_attention):
     attend = module.attend
 
-    def faulty(qkv, keys, values, batch, spec):
-        return attend(qkv, keys, values, *fault(batch, spec))
+    def faulty(qkv, paged, batch, spec, sinks):
+        return attend(qkv, paged, *fault(batch, spec), sinks)
 
     monkeypatch.setattr(module, "attend", faulty)
 
@@ -30,7 +31,7 @@ def wrong_scale(batch, spec):
 
 
 def ignores_second_pages(batch, spec):
-    first = batch.page_tables[:, :1].expand_as(batch.page_tables).contiguous()
+    first = batch.page_tables[..., :1].expand_as(batch.page_tables).contiguous()
     return replace(batch, page_tables=first), spec
 
 
@@ -62,12 +63,42 @@ def test_a_graph_that_replays_nothing_is_caught(any_gpu, tiny_model, monkeypatch
     assert "as a graph" in find_mismatch(any_gpu, sound, model, torch.float16, 16, 24)
 
 
+def spoiled(build, change):
+    """A back end's operation, built from changed settings."""
+    return lambda self, settings, **options: build(self, change(settings), **options)
+
+
+def without_query_scales(spec):
+    return replace(spec, rotary=replace(spec.rotary, query_scales=None))
+
+
+@pytest.mark.parametrize(
+    ("family", "operation", "change"),
+    [
+        ("mistral", "attention", lambda spec: replace(spec, window=None)),
+        ("gpt_oss", "attention", lambda spec: replace(spec, sinks=None)),
+        ("gemma2", "attention", lambda spec: replace(spec, score_cap=None)),
+        ("ministral3", "attention", without_query_scales),
+        ("qwen3_5", "delta_rule", lambda spec: replace(spec, rates=0 * spec.rates - 1)),
+        ("llama3", "low_rank", lambda updates: updates[:-1]),
+    ],
+)
+def test_what_a_model_adds_is_checked(tmp_path, family, operation, change):
+    """The reference stands in for the kernels, which the interpreter would take long over."""
+    faulty = type("Faulty", (RoundingBackend,), {})
+    setattr(faulty, operation, spoiled(getattr(ReferenceBackend, operation), change))
+    model = worker_config(write_family(tmp_path, family, window=4096)).model
+    mismatch = find_mismatch(NoGraphs(), faulty(), model, torch.bfloat16, 16, 64, adapted=True)
+    assert "off the reference" in mismatch
+
+
 class RoundingBackend(ReferenceBackend):
     """Rounds the result of every operation to bfloat16, which the interpreter cannot do."""
 
     def __init__(self):
         super().__init__("cpu", torch.bfloat16)
-        for name in ("add_norm", "head_norm", "linear", "gated_linear", "attention"):
+        self.pool = SimpleNamespace(fill_with_nan=lambda: None)
+        for name in ("add_norm", "head_norm", "linear", "gated_linear", "attention", "delta_rule"):
             setattr(self, name, self._rounding(getattr(self, name)))
 
     @staticmethod
@@ -84,7 +115,10 @@ class NoGraphs(StandInGpu):
         raise CaptureError
 
 
-@pytest.mark.parametrize(("family", "room"), [("llama3", 3), ("qwen2", 2), ("gemma3", 2)])
+@pytest.mark.parametrize(
+    ("family", "room"),
+    [("llama3", 3), ("qwen2", 2), ("gemma3", 2), ("gemma4", 2), ("qwen3_5", 2), ("gpt_oss", 2)],
+)
 def test_bfloat16_rounding_passes_with_room_to_spare(tmp_path, monkeypatch, family, room):
     monkeypatch.setattr("pagewarden_engine.backends.cuda.self_check.TOLERANCE", TOLERANCE / room)
     model = worker_config(write_family(tmp_path, family)).model
@@ -102,6 +136,16 @@ def test_auto_falls_back_one_step_at_a_time(any_gpu, tiny_model, monkeypatch):
     assert (chosen.attention, chosen.page_size) == ("triton", 16)
     (warning,) = chosen.warnings
     assert warning.startswith("Not using flash-attn: it failed the self-check: its logits are")
+
+
+def test_auto_takes_triton_for_what_flash_attn_lacks(any_gpu, tmp_path, monkeypatch):
+    require_attention("flash-attn")
+    monkeypatch.setattr(gpu_choice, "find_mismatch", lambda *arguments, **options: None)
+    config = worker_config(write_family(tmp_path, "gpt_oss"), attention="auto")
+    chosen = gpu_choice.choose_backend(config, any_gpu, torch.float16)
+    assert chosen.attention == "triton"
+    (warning,) = chosen.warnings
+    assert warning.startswith("Not using flash-attn: flash-attn attention has no attention sinks")
 
 
 def test_auto_ends_at_the_reference(any_gpu, tiny_model, monkeypatch):

@@ -76,7 +76,7 @@ def llama_8b(tiny_model):
 
 def test_the_pool_takes_what_weights_and_steps_leave(llama_8b):
     memory = GpuMemory(free=78 * GIB, weights=15 * GIB, step=3 * GIB)
-    cache = llama_8b.cache(16, "bfloat16")
+    cache = llama_8b.cache(16, "bfloat16", 2048)
     pages = gpu_pool_pages(llama_8b, cache, 256, memory)
     assert pages == int(59 * 512 * 0.97)  # 2 MiB a page; steps take 3.75 GiB, and 0.25 is margin
     assert gpu_pool_pages(llama_8b, cache, 2, memory) == 2 * 8192 // 16
@@ -90,9 +90,15 @@ def test_a_model_that_is_too_big_is_refused_before_loading(llama_8b):
     with pytest.raises(StartupError) as refusal:
         assemble_on(StandInGpu(free=12 * GIB), llama_8b, must_not_load)
     assert str(refusal.value) == (
-        "--model: the weights take 15,317 MiB and steps need at least 256 MiB, "
+        "--model: the weights take 15,321 MiB and steps need at least 256 MiB, "
         "but the GPU has 12,288 MiB free."
     )
+
+
+def test_the_tables_of_rope_count_before_loading(tiny_model):
+    config = worker_config(tiny_model, max_context=2**24)  # 64 bytes a position
+    with pytest.raises(StartupError, match="the weights take 1,024 MiB"):
+        assemble_on(StandInGpu(free=GIB), config, must_not_load)
 
 
 def test_the_measured_step_counts_against_the_pool(tiny_model):

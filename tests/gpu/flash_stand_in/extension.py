@@ -8,6 +8,8 @@ import itertools
 
 import torch
 
+_LARGEST_BLOCK = 256  # keys that the kernel loads at once
+
 
 def varlen_fwd(
     q, k, v, out, cu_seqlens_q, cu_seqlens_k, seqused_k, leftpad_k, block_table, alibi_slopes,
@@ -15,7 +17,7 @@ def varlen_fwd(
     return_softmax, generator, /,
 ):  # fmt: skip
     _not_modelled(out, seqused_k, leftpad_k, alibi_slopes, generator)
-    _check(not (dropout or softcap or zero_tensors or return_softmax), "option is not modelled")
+    _check(not (dropout or zero_tensors or return_softmax), "option is not modelled")
     _check_host_integers(max_seqlen_q, max_seqlen_k, left, right)
     _check(q.dim() == 3, "q must have shape (total_q, num_heads, head_size)")
     spans = cu_seqlens_q.numel() - 1
@@ -36,7 +38,9 @@ def varlen_fwd(
     key_lengths = cu_seqlens_k.diff().tolist()
     for (first, end), length, table in zip(bounds, key_lengths, block_table, strict=True):
         _check(0 <= first <= end <= len(q), "cu_seqlens_q points outside q")
-        attended = _attend(q[first:end], k, v, table, length, max_seqlen_k, scale, left, right)
+        attended = _attend(
+            q[first:end], k, v, table, length, max_seqlen_k, scale, softcap, left, right
+        )
         out[first:end][:max_seqlen_q] = attended[:max_seqlen_q]
     log_sums = q.new_full((q.shape[1], len(q)), torch.nan, dtype=torch.float32)
     return [out, log_sums, q.new_empty(0), q.new_empty(2, dtype=torch.int64)]
@@ -48,7 +52,6 @@ def fwd_kvcache(
 ):  # fmt: skip
     _not_modelled(new_k, new_v, rotary_cos, rotary_sin, cache_batch_idx, leftpad_k)
     _not_modelled(alibi_slopes, out)
-    _check(not softcap, "option is not modelled")
     _check_host_integers(left, right, num_splits)
     _check(q.dim() == 4, "q must have shape (batch_size, seqlen_q, num_heads, head_size)")
     spans, queries, heads, _ = q.shape
@@ -60,18 +63,23 @@ def fwd_kvcache(
     capacity = block_table.shape[1] * k.shape[1]
     out = torch.stack(
         [
-            _attend(rows, k, v, table, length, capacity, scale, left, right)
+            _attend(rows, k, v, table, length, capacity, scale, softcap, left, right)
             for rows, table, length in zip(q, block_table, seqlens_k.tolist(), strict=True)
         ]
     )
     return [out, q.new_full((spans, heads, queries), torch.nan, dtype=torch.float32)]
 
 
-def _attend(queries, k, v, table, length, max_length, scale, left, right):
-    """Masks align bottom-right. Keys past max_length are dropped with no error, as upstream."""
+def _attend(queries, k, v, table, length, max_length, scale, softcap, left, right):
+    """Masks align bottom-right. Keys past max_length are dropped with no error, as upstream.
+
+    A window's first keys are loaded from the start of their block, and hidden only by the mask.
+    """
     page_size = k.shape[1]
     _check(length <= len(table) * page_size, "a sequence is longer than its block_table row")
-    positions = torch.arange(min(length, max_length), device=k.device)
+    oldest = max(length - len(queries) - left, 0) if left >= 0 else 0
+    first = oldest - oldest % _LARGEST_BLOCK
+    positions = torch.arange(first, min(length, max_length), device=k.device)
     pages = table[positions // page_size].long()
     _check(bool(((pages >= 0) & (pages < len(k))).all()), "a page id is outside the pool")
     group = queries.shape[1] // k.shape[2]
@@ -80,6 +88,8 @@ def _attend(queries, k, v, table, length, max_length, scale, left, right):
     )
     ages = torch.arange(length - len(queries), length, device=k.device)[:, None] - positions
     scores = torch.einsum("qhd,khd->hqk", queries.float(), keys) * scale
+    if softcap:
+        scores = softcap * torch.tanh(scores / softcap)
     if left >= 0:
         scores.masked_fill_(ages > left, -torch.inf)
     if right >= 0:

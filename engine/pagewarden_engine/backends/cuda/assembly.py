@@ -1,27 +1,43 @@
 """Puts a GPU worker together. The pool gets the memory that a measured worst step leaves."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import astuple
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from pagewarden_engine.backends.cuda.choice import Chosen, choose_backend, compute_type
+from pagewarden_engine.backends.cuda.choice import Chosen, choose_backend, compute_type, models_of
 from pagewarden_engine.backends.cuda.device import CaptureError, Gpu
-from pagewarden_engine.backends.cuda.graphs import DecodeGraphs, GraphShape, bucket_sizes
+from pagewarden_engine.backends.cuda.graphs import (
+    DecodeGraphs,
+    GraphShape,
+    bucket_sizes,
+    can_capture,
+)
+from pagewarden_engine.backends.cuda.pool import Spare
 from pagewarden_engine.backends.cuda.rehearsal import StepLimits, rehearse
 from pagewarden_engine.backends.torch_chooser import TorchChooser
+from pagewarden_engine.checkpoint.config import ModelConfig
 from pagewarden_engine.errors import StartupError
 from pagewarden_engine.model.backend import StepLayout
 from pagewarden_engine.model.decoder import Decoder, load_decoder, parameter_shapes
+from pagewarden_engine.model.rope import layer_table
 from pagewarden_engine.model.weights import Weights
 from pagewarden_engine.protocol.messages import Ready, Tokens, WorkerConfig
+from pagewarden_engine.worker.companions import Companions
+from pagewarden_engine.worker.drafter import Drafter
 from pagewarden_engine.worker.pool_size import GpuMemory, gpu_pool_pages
 from pagewarden_engine.worker.runner import Runner, make_sampler
+from pagewarden_engine.worker.sizing import GPU_MAX_RUNNING, GPU_STEP_TOKENS
 
-MAX_RUNNING = 256
-STEP_TOKENS = 2048
+_NO_GRAPHS_FOR_EXPERTS = "Decoding slower, because CUDA graphs cannot capture a mixture of experts."
+
+
+class _Loaded(NamedTuple):
+    config: ModelConfig
+    decoder: Decoder[torch.Tensor, Any]
 
 
 def assemble_on_gpu(
@@ -34,10 +50,15 @@ def assemble_on_gpu(
     torch.set_num_threads(config.threads)
     dtype = compute_type(config, gpu)
     parameters = sum(math.prod(shape) for shape in parameter_shapes(config.model).values())
-    memory = GpuMemory(gpu.free_memory(), weights=parameters * getattr(torch, dtype).itemsize)
+    companions = Companions(config, dtype)
+    size = parameters * getattr(torch, dtype).itemsize + companions.loaded_size
+    size += sum(_rope_bytes(model, config.max_context) for model in models_of(config))
+    memory = GpuMemory(gpu.free_memory(), weights=size)
     memory.check_fits()
     try:
-        return _assemble(config, tokens, gpu, dtype, memory, config.threads, on_progress)
+        return _assemble(
+            config, tokens, gpu, dtype, companions, memory, config.threads, on_progress
+        )
     except torch.OutOfMemoryError:
         raise StartupError(
             f"--model: of the GPU's {memory.free / 2**20:,.0f} MiB free, the weights take "
@@ -46,11 +67,20 @@ def assemble_on_gpu(
         ) from None
 
 
+def _rope_bytes(model: ModelConfig, positions: int) -> int:
+    """Of its tables, which have a row for each position of the context window."""
+    attending = (layer for layer in model.design.layers if not layer.recurrence)
+    kinds = {(model.heads_of(layer)[1], layer.rope) for layer in attending}
+    rows = (astuple(layer_table(head_dim, rope, positions=1)) for head_dim, rope in kinds)
+    return positions * sum(part.nbytes for row in rows for part in row if part is not None)
+
+
 def _assemble(
     config: WorkerConfig,
     tokens: Callable[[], Tokens],
     gpu: Gpu,
     dtype_name: str,
+    companions: Companions,
     memory: GpuMemory,
     threads: int,
     on_progress: Callable[[int, int], None],
@@ -58,11 +88,13 @@ def _assemble(
     dtype: torch.dtype = getattr(torch, dtype_name)
     chosen = choose_backend(config, gpu, dtype)
     limits = StepLimits(
-        config.max_running or MAX_RUNNING,
-        config.step_tokens or STEP_TOKENS,
+        config.max_running or GPU_MAX_RUNNING,
+        config.step_tokens or GPU_STEP_TOKENS,
         config.max_context,
         config.scoring_rows,
-        config.cache(chosen.page_size, dtype_name, config.step_tokens or STEP_TOKENS),
+        config.cache(chosen.page_size, dtype_name, config.step_tokens or GPU_STEP_TOKENS),
+        has_adapters=bool(config.adapters),
+        has_draft=config.draft is not None,
     )
 
     def pages_within(memory: GpuMemory) -> int:
@@ -70,21 +102,27 @@ def _assemble(
 
     pages_within(memory)  # a pool that cannot fit is refused before the wait for the weights
     weights = Weights(config.checkpoint, dtype_name, on_progress, widened=True)
-    decoder = load_decoder(config.model, weights, chosen.backend, config.max_context)
+    backend, context = chosen.backend, config.max_context
+    decoders = [load_decoder(config.model, weights, backend, context, adapters=config.adapters)]
+    if draft := companions.load_draft(backend, context):
+        decoders.append(draft)
+    models = list(map(_Loaded, models_of(config), decoders))
 
     # The allocator strands some memory between small tensors, such as experts.
     memory = GpuMemory(memory.free, max(memory.weights, memory.free - gpu.free_memory()))
 
-    trial, _ = _build_runner(config, tokens(), gpu, chosen, decoder, limits, total_pages=0)
-    least_free = gpu.least_free_memory(partial(rehearse, trial, limits, spare_page=0))
+    spare = Spare.after(0, limits.cache)
+    trial, _ = _build_runner(tokens(), gpu, chosen, models, limits, spare)
+    least_free = gpu.least_free_memory(partial(rehearse, trial, limits, spare))
     step = max(memory.free - memory.weights - least_free, 0)
     total_pages = pages_within(GpuMemory(memory.free, memory.weights, step))
 
     # Graphs hold the pool's address, so the trial's go, and the real pool gets its own.
     del trial
     gpu.free_memory()
-    runner, no_graphs = _build_runner(config, tokens(), gpu, chosen, decoder, limits, total_pages)
-    rehearse(runner, limits, spare_page=total_pages)
+    spare = Spare.after(total_pages, limits.cache)
+    runner, no_graphs = _build_runner(tokens(), gpu, chosen, models, limits, spare)
+    rehearse(runner, limits, spare)
 
     has_graphs = chosen.attention != "reference" and not no_graphs
     return runner, Ready(
@@ -99,40 +137,47 @@ def _assemble(
         step_tokens=limits.step_tokens,
         steps_in_flight=2,
         weight_format=weights.format,
-        weights_digest=weights.digest,
+        weights_digest=companions.digest_with(weights),
         warnings=chosen.warnings + no_graphs,
     )
 
 
 def _build_runner(
-    config: WorkerConfig,
     tokens: Tokens,
     gpu: Gpu,
     chosen: Chosen,
-    decoder: Decoder[torch.Tensor, Any],
+    models: Sequence[_Loaded],
     limits: StepLimits,
-    total_pages: int,
+    spare: Spare,
 ) -> tuple[Runner[torch.Tensor], tuple[str, ...]]:
-    """Allocates the pool and captures the graphs. Also returns a warning if it has none."""
-    model, backend, cache = config.model, chosen.backend, limits.cache
-    # The last page is the spare one, which the ledger does not know of.
-    backend.allocate_pool(cache, total_pages + 1)
-    graphs = None
+    """Allocates the pool and captures the graphs. Also returns a warning if any are missing."""
+    backend, cache = chosen.backend, limits.cache
+    backend.allocate_pool(cache, spare.pool_pages)
+
+    def capture(model: _Loaded) -> DecodeGraphs | None:
+        buckets, vocab_size = bucket_sizes(limits.max_running), model.config.vocab_size
+        shape = GraphShape(buckets, cache, limits.max_context, vocab_size, spare)
+        return (
+            DecodeGraphs(gpu, model.decoder.forward, shape) if can_capture(model.config) else None
+        )
+
+    graphs: list[DecodeGraphs | None] = [None] * len(models)
     warnings: tuple[str, ...] = ()
-    if chosen.attention != "reference" and any(layer.experts for layer in model.design.layers):
-        warnings = ("Decoding slower, because CUDA graphs cannot capture a mixture of experts.",)
-    elif chosen.attention != "reference":
-        buckets = bucket_sizes(limits.max_running)
-        shape = GraphShape(buckets, cache, limits.max_context, model.vocab_size, total_pages)
+    if chosen.attention != "reference":
         try:
-            graphs = DecodeGraphs(gpu, decoder.forward, shape)
+            # All or none: the graphs that a failure destroys may take another model's workspace.
+            graphs = list(map(capture, models))
+            if not all(graphs):
+                warnings = (_NO_GRAPHS_FOR_EXPERTS,)
         except CaptureError as error:
             warnings = (f"Decoding slower, because CUDA graphs cannot be captured: {error}",)
 
-    def forward(layout: StepLayout) -> torch.Tensor:
-        if graphs and graphs.covers(layout):
-            return graphs.run(layout)
-        return decoder.forward(backend.prepare(layout))
+    def forward(index: int, layout: StepLayout) -> torch.Tensor:
+        if (own := graphs[index]) and own.covers(layout):
+            return own.run(layout)
+        return models[index].decoder.forward(backend.prepare(layout))
 
-    sampler = make_sampler(model.vocab_size, tokens, partial(TorchChooser, device=gpu.device))
-    return Runner(forward, sampler, cache, gpu.wait), warnings
+    width = models[0].config.vocab_size
+    sampler = make_sampler(width, tokens, partial(TorchChooser, device=gpu.device))
+    drafter = Drafter(partial(forward, 1), cache, tokens.vocab_size) if limits.has_draft else None
+    return Runner(partial(forward, 0), sampler, cache, gpu.wait, drafter), warnings

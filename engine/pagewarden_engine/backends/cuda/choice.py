@@ -2,21 +2,19 @@
 
 from dataclasses import dataclass
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import torch
 
 from pagewarden_engine.backends.cuda.device import Gpu, first_line
 from pagewarden_engine.backends.cuda.self_check import find_mismatch
+from pagewarden_engine.backends.cuda.support import Attention, unsupported_reason
 from pagewarden_engine.backends.reference import ReferenceBackend
+from pagewarden_engine.checkpoint.config import ModelConfig
 from pagewarden_engine.errors import StartupError
 from pagewarden_engine.model.backend import Backend
 from pagewarden_engine.protocol.messages import WorkerConfig
-
-if TYPE_CHECKING:
-    from pagewarden_engine.backends.cuda.backend import Attention
-
-_PAGE_SIZES = {"flash-attn": 256, "triton": 16, "reference": 16}
+from pagewarden_engine.worker.sizing import GPU_PAGE_SIZES
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +33,11 @@ def compute_type(config: WorkerConfig, gpu: Gpu) -> str:
     return "bfloat16" if has_bfloat16 and config.model.dtype != "float16" else "float16"
 
 
+def models_of(config: WorkerConfig) -> list[ModelConfig]:
+    """The model, and then any draft model. They share one back end."""
+    return [config.model, config.draft.config] if config.draft else [config.model]
+
+
 def choose_backend(config: WorkerConfig, gpu: Gpu, dtype: torch.dtype) -> Chosen:
     """Only auto falls back. A back end that the flag names either works or raises StartupError."""
     candidates = [config.attention]
@@ -45,8 +48,8 @@ def choose_backend(config: WorkerConfig, gpu: Gpu, dtype: torch.dtype) -> Chosen
     for attention in candidates:
         if attention == "reference":
             break
-        page_size = config.page_size or _PAGE_SIZES[attention]
-        outcome = _try_backend(config, gpu, dtype, cast("Attention", attention), page_size)
+        page_size = config.page_size or GPU_PAGE_SIZES[attention]
+        outcome = _try_backend(config, gpu, dtype, cast(Attention, attention), page_size)
         if not isinstance(outcome, str):
             return Chosen(outcome, attention, page_size, tuple(warnings))
         if config.attention != "auto":
@@ -55,26 +58,32 @@ def choose_backend(config: WorkerConfig, gpu: Gpu, dtype: torch.dtype) -> Chosen
 
     if warnings:
         warnings.append("Running many times slower, on the reference back end.")
-    page_size = config.page_size or _PAGE_SIZES["reference"]
+    page_size = config.page_size or GPU_PAGE_SIZES["reference"]
     return Chosen(ReferenceBackend(gpu.device, dtype), "reference", page_size, tuple(warnings))
 
 
 def _try_backend(
-    config: WorkerConfig, gpu: Gpu, dtype: torch.dtype, attention: "Attention", page_size: int
+    config: WorkerConfig, gpu: Gpu, dtype: torch.dtype, attention: Attention, page_size: int
 ) -> Backend[Any, Any] | str:
     """Returns a fresh back end, or why there is none."""
-    model = config.model
+    models = models_of(config)
+    for model in models:
+        for _, head_dim in sorted({model.heads_of(layer) for layer in model.design.layers}):
+            if reason := unsupported_reason(
+                attention, dtype, page_size, head_dim, gpu.capability, sinks=model.design.sinks
+            ):
+                return reason
     try:
         # Imported here, because torch comes without Triton on some platforms.
-        from pagewarden_engine.backends.cuda.backend import CudaBackend, unsupported_reason
+        from pagewarden_engine.backends.cuda.backend import CudaBackend
 
-        if reason := unsupported_reason(
-            attention, dtype, page_size, model.head_dim, gpu.capability
-        ):
-            return reason
-        trial = CudaBackend(gpu.device, dtype, attention)
-        if mismatch := find_mismatch(gpu, trial, model, dtype, page_size, config.max_context):
-            return f"it failed the self-check: {mismatch}"
+        for model in models:
+            trial = CudaBackend(gpu.device, dtype, attention)
+            adapted = bool(config.adapters) and model is config.model
+            if mismatch := find_mismatch(
+                gpu, trial, model, dtype, page_size, config.max_context, adapted=adapted
+            ):
+                return f"it failed the self-check: {mismatch}"
         return CudaBackend(gpu.device, dtype, attention)
     except torch.OutOfMemoryError:
         raise

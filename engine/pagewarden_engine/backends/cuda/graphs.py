@@ -1,5 +1,6 @@
 """Decode steps as CUDA graphs: one for each bucket of batch sizes, over static buffers."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,12 +10,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pagewarden_engine.backends.cuda.batch import CudaBatch, aligned_offsets
+from pagewarden_engine.backends.cuda.batch import CudaBatch, aligned_places, link_spans
 from pagewarden_engine.backends.cuda.device import Gpu
+from pagewarden_engine.backends.cuda.pool import Spare
+from pagewarden_engine.checkpoint.config import ModelConfig
 from pagewarden_engine.model.backend import StepLayout
 from pagewarden_engine.protocol.cache import CacheSpec
+from pagewarden_engine.protocol.step import NO_SPAN
 
 _BUCKETS = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, 513, 32))
+
+
+def can_capture(model: ModelConfig) -> bool:
+    return not any(layer.experts for layer in model.design.layers)
 
 
 def bucket_sizes(max_running: int) -> list[int]:
@@ -29,7 +37,7 @@ class GraphShape:
     cache: CacheSpec
     max_context: int
     vocab_size: int
-    spare_page: int  # in the pool, and in no sequence: the padding writes its keys here
+    spare: Spare
 
 
 class DecodeGraphs:
@@ -42,17 +50,17 @@ class DecodeGraphs:
         self._pinned = gpu.device.type == "cuda"
         rows = shape.buckets[-1]
         self._counting = np.arange(rows, dtype=np.int32)
-        # Slots (two words each), tokens, positions, key lengths and key starts: one copy a step.
-        self._offsets = aligned_offsets([2 * rows, rows, rows, rows, rows + 1])
-        self._inputs = torch.zeros(self._offsets[-1], dtype=torch.int32, device=gpu.device)
-        width = shape.cache.entries_for(shape.max_context)
-        self._page_tables = torch.zeros((rows, width), dtype=torch.int32, device=gpu.device)
+        # A step sends these in one copy, and its page tables in another.
+        self._places, size = aligned_places(_input_sizes(rows, shape.cache))
+        self._inputs = torch.zeros(size, dtype=torch.int32, device=gpu.device)
+        tables = shape.cache.tables, rows, shape.cache.entries_for(shape.max_context)
+        self._page_tables = torch.zeros(tables, dtype=torch.int32, device=gpu.device)
         self._query_starts = torch.arange(rows + 1, dtype=torch.int32, device=gpu.device)
         self._logit_rows = torch.arange(rows, dtype=torch.int64, device=gpu.device)
         self._logits = torch.empty((rows, shape.vocab_size), dtype=torch.float32, device=gpu.device)
 
         none = self._counting[:0]
-        self._stage(StepLayout(none, none, none, none.reshape(0, 1), none), rows)
+        self._stage(StepLayout(none, none, none, none.reshape(tables[0], 0, 1), none), rows)
         works = [
             partial(_compute, forward, self._batch(size), self._logits[:size])
             for size in reversed(shape.buckets)
@@ -75,50 +83,55 @@ class DecodeGraphs:
         return self._logits[:spans]
 
     def _batch(self, size: int) -> CudaBatch:
-        slots, tokens, positions, key_lengths, key_starts = (
-            self._inputs[offset:] for offset in self._offsets[:-1]
-        )
+        sizes = _input_sizes(size, self._shape.cache)
         return CudaBatch(
-            tokens=tokens[:size],
-            positions=positions[:size],
-            slots=slots[: 2 * size].view(torch.int64),
+            spans=self._query_starts[:size],
             query_starts=self._query_starts[: size + 1],
-            key_starts=key_starts[: size + 1],
-            key_lengths=key_lengths[:size],
-            page_tables=self._page_tables[:size],
+            page_tables=self._page_tables[:, :size],
             logit_rows=self._logit_rows[:size],
             decodes=size,
             max_query_length=1,
             max_key_length=self._shape.max_context,
+            **{name: self._inputs[place][: sizes[name]] for name, place in self._places.items()},
         )
 
     def _stage(self, layout: StepLayout, size: int) -> None:
-        """Fills `size` rows. Those past the layout's are token 0 at the start of the spare page."""
-        page_size, spare_page = self._shape.cache.page_size, self._shape.spare_page
-        spans, width = layout.page_tables.shape
-        end = self._offsets[-1]
+        """Fills `size` rows. Those past the layout's are token 0, first in the spare pages."""
+        spare, (tables, spans, width) = self._shape.spare, layout.page_tables.shape
+        end, shape = len(self._inputs), (tables, size, width)
         # Taken anew each step: torch reuses pinned memory only once the copies from it are done.
-        host = torch.empty(end + size * width, dtype=torch.int32, pin_memory=self._pinned)
+        host = torch.empty(end + math.prod(shape), dtype=torch.int32, pin_memory=self._pinned)
         staged = host.numpy()
         staged[:end] = 0
-        slots, tokens, positions, key_lengths, key_starts, flat_tables = (
-            staged[offset:] for offset in self._offsets
-        )
+        inputs = {name: staged[place] for name, place in self._places.items()}
 
-        tables = flat_tables.reshape(size, width)
-        tables[:spans] = layout.page_tables
-        tables[spans:] = spare_page
-        tokens[:spans] = layout.tokens
-        positions[:spans] = layout.starts
-        key_lengths[:size] = positions[:size] + 1
-        key_lengths[:size].cumsum(out=key_starts[1 : size + 1])
-        columns, within = np.divmod(positions[:size], page_size)
-        pages = tables[self._counting[:size], columns].astype(np.int64)
-        slots[: 2 * size].view(np.int64)[:] = pages * page_size + within
+        page_tables = staged[end:].reshape(shape)
+        page_tables[:, :spans] = layout.page_tables
+        page_tables[:, spans:] = spare.keys
+        inputs["tokens"][:spans] = layout.tokens
+        inputs["positions"][:spans] = layout.starts
+        inputs["key_lengths"][:size] = inputs["positions"][:size] + 1
+        inputs["key_lengths"][:size].cumsum(out=inputs["key_starts"][1 : size + 1])
+        if layout.adapters is not None:
+            inputs["adapters"][:spans] = layout.adapters
+        inputs["states"][:], inputs["links"][:] = spare.states, NO_SPAN
+        if layout.states is not None:
+            inputs["states"][: layout.states.size] = layout.states.ravel()
+            inputs["links"][: 2 * spans] = link_spans(layout).ravel()
 
         self._inputs.copy_(host[:end], non_blocking=True)
         # Columns further right keep older page ids, which lie past every sequence's end.
-        self._page_tables[:size, :width].copy_(host[end:].view(size, width), non_blocking=True)
+        self._page_tables[:, :size, :width].copy_(host[end:].view(shape), non_blocking=True)
+
+
+def _input_sizes(rows: int, cache: CacheSpec) -> dict[str, int]:
+    """Of the fields of a batch that change from one replay to the next."""
+    return {
+        **dict.fromkeys(("tokens", "positions", "adapters", "key_lengths"), rows),
+        "key_starts": rows + 1,
+        "states": rows * 2 * cache.state_pages,
+        "links": rows * 2 * bool(cache.state_pages),
+    }
 
 
 def _compute(forward: Callable[[CudaBatch], Tensor], batch: CudaBatch, logits: Tensor) -> None:

@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from pagewarden_engine.backends.cuda.pool import Spare
 from pagewarden_engine.protocol.cache import CacheSpec
 from pagewarden_engine.protocol.options import SamplingOptions
-from pagewarden_engine.protocol.step import NO_SPAN, Opening, Plan, Scoring
+from pagewarden_engine.protocol.step import NO_SPAN, Drafting, Opening, Plan, Scoring, Spans
 from pagewarden_engine.worker.runner import Runner
 
 _ALTERNATIVES = 20
@@ -39,15 +40,17 @@ class StepLimits:
     max_context: int
     scoring_rows: int
     cache: CacheSpec
+    has_adapters: bool
+    has_draft: bool
 
 
-def rehearse(runner: Runner[Any], limits: StepLimits, spare_page: int) -> None:
+def rehearse(runner: Runner[Any], limits: StepLimits, spare: Spare) -> None:
     """Runs the largest step that the planner can make, then each kind of small one.
 
-    Every position of every span is on the spare page, so the pool need have no other.
+    Every span has its keys and states on the spare pages, so the pool need have no other.
     """
     for lengths in _span_lengths(limits):
-        runner.run(_plan(lengths, limits, spare_page))
+        runner.run(_plan(lengths, limits, spare))
     runner.forget(range(limits.max_running))
 
 
@@ -63,17 +66,17 @@ def _span_lengths(limits: StepLimits) -> Iterator[list[int]]:
     yield [1]
 
 
-def _plan(lengths: Sequence[int], limits: StepLimits, spare_page: int) -> Plan:
+def _plan(lengths: Sequence[int], limits: StepLimits, spare: Spare) -> Plan:
     plan = Plan()
     spans, draws, count = plan.spans, plan.draws, len(lengths)
-    unscored = limits.scoring_rows
+    cache, unscored = limits.cache, limits.scoring_rows
     for index, length in enumerate(lengths):
         # Scratch memory follows the longest context, so one decode and one prefill fill the window.
         start = limits.max_context - length if index in (0, count - 1) else 0
-        spans.starts.append(start)
-        spans.lengths.append(length)
-        spans.tokens.extend(array("i", [0]) * length)
-        spans.pages.extend(array("i", [spare_page]) * limits.cache.entries_for(start + length))
+        pages = cache.entries_for(start + length) * cache.tables
+        spans.add(start, array("i", [0]) * length, array("i", [spare.keys]) * pages)
+        spans.states.extend(array("i", [spare.states]) * (2 * cache.state_pages))
+        spans.adapters.append(int(limits.has_adapters))  # the first launches the kernels of all
         if scored := min(unscored, length - 1):
             plan.scorings.append(Scoring(index, array("i", [0]) * scored, 1, _ALTERNATIVES))
             unscored -= scored
@@ -86,4 +89,7 @@ def _plan(lengths: Sequence[int], limits: StepLimits, spare_page: int) -> Plan:
         draws.positions.append(0)
         draws.spans.append(index)
         draws.negative_spans.append(index - 1 if index else NO_SPAN)
+    if limits.has_draft:  # it reads as much as its target, and guesses each span's last token
+        read = Spans(spans.starts, spans.lengths, spans.tokens, pages=spans.pages)
+        plan.drafting = Drafting(read, array("i", [1]) * count, array("i", range(count)))
     return plan

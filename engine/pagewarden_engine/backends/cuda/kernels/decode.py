@@ -17,7 +17,9 @@ from pagewarden_engine.backends.cuda.kernels.softmax import (
     attend_range,
     empty_state,
     pad_for_dot,
+    sink_weights,
 )
+from pagewarden_engine.backends.cuda.pool import PagedKeys
 from pagewarden_engine.model.backend import AttentionSpec
 
 SPLIT = 256  # keys
@@ -25,19 +27,21 @@ MAX_LANES = 32
 # Several waves on a large GPU: one long span among many short ones is still shared out, while
 # the programs that find nothing to do stay few.
 _TARGET_PROGRAMS = 4096
+_TILE_ELEMENTS = 8192  # of keys, and as many of values: what shared memory has room for
 
 
 def attend_decodes(
     qkv: Tensor,
-    key_pool: Tensor,
-    value_pool: Tensor,
+    paged: PagedKeys,
     batch: CudaBatch,
     spec: AttentionSpec,
+    sinks: Tensor | None,
     attended: Tensor,
 ) -> None:
     """Fills the first batch.decodes rows of `attended`."""
     group = spec.heads // spec.kv_heads
     padded_dim = pad_for_dot(spec.head_dim)
+    page_tables = batch.page_tables[paged.table]
     lanes = min(
         MAX_LANES,
         triton.cdiv(_TARGET_PROGRAMS, batch.decodes * spec.kv_heads),
@@ -54,25 +58,28 @@ def attend_decodes(
     # Lanes are the slowest axis, so that the idle ones start last.
     _decode[(spec.kv_heads, batch.decodes, lanes)](
         qkv,
-        key_pool,
-        value_pool,
+        paged.keys,
+        paged.values,
         means,
         log_totals,
         batch.key_lengths,
-        batch.page_tables,
-        batch.page_tables.stride(0),
+        page_tables,
+        page_tables.stride(0),
         spec.scale * LOG2_E,
+        width=qkv.shape[1],
         kv_heads=spec.kv_heads,
         group=group,
         padded_group=pad_for_dot(group),
-        page_size=key_pool.shape[1],
-        key_tile=64 if padded_dim <= 128 else 32,
+        page_size=paged.keys.shape[1],
+        page_stride=paged.keys.stride(0),
+        cap=(spec.score_cap or 0) * LOG2_E,
+        key_tile=min(64, _TILE_ELEMENTS // padded_dim),
         num_warps=4,
         num_stages=STAGES,
         **shared,
     )
     _merge[(spec.heads, batch.decodes)](
-        means, log_totals, attended, batch.key_lengths, lanes, max_lanes=MAX_LANES, **shared
+        means, log_totals, sinks, attended, batch.key_lengths, lanes, max_lanes=MAX_LANES, **shared
     )
 
 
@@ -98,12 +105,15 @@ def _decode(
     page_tables: tl.tensor,
     table_stride: tl.tensor,
     scale: tl.tensor,
+    width: tl.constexpr,
     kv_heads: tl.constexpr,
     group: tl.constexpr,
     padded_group: tl.constexpr,
     head_dim: tl.constexpr,
     padded_dim: tl.constexpr,
     page_size: tl.constexpr,
+    page_stride: tl.constexpr,
+    cap: tl.constexpr,
     window: tl.constexpr,
     split: tl.constexpr,
     key_tile: tl.constexpr,
@@ -123,7 +133,7 @@ def _decode(
     heads = kv_head * group + members
     dims = tl.arange(0, padded_dim)[None, :]
     inside = (members < group)[:, None] & (dims < head_dim)
-    row = qkv + span * ((group + 2) * kv_heads * head_dim)
+    row = qkv + span * width
     queries = tl.load(row + heads[:, None] * head_dim + dims, mask=inside, other=0.0)
 
     positions = tl.zeros([padded_group], tl.int32) + (length - 1)
@@ -132,7 +142,7 @@ def _decode(
         weighted, peak, total, queries, positions,
         key_pool + kv_head * head_dim, value_pool + kv_head * head_dim,
         page_tables + span * table_stride, start, tl.minimum(start + share, length), scale,
-        kv_heads, head_dim, padded_dim, page_size, window, key_tile, masked=True,
+        kv_heads, head_dim, padded_dim, page_size, page_stride, window, cap, key_tile, masked=True,
     )  # fmt: skip
 
     parts = (span * (kv_heads * group) + heads) * lanes + lane
@@ -144,6 +154,7 @@ def _decode(
 def _merge(
     means: tl.tensor,
     log_totals: tl.tensor,
+    sinks: tl.tensor,
     attended: tl.tensor,
     key_lengths: tl.tensor,
     lanes: tl.tensor,
@@ -168,6 +179,10 @@ def _merge(
         mask=written[:, None] & (dims < head_dim)[None, :],
         other=0.0,
     )
-    weights = tl.exp2(logs - tl.max(logs, 0))
-    mean = tl.sum(lane_means * weights[:, None], 0) / tl.sum(weights, 0)
+    peak = tl.max(logs, 0)
+    weights = tl.exp2(logs - peak)
+    total = tl.sum(weights, 0)
+    if sinks is not None:
+        total += sink_weights(sinks + tl.program_id(0), peak)
+    mean = tl.sum(lane_means * weights[:, None], 0) / total
     tl.store(attended + head * head_dim + dims, mean, mask=dims < head_dim)

@@ -11,40 +11,50 @@ from pagewarden_engine.backends.cuda.kernels.softmax import (
     attend_range,
     empty_state,
     pad_for_dot,
+    sink_weights,
 )
+from pagewarden_engine.backends.cuda.pool import PagedKeys
 from pagewarden_engine.model.backend import AttentionSpec
+
+# Rows, keys and warps, by a head's padded size. These fit the 99 KiB of shared memory on sm86 and
+# sm89, the least of any supported GPU.
+_TILES = {128: (128, 64, 8), 256: (64, 16, 4), 512: (16, 16, 4)}
 
 
 def attend_prefills(
     qkv: Tensor,
-    key_pool: Tensor,
-    value_pool: Tensor,
+    paged: PagedKeys,
     batch: CudaBatch,
     spec: AttentionSpec,
+    sinks: Tensor | None,
     attended: Tensor,
 ) -> None:
     """Fills the rows of `attended` that belong to the spans after the batch's decodes."""
     group = spec.heads // spec.kv_heads
     padded_dim = pad_for_dot(spec.head_dim)
-    # These fit the 99 KiB of shared memory on sm86 and sm89, the least of any supported GPU.
-    row_tile, key_tile, warps = (128, 64, 8) if padded_dim <= 128 else (64, 16, 4)
+    page_tables = batch.page_tables[paged.table]
+    row_tile, key_tile, warps = _TILES[max(padded_dim, min(_TILES))]
     spans = batch.key_lengths.shape[0] - batch.decodes
     _prefill[(triton.cdiv(batch.max_query_length * group, row_tile), spec.kv_heads, spans)](
         qkv,
-        key_pool,
-        value_pool,
+        paged.keys,
+        paged.values,
+        sinks,
         attended,
         batch.query_starts,
         batch.key_lengths,
-        batch.page_tables,
-        batch.page_tables.stride(0),
+        page_tables,
+        page_tables.stride(0),
         batch.decodes,
         spec.scale * LOG2_E,
+        width=qkv.shape[1],
         kv_heads=spec.kv_heads,
         group=group,
         head_dim=spec.head_dim,
         padded_dim=padded_dim,
-        page_size=key_pool.shape[1],
+        page_size=paged.keys.shape[1],
+        page_stride=paged.keys.stride(0),
+        cap=(spec.score_cap or 0) * LOG2_E,
         window=spec.window or 0,
         row_tile=row_tile,
         key_tile=key_tile,
@@ -60,6 +70,7 @@ def _prefill(
     qkv: tl.tensor,
     key_pool: tl.tensor,
     value_pool: tl.tensor,
+    sinks: tl.tensor,
     attended: tl.tensor,
     query_starts: tl.tensor,
     key_lengths: tl.tensor,
@@ -67,11 +78,14 @@ def _prefill(
     table_stride: tl.tensor,
     first_span: tl.tensor,
     scale: tl.tensor,
+    width: tl.constexpr,
     kv_heads: tl.constexpr,
     group: tl.constexpr,
     head_dim: tl.constexpr,
     padded_dim: tl.constexpr,
     page_size: tl.constexpr,
+    page_stride: tl.constexpr,
+    cap: tl.constexpr,
     window: tl.constexpr,
     row_tile: tl.constexpr,
     key_tile: tl.constexpr,
@@ -92,8 +106,9 @@ def _prefill(
     indices = tl.minimum(rows // group, length - 1)
     tokens = (query_start + indices).to(tl.int64)[:, None]
     dims = tl.arange(0, padded_dim)[None, :]
-    columns = (kv_head * group + rows % group)[:, None] * head_dim + dims
-    qkv_rows = qkv + tokens * ((group + 2) * kv_heads * head_dim)
+    heads = kv_head * group + rows % group
+    columns = heads[:, None] * head_dim + dims
+    qkv_rows = qkv + tokens * width
     queries = tl.load(qkv_rows + columns, mask=dims < head_dim, other=0.0)
 
     positions = cached + indices
@@ -111,13 +126,16 @@ def _prefill(
         weighted, peak, total = attend_range(
             weighted, peak, total, queries, positions, key_head, value_head, page_table,
             0, masked_start, scale,
-            kv_heads, head_dim, padded_dim, page_size, window, key_tile, masked=False,
+            kv_heads, head_dim, padded_dim, page_size, page_stride, window, cap, key_tile,
+            masked=False,
         )  # fmt: skip
     weighted, peak, total = attend_range(
         weighted, peak, total, queries, positions, key_head, value_head, page_table,
         masked_start, end, scale,
-        kv_heads, head_dim, padded_dim, page_size, window, key_tile, masked=True,
+        kv_heads, head_dim, padded_dim, page_size, page_stride, window, cap, key_tile, masked=True,
     )  # fmt: skip
+    if sinks is not None:
+        total += sink_weights(sinks + heads, peak)
 
     tl.store(
         attended + tokens * (group * kv_heads * head_dim) + columns,

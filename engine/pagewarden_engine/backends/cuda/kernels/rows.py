@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from pagewarden_engine.checkpoint.design import Activation
+
 _GATE_TILE = 1024  # columns a program
 
 
@@ -19,11 +21,14 @@ def add_norm(residual: Tensor, update: Tensor | None, gain: Tensor, eps: float) 
     return normed
 
 
-def silu_gate(gate_up: Tensor) -> Tensor:
-    """Returns silu(left half) * right half."""
-    tokens, width = gate_up.shape[0], gate_up.shape[1] // 2
-    gated = gate_up.new_empty((tokens, width))
-    _silu_gate[(tokens, triton.cdiv(width, _GATE_TILE))](gate_up, gated, width, _GATE_TILE)
+def gate_values(gates: Tensor, values: Tensor, activation: Activation) -> Tensor:
+    """Either may be some columns of a wider tensor. One column of gates serves a whole row."""
+    tokens, width = values.shape
+    gated = values.new_empty((tokens, width))
+    _gate[(tokens, triton.cdiv(width, _GATE_TILE))](
+        gates, values, gated, gates.stride(0), values.stride(0), width,
+        gate_step=int(gates.shape[1] > 1), activation=activation, tile=_GATE_TILE,
+    )  # fmt: skip
     return gated
 
 
@@ -50,13 +55,32 @@ def _add_norm(
 
 
 @triton.jit
-def _silu_gate(
-    gate_up: tl.tensor, gated: tl.tensor, width: tl.constexpr, tile: tl.constexpr
+def _gate(
+    gates: tl.tensor,
+    values: tl.tensor,
+    gated: tl.tensor,
+    gate_stride: tl.constexpr,
+    value_stride: tl.constexpr,
+    width: tl.constexpr,
+    gate_step: tl.constexpr,
+    activation: tl.constexpr,
+    tile: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * tile + tl.arange(0, tile)
     inside = columns < width
-    source = gate_up + token * (2 * width) + columns
-    gate = tl.load(source, mask=inside, other=0.0).to(tl.float32)
-    up = tl.load(source + width, mask=inside, other=0.0).to(tl.float32)
-    tl.store(gated + token * width + columns, gate * tl.sigmoid(gate) * up, mask=inside)
+    own_gates = gates + token * gate_stride + columns * gate_step
+    gate = tl.load(own_gates, mask=inside, other=0.0).to(tl.float32)
+    value = tl.load(values + token * value_stride + columns, mask=inside, other=0.0).to(tl.float32)
+    if activation == "silu":
+        gate *= tl.sigmoid(gate)
+    elif activation == "gelu_tanh":  # (1 + tanh(x)) / 2 is sigmoid(2 * x)
+        gate *= tl.sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate))
+    elif activation == "sigmoid":
+        gate = tl.sigmoid(gate)
+    else:
+        tl.static_assert(activation == "clamped_silu")
+        gate = tl.minimum(gate, 7.0, propagate_nan=tl.PropagateNan.ALL)
+        gate *= tl.sigmoid(1.702 * gate)
+        value = tl.clamp(value, -7.0, 7.0, propagate_nan=tl.PropagateNan.ALL) + 1
+    tl.store(gated + token * width + columns, gate * value, mask=inside)

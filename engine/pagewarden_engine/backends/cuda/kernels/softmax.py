@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 
 LOG2_E = math.log2(math.e)  # scores are scaled by this, since the hardware's exponential is base 2
+_LOG2_E = tl.constexpr(LOG2_E)  # as a kernel may read it
 SMALLEST_DOT = 16  # each side of a tl.dot is at least this long
 # Triton divides its pipeline between the load of page ids and the loads that depend on it. With
 # fewer stages than this, the next tile of keys is not fetched while the present one is in use.
@@ -27,13 +28,19 @@ def empty_state(
 
 
 @triton.jit
+def sink_weights(sinks: tl.tensor, peak: tl.tensor) -> tl.tensor:
+    """What the sinks at these addresses add to the sums of weights."""
+    return tl.exp2(tl.load(sinks) * _LOG2_E - peak)
+
+
+@triton.jit
 def attend_range(
     weighted: tl.tensor,
     peak: tl.tensor,
     total: tl.tensor,
     queries: tl.tensor,  # [rows, padded_dim]
     query_positions: tl.tensor,  # [rows]
-    key_head: tl.tensor,  # points to this KV head in the pool's first slot
+    key_head: tl.tensor,  # points to this KV head in the first slot of the pool's first page
     value_head: tl.tensor,
     page_table: tl.tensor,
     start: tl.tensor,
@@ -43,7 +50,9 @@ def attend_range(
     head_dim: tl.constexpr,
     padded_dim: tl.constexpr,
     page_size: tl.constexpr,
+    page_stride: tl.constexpr,
     window: tl.constexpr,  # 0 for none
+    cap: tl.constexpr,  # likewise, and times LOG2_E as the scale is
     key_tile: tl.constexpr,
     masked: tl.constexpr,  # False promises whole tiles, of keys that every query sees
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
@@ -58,12 +67,14 @@ def attend_range(
         else:
             pages = tl.load(page_table + positions // page_size)
             readable = dims < head_dim
-        slots = pages.to(tl.int64) * page_size + positions % page_size
-        offsets = slots[:, None] * (kv_heads * head_dim) + dims
+        slots = pages.to(tl.int64) * page_stride + positions % page_size * (kv_heads * head_dim)
+        offsets = slots[:, None] + dims
         keys = tl.load(key_head + offsets, mask=readable, other=0.0)
         values = tl.load(value_head + offsets, mask=readable, other=0.0)
 
         scores = tl.dot(queries, tl.trans(keys)) * scale
+        if cap > 0:
+            scores = cap * (2 * tl.sigmoid(scores * (2 / cap)) - 1)  # which is tanh
         if masked:
             ages = query_positions[:, None] - positions[None, :]
             visible = present[None, :] & (ages >= 0)

@@ -1,0 +1,50 @@
+"""What each kind of attention needs of the GPU, the flags and the model."""
+
+import importlib
+from typing import Literal
+
+import torch
+
+Attention = Literal["triton", "flash-attn"]
+
+
+def unsupported_reason(
+    attention: Attention,
+    dtype: torch.dtype,
+    page_size: int,
+    head_dim: int,
+    capability: tuple[int, int] | None,
+    *,
+    sinks: bool = False,
+) -> str | None:
+    """Why this attention cannot run, or None. Triton's interpreter has a capability of None."""
+    name = f"{attention} attention"
+    if capability is not None and capability < (8, 0):
+        major, minor = capability
+        return f"{name} needs a GPU of compute capability 8.0 or newer, not {major}.{minor}"
+    interpreted = capability is None and attention == "triton"
+    usable = (torch.float32 if interpreted else torch.bfloat16, torch.float16)
+    if dtype not in usable:
+        first, second, given = (str(each).removeprefix("torch.") for each in (*usable, dtype))
+        return f"{name} needs {first} or {second}, not {given}"
+    dim_step, widest, page_step = (8, 256, 256) if attention == "flash-attn" else (2, 512, 16)
+    if head_dim > widest or head_dim % dim_step:
+        sizes = f"a multiple of {dim_step} up to {widest}"
+        return f"{name} needs a head size that is {sizes}, not {head_dim}"
+    if attention == "flash-attn" and sinks:
+        return f"{name} has no attention sinks, which this model uses"
+    if attention == "flash-attn" and (reason := _flash_import_failure()):
+        return reason
+    if page_size % page_step:
+        return f"{name} needs a page size that is a multiple of {page_step}, not {page_size}"
+    return None
+
+
+def _flash_import_failure() -> str | None:
+    try:
+        importlib.import_module("pagewarden_engine.backends.cuda.flash_attention")
+    except Exception as error:  # a build for another torch fails to import in many ways
+        if isinstance(error, ModuleNotFoundError) and error.name == "flash_attn":
+            return 'flash-attn is not installed: install ".[flash-build]", then ".[flash]"'
+        return f"flash-attn is installed but does not load: {' '.join(str(error).split())}"
+    return None
