@@ -6,11 +6,14 @@ from typing import Any, NamedTuple
 
 import click
 
+from pagewarden_service import limits
+
 _UNITS = {"": 1, "b": 1} | {
     f"{prefix}{suffix}": base**power
     for power, prefix in enumerate("kmgt", start=1)
     for suffix, base in (("b", 1000), ("ib", 1024), ("i", 1024), ("", 1000))
 }
+_ADAPTER_NAME = rf"[A-Za-z0-9_.:/-]{{1,{limits.MAX_ADAPTER_BYTES}}}"
 
 
 class Address(NamedTuple):
@@ -41,6 +44,30 @@ def device_name(text: str) -> str:
     if not re.fullmatch(r"auto|cpu|cuda(:\d{1,3})?", name, re.ASCII):
         raise ValueError(f"{text!r} is not auto, cpu, cuda or a GPU such as cuda:1.")
     return name
+
+
+class NamedSource(NamedTuple):
+    name: str
+    source: str  # a folder or a hub name
+
+
+class AdapterType(click.ParamType):  # type: ignore[type-arg]  # not generic in click 8.2
+    name = "name=source"
+
+    def convert(
+        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
+    ) -> NamedSource:
+        name, _, source = value.partition("=")
+        if not source:
+            self.fail(f"{value!r} is not NAME=FOLDER_OR_HUB_NAME.", param, ctx)
+        if not re.fullmatch(_ADAPTER_NAME, name):
+            rule = f'1 to {limits.MAX_ADAPTER_BYTES} letters, digits or any of "_-.:/"'
+            self.fail(f"the name {name!r} is not {rule}.", param, ctx)
+        return NamedSource(name, source)
+
+    def split_envvar_value(self, rv: str) -> list[str]:
+        """Only before a name, so that a folder's may have spaces and commas in it."""
+        return re.split(rf"[\s,]+(?={_ADAPTER_NAME}=)", rv.strip())
 
 
 class Number(click.FloatRange):

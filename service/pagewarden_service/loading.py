@@ -31,9 +31,7 @@ async def load(
             lambda: configure_worker(settings, progress_logger("downloading"))
         )
         config.set_result(chosen)
-        model = await _in_daemon_thread(
-            lambda: open_model(chosen.checkpoint, chosen.max_context, settings.tool_format)
-        )
+        model = await _in_daemon_thread(lambda: open_model(chosen, settings.tool_format))
         tokens.set_result(model.tokens)
         return model, await starting
     finally:

@@ -233,6 +233,7 @@ def _announce(model: ServedModel, ready: Ready, address: Address, worker_pid: in
         attention=ready.attention,
         kernels=ready.kernels,
         weights=ready.weight_format,
+        **({"adapters": model.adapters} if model.adapters else {}),
         threads=ready.threads,
         total_pages=ready.total_pages,
         page_size=ready.cache.page_size,

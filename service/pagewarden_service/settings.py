@@ -10,8 +10,10 @@ import click
 
 from pagewarden_service import limits
 from pagewarden_service.flag_types import (
+    AdapterType,
     Address,
     CountOrAuto,
+    NamedSource,
     Number,
     Seconds,
     address,
@@ -44,6 +46,11 @@ class Settings:
         default="HuggingFaceTB/SmolLM2-135M-Instruct",
     )
     revision: str | None = _flag("A hub model's branch, tag or commit.")
+    adapter: tuple[NamedSource, ...] = _flag(
+        "A name, and a PEFT LoRA adapter's folder or hub name. Repeatable.",
+        type=AdapterType(),
+        multiple=True,
+    )
     listen: Address = _flag(
         "Host and port. Port 0 picks one.", type=address, default="127.0.0.1:50051"
     )
@@ -127,6 +134,9 @@ class Settings:
         "Check up to this many tokens a step, drafted from earlier text. 0 is off.",
         type=click.IntRange(0, 64),
         default=0,
+    )
+    draft_model: str | None = _flag(
+        "A small model with the same tokenizer, which drafts for --speculate."
     )
     metrics_listen: Address | None = _flag(
         "Host and port for /metrics, /livez and /readyz.", type=address

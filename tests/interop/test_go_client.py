@@ -16,6 +16,7 @@ import pytest
 import pagewarden
 from tests.client.names import Name
 from tests.interop.harness import free_address
+from tests.support.adapters import write_adapter
 from tests.support.certificates import write_certificates
 from tests.support.checkpoints import TOOL_MODEL
 from tests.support.faults import Switches
@@ -150,6 +151,10 @@ def test_while_requests_run(go_test, pair, name):
 @pytest.mark.parametrize("name", ["AllFinishWithRetriesUntilDeadline", "PreferredIsSilent"])
 def test_two_replicas(go_test, pair, name):
     go_test(name, *(replica.server for replica in pair))
+
+
+def test_adapters(go_test, launch, tiny_model, tmp_path):
+    go_test("Adapters", launch(adapter=f"tuned={write_adapter(tiny_model, tmp_path)}").ready())
 
 
 def test_a_slow_replica_gets_fewer_calls(go_test, pair):

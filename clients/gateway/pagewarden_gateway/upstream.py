@@ -33,8 +33,13 @@ class Upstream:
     async def model_info(self) -> ModelInfoResponse:
         """Recent, so it proves nothing about the caller's key."""
         if time.monotonic() - self._asked_at > _INFO_SECONDS:
-            self._info = await self.client.model_info(timeout=TIMEOUT)
-            self._asked_at = time.monotonic()
+            return await self.fresh_model_info()
+        return self._info
+
+    async def fresh_model_info(self) -> ModelInfoResponse:
+        """It is kept, so that an adapter which has been listed can be selected."""
+        self._info = await self.client.model_info(timeout=TIMEOUT)
+        self._asked_at = time.monotonic()
         return self._info
 
     def note(self, error: PagewardenError) -> None:

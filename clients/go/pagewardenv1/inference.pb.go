@@ -388,7 +388,11 @@ type GenerateRequest struct {
 	MaxReasoningTokens *int32 `protobuf:"varint,21,opt,name=max_reasoning_tokens,json=maxReasoningTokens,proto3,oneof" json:"max_reasoning_tokens,omitempty"`
 	// The answer goes on past the window, and pages are reserved for the window only. It needs
 	// max_tokens, within limits.max_rolling_tokens and limits.max_rolling_logprobs. Default: off.
-	Rolling       *Rolling `protobuf:"bytes,22,opt,name=rolling,proto3" json:"rolling,omitempty"`
+	Rolling *Rolling `protobuf:"bytes,22,opt,name=rolling,proto3" json:"rolling,omitempty"`
+	// The LoRA adapter that answers: one of ModelInfoResponse.adapters, and so at most
+	// limits.max_adapter_bytes. Requests with different adapters share no cached pages.
+	// Default: the base model.
+	Adapter       string `protobuf:"bytes,23,opt,name=adapter,proto3" json:"adapter,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -588,6 +592,13 @@ func (x *GenerateRequest) GetRolling() *Rolling {
 		return x.Rolling
 	}
 	return nil
+}
+
+func (x *GenerateRequest) GetAdapter() string {
+	if x != nil {
+		return x.Adapter
+	}
+	return ""
 }
 
 type isGenerateRequest_Input interface {
@@ -1871,7 +1882,9 @@ type ScoreRequest struct {
 	// Like GenerateRequest.cache_salt, with whose requests it shares pages. Default: empty.
 	CacheSalt string `protobuf:"bytes,6,opt,name=cache_salt,json=cacheSalt,proto3" json:"cache_salt,omitempty"`
 	// Like GenerateRequest.priority. Default: 0.
-	Priority      int32 `protobuf:"varint,7,opt,name=priority,proto3" json:"priority,omitempty"`
+	Priority int32 `protobuf:"varint,7,opt,name=priority,proto3" json:"priority,omitempty"`
+	// Like GenerateRequest.adapter. Default: the base model.
+	Adapter       string `protobuf:"bytes,8,opt,name=adapter,proto3" json:"adapter,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1966,6 +1979,13 @@ func (x *ScoreRequest) GetPriority() int32 {
 		return x.Priority
 	}
 	return 0
+}
+
+func (x *ScoreRequest) GetAdapter() string {
+	if x != nil {
+		return x.Adapter
+	}
+	return ""
 }
 
 type isScoreRequest_Input interface {
@@ -3392,8 +3412,10 @@ type ModelInfoResponse struct {
 	ReasoningFormat string `protobuf:"bytes,12,opt,name=reasoning_format,json=reasoningFormat,proto3" json:"reasoning_format,omitempty"`
 	// Whether chat.thinking can be set.
 	HasThinkingSwitch bool `protobuf:"varint,13,opt,name=has_thinking_switch,json=hasThinkingSwitch,proto3" json:"has_thinking_switch,omitempty"`
-	unknownFields     protoimpl.UnknownFields
-	sizeCache         protoimpl.SizeCache
+	// The names of its LoRA adapters, in the order of --adapter.
+	Adapters      []string `protobuf:"bytes,14,rep,name=adapters,proto3" json:"adapters,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ModelInfoResponse) Reset() {
@@ -3517,6 +3539,13 @@ func (x *ModelInfoResponse) GetHasThinkingSwitch() bool {
 	return false
 }
 
+func (x *ModelInfoResponse) GetAdapters() []string {
+	if x != nil {
+		return x.Adapters
+	}
+	return nil
+}
+
 // The limits on a request, and the defaults that the operator chose.
 type Limits struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -3588,8 +3617,10 @@ type Limits struct {
 	MaxListedRequests int32 `protobuf:"varint,33,opt,name=max_listed_requests,json=maxListedRequests,proto3" json:"max_listed_requests,omitempty"`
 	// Bytes in a tenant's name.
 	MaxTenantBytes int32 `protobuf:"varint,34,opt,name=max_tenant_bytes,json=maxTenantBytes,proto3" json:"max_tenant_bytes,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	// Bytes in an adapter's name.
+	MaxAdapterBytes int32 `protobuf:"varint,35,opt,name=max_adapter_bytes,json=maxAdapterBytes,proto3" json:"max_adapter_bytes,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
 }
 
 func (x *Limits) Reset() {
@@ -3860,11 +3891,18 @@ func (x *Limits) GetMaxTenantBytes() int32 {
 	return 0
 }
 
+func (x *Limits) GetMaxAdapterBytes() int32 {
+	if x != nil {
+		return x.MaxAdapterBytes
+	}
+	return 0
+}
+
 var File_pagewarden_v1_inference_proto protoreflect.FileDescriptor
 
 const file_pagewarden_v1_inference_proto_rawDesc = "" +
 	"\n" +
-	"\x1dpagewarden/v1/inference.proto\x12\rpagewarden.v1\x1a\x1egoogle/protobuf/duration.proto\"\xda\a\n" +
+	"\x1dpagewarden/v1/inference.proto\x12\rpagewarden.v1\x1a\x1egoogle/protobuf/duration.proto\"\xf4\a\n" +
 	"\x0fGenerateRequest\x12\x1d\n" +
 	"\n" +
 	"request_id\x18\x01 \x01(\tR\trequestId\x12\x18\n" +
@@ -3898,7 +3936,8 @@ const file_pagewarden_v1_inference_proto_rawDesc = "" +
 	"\x0fprompt_logprobs\x18\x13 \x01(\bR\x0epromptLogprobs\x12'\n" +
 	"\x0fsplit_reasoning\x18\x14 \x01(\bR\x0esplitReasoning\x125\n" +
 	"\x14max_reasoning_tokens\x18\x15 \x01(\x05H\x04R\x12maxReasoningTokens\x88\x01\x01\x120\n" +
-	"\arolling\x18\x16 \x01(\v2\x16.pagewarden.v1.RollingR\arollingB\a\n" +
+	"\arolling\x18\x16 \x01(\v2\x16.pagewarden.v1.RollingR\arolling\x12\x18\n" +
+	"\aadapter\x18\x17 \x01(\tR\aadapterB\a\n" +
 	"\x05inputB\r\n" +
 	"\v_max_tokensB\x04\n" +
 	"\x02_nB\v\n" +
@@ -4019,7 +4058,7 @@ const file_pagewarden_v1_inference_proto_rawDesc = "" +
 	"queue_time\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\tqueueTime\x12)\n" +
 	"\x10truncated_tokens\x18\x05 \x01(\x05R\x0ftruncatedTokens\x12)\n" +
 	"\x10reasoning_tokens\x18\x06 \x01(\x05R\x0freasoningTokens\x12\x14\n" +
-	"\x05rolls\x18\a \x01(\x05R\x05rolls\"\xd5\x02\n" +
+	"\x05rolls\x18\a \x01(\x05R\x05rolls\"\xef\x02\n" +
 	"\fScoreRequest\x12\x18\n" +
 	"\x06prompt\x18\x01 \x01(\tH\x00R\x06prompt\x12)\n" +
 	"\x04chat\x18\x02 \x01(\v2\x13.pagewarden.v1.ChatH\x00R\x04chat\x128\n" +
@@ -4029,7 +4068,8 @@ const file_pagewarden_v1_inference_proto_rawDesc = "" +
 	"\x0emax_queue_time\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\fmaxQueueTime\x12\x1d\n" +
 	"\n" +
 	"cache_salt\x18\x06 \x01(\tR\tcacheSalt\x12\x1a\n" +
-	"\bpriority\x18\a \x01(\x05R\bpriorityB\a\n" +
+	"\bpriority\x18\a \x01(\x05R\bpriority\x12\x18\n" +
+	"\aadapter\x18\b \x01(\tR\aadapterB\a\n" +
 	"\x05input\"\\\n" +
 	"\fContinuation\x12\x14\n" +
 	"\x04text\x18\x01 \x01(\tH\x00R\x04text\x12+\n" +
@@ -4138,7 +4178,7 @@ const file_pagewarden_v1_inference_proto_rawDesc = "" +
 	"\x12DetokenizeResponse\x12\x12\n" +
 	"\x04text\x18\x01 \x01(\tR\x04text\x12\x1c\n" +
 	"\tspellings\x18\x02 \x03(\fR\tspellings\"\x12\n" +
-	"\x10ModelInfoRequest\"\xe1\x03\n" +
+	"\x10ModelInfoRequest\"\xfd\x03\n" +
 	"\x11ModelInfoResponse\x12\x14\n" +
 	"\x05model\x18\x01 \x01(\tR\x05model\x12%\n" +
 	"\x0econtext_window\x18\x02 \x01(\x05R\rcontextWindow\x12\x1d\n" +
@@ -4156,7 +4196,8 @@ const file_pagewarden_v1_inference_proto_rawDesc = "" +
 	"\vtool_format\x18\v \x01(\tR\n" +
 	"toolFormat\x12)\n" +
 	"\x10reasoning_format\x18\f \x01(\tR\x0freasoningFormat\x12.\n" +
-	"\x13has_thinking_switch\x18\r \x01(\bR\x11hasThinkingSwitch\"\xff\v\n" +
+	"\x13has_thinking_switch\x18\r \x01(\bR\x11hasThinkingSwitch\x12\x1a\n" +
+	"\badapters\x18\x0e \x03(\tR\badapters\"\xab\f\n" +
 	"\x06Limits\x12*\n" +
 	"\x11max_request_bytes\x18\x01 \x01(\x05R\x0fmaxRequestBytes\x12,\n" +
 	"\x12max_response_bytes\x18\x02 \x01(\x05R\x10maxResponseBytes\x12/\n" +
@@ -4194,7 +4235,8 @@ const file_pagewarden_v1_inference_proto_rawDesc = "" +
 	"\x14max_rolling_logprobs\x18\x1f \x01(\x05R\x12maxRollingLogprobs\x12+\n" +
 	"\x11max_continuations\x18  \x01(\x05R\x10maxContinuations\x12.\n" +
 	"\x13max_listed_requests\x18! \x01(\x05R\x11maxListedRequests\x12(\n" +
-	"\x10max_tenant_bytes\x18\" \x01(\x05R\x0emaxTenantBytes*\x8e\x01\n" +
+	"\x10max_tenant_bytes\x18\" \x01(\x05R\x0emaxTenantBytes\x12*\n" +
+	"\x11max_adapter_bytes\x18# \x01(\x05R\x0fmaxAdapterBytes*\x8e\x01\n" +
 	"\n" +
 	"Truncation\x12\x1a\n" +
 	"\x16TRUNCATION_UNSPECIFIED\x10\x00\x12\x17\n" +

@@ -52,6 +52,7 @@ class ScoreOptions(ChatOptions, total=False):
 
     chat: Sequence[ChatMessage] | None
     prompt_ids: Sequence[int] | None
+    adapter: str | None
     max_queue_time: float | None  # seconds
     cache_salt: str | None
     affinity: str | None
@@ -64,6 +65,7 @@ class GenerateOptions(ChatOptions, total=False):
     chat: Sequence[ChatMessage] | None
     prompt_ids: Sequence[int] | None
     request_id: str | None
+    adapter: str | None
     max_tokens: int | None
     n: int | None
     temperature: float | None

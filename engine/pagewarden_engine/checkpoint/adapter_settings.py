@@ -28,7 +28,7 @@ _HARMLESS = {
     *("ensure_weight_tying", "fan_in_fan_out"),
     # How it was trained
     *("inference_mode", "lora_dropout", "megatron_core", "qalora_group_size", "runtime_config"),
-    *("merge_weights", "velora_config", "init_lora_weights", "astra_config", "corda_config"),
+    *("merge_weights", "init_lora_weights", "astra_config", "corda_config"),
     *("eva_config", "loftq_config", "lora_ga_config"),
 }
 _UNSUPPORTED = {
@@ -42,7 +42,7 @@ _UNSUPPORTED = {
     "use_qalora": "QA-LoRA is",
 }
 # The others, such as PiSSA, take their first weights out of the base's.
-_STARTS_THAT_KEEP_THE_BASE = (None, True, False, "gaussian", "eva", "orthogonal", "mica")
+_STARTS_THAT_KEEP_THE_BASE = (None, True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 _LARGEST_ALPHA = 1e9
 
 

@@ -1,4 +1,4 @@
-"""Finds a model on the Hugging Face hub, or in the hub's local cache.
+"""Finds a model or an adapter on the Hugging Face hub, or in the hub's local cache.
 
 A start with nothing to download costs one request, and loads only the library's HTTP client.
 """
@@ -8,7 +8,8 @@ import logging
 import os
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from urllib.parse import quote
 
@@ -20,11 +21,18 @@ from huggingface_hub.utils import (  # type: ignore[attr-defined]
     validate_repo_id,
 )
 
+from pagewarden_engine.checkpoint.adapter_settings import read_scaling
 from pagewarden_engine.checkpoint.config import ADAPTER_FILE, read_model_config
 from pagewarden_engine.checkpoint.gguf.checkpoint import GgufCheckpoint
 from pagewarden_engine.checkpoint.gguf.hub_names import choose_files, has_only_gguf, offer
 from pagewarden_engine.checkpoint.quantized.settings import GPTQ_FILE, find_quantization
-from pagewarden_engine.checkpoint.shards import INDEX_FILE, local_shards, shard_names
+from pagewarden_engine.checkpoint.shards import (
+    ADAPTER_WEIGHTS,
+    INDEX_FILE,
+    adapter_file,
+    local_shards,
+    shard_names,
+)
 from pagewarden_engine.checkpoint.tokenizer_files import TOOL_TEMPLATE_FILE
 from pagewarden_engine.errors import StartupError
 
@@ -55,25 +63,57 @@ def is_hub_name(model: str) -> bool:
 
 
 def download(
-    model: str, gguf_type: str | None, revision: str | None, on_progress: Callable[[int, int], None]
+    model: str,
+    gguf_type: str | None,
+    revision: str | None,
+    on_progress: Callable[[int, int], None],
+    outlines: Path | None = None,
 ) -> Path:
     """The folder of the revision's newest commit or, failing that, of the one in the cache.
 
-    Given a GGUF type, it is that file in the folder, or its first part.
+    Given a GGUF type, it is that file in the folder, or its first part. Given a folder for
+    outlines, what the cache lacks goes there instead, with no weights in it.
     """
     cached = _CachedModel(model, revision or "main", gguf_type)
+    newest = partial(_Commit, model, revision, cached, on_progress, outlines)
+    explain = partial(_explain, flag="--model", model=model, revision=revision)
+    if gguf_type:
+        fetch, whole = partial(_fetch_gguf, gguf_type), partial(cached.whole_gguf, gguf_type)
+        return _newest_or_cached(newest, fetch, whole, cached, explain)
+    return _newest_or_cached(newest, _fetch_folder, cached.whole_snapshot, cached, explain)
+
+
+def download_adapter(
+    adapter: str, on_progress: Callable[[int, int], None], outlines: Path | None = None
+) -> Path:
+    cached = _CachedModel(adapter, "main", None)
+    newest = partial(_Commit, adapter, None, cached, on_progress, outlines)
+    explain = partial(_explain, flag="--adapter", model=adapter, revision=None)
+    return _newest_or_cached(newest, _fetch_adapter, cached.whole_adapter, cached, explain)
+
+
+def _newest_or_cached(
+    newest: "Callable[[], _Commit]",
+    fetch: "Callable[[_Commit], Path]",
+    find_whole: Callable[[], Path | None],
+    cached: "_CachedModel",
+    explain: Callable[[Exception], tuple[str, bool]],
+) -> Path:
     delays = list(RETRY_DELAYS)
     while True:
         # Network errors have the types of whichever HTTP library this huggingface_hub is built on,
         # so nothing narrower than Exception catches them all.
         try:
-            return _update(model, gguf_type, revision, cached, on_progress)
+            found = fetch(commit := newest())
+            # Only now, so that a failed update leaves the revision on its last whole snapshot.
+            commit.keep()
+            return found
         except Exception as error:
-            problem, may_pass = _explain(error, model, revision)
-            if found := cached.whole_gguf(gguf_type) if gguf_type else cached.whole_snapshot():
+            problem, may_pass = explain(error)
+            if whole := find_whole():
                 if not isinstance(error, errors.OfflineModeIsEnabled):
                     log.warning("Starting from the cached commit %s. %s", cached.commit(), problem)
-                return found
+                return whole
             if not (may_pass and delays):
                 raise StartupError(problem) from error
         time.sleep(delays.pop(0))
@@ -112,6 +152,10 @@ class _CachedModel:
                 return folder / choose_files(files, str(folder), gguf_type)[0]
         return None
 
+    def whole_adapter(self) -> Path | None:
+        folder = self.snapshot(commit := self.commit())
+        return folder if _COMMIT.fullmatch(commit) and (folder / ADAPTER_WEIGHTS).exists() else None
+
     def point_to(self, commit: str) -> None:
         if commit not in (self._revision, _read_ref(self._ref)):
             with contextlib.suppress(OSError):  # a read-only cache still serves
@@ -131,40 +175,70 @@ def _read_ref(path: Path) -> str | None:
         return None
 
 
-def _update(
-    model: str,
-    gguf_type: str | None,
-    revision: str | None,
-    cached: _CachedModel,
-    on_progress: Callable[[int, int], None],
-) -> Path:
-    commit, files = _list_files(model, revision)
-    found = folder = cached.snapshot(commit)
+class _Commit:
+    """The files of a revision's newest commit, and the folder that they are fetched into."""
 
-    def fetch(names: list[str], on_progress: Callable[[int, int], None]) -> None:
-        if missing := [name for name in names if name in files and not (folder / name).exists()]:
+    def __init__(
+        self,
+        model: str,
+        revision: str | None,
+        cached: _CachedModel,
+        on_progress: Callable[[int, int], None],
+        outlines: Path | None,
+    ) -> None:
+        self.model = model
+        self._id, self.files = _list_files(model, revision)
+        self._snapshot = cached.snapshot(self._id)
+        self.folder = outlines / model if outlines else self._snapshot
+        self._cached = cached
+        self._on_progress = on_progress
+
+    def fetch(self, names: Iterable[str], *, quietly: bool = False) -> None:
+        missing = [name for name in names if name in self.files]
+        missing = [name for name in missing if not (self.folder / name).exists()]
+        if missing and self.folder != self._snapshot:
+            from pagewarden_engine.checkpoint.hub_outlines import outline_files
+
+            outline_files(self.model, self._id, missing, self._snapshot, self.folder)
+        elif missing:
             from pagewarden_engine.checkpoint.hub_files import fetch_files
 
-            fetch_files(model, commit, missing, folder, on_progress)
+            report = (lambda *_: None) if quietly else self._on_progress
+            fetch_files(self.model, self._id, missing, self.folder, report)
 
-    if gguf_type:
-        parts = choose_files(files, model, gguf_type)
-        fetch(parts, on_progress)
-        found = folder / parts[0]
-        GgufCheckpoint(found)  # or the cached commit stays
-    elif has_only_gguf(files):
+    def keep(self) -> None:
+        if self.folder == self._snapshot:
+            self._cached.point_to(self._id)
+
+
+def _fetch_folder(commit: _Commit) -> Path:
+    model, files, folder = commit.model, commit.files, commit.folder
+    if has_only_gguf(files):
         raise StartupError(f"{model} has its weights as GGUF files. {offer(files, model)}")
-    elif files.isdisjoint({"config.json", ADAPTER_FILE}):
+    if files.isdisjoint({"config.json", ADAPTER_FILE}):
         raise StartupError(f"{model} has no config.json. {offer(files, model)}")
-    else:
-        fetch([*_DECIDING_FILES], lambda *_: None)
-        read_model_config(folder)
-        find_quantization(folder)
-        # Weights go last, so that a snapshot which has them has everything.
-        fetch([*_SMALL_FILES, *shard_names(folder, files, model)], on_progress)
-    # Only now, so that an update which fails leaves the revision on its last whole snapshot.
-    cached.point_to(commit)
-    return found
+    commit.fetch(_DECIDING_FILES, quietly=True)
+    read_model_config(folder)
+    find_quantization(folder)
+    # Weights go last, so that a snapshot which has them has everything.
+    commit.fetch([*_SMALL_FILES, *shard_names(folder, files, model)])
+    return folder
+
+
+def _fetch_gguf(gguf_type: str, commit: _Commit) -> Path:
+    parts = choose_files(commit.files, commit.model, gguf_type)
+    commit.fetch(parts)
+    GgufCheckpoint(commit.folder / parts[0])  # or the cached commit stays
+    return commit.folder / parts[0]
+
+
+def _fetch_adapter(commit: _Commit) -> Path:
+    if ADAPTER_FILE not in commit.files:
+        raise StartupError(f"{commit.model} has no {ADAPTER_FILE}, so it is not a PEFT adapter.")
+    commit.fetch([ADAPTER_FILE], quietly=True)
+    read_scaling(commit.folder)
+    commit.fetch([adapter_file(commit.files, commit.model)])
+    return commit.folder
 
 
 def _list_files(model: str, revision: str | None) -> tuple[str, set[str]]:
@@ -180,19 +254,19 @@ def _list_files(model: str, revision: str | None) -> tuple[str, set[str]]:
     return listing["sha"], {file["rfilename"] for file in listing["siblings"]}
 
 
-def _explain(error: BaseException, model: str, revision: str | None) -> tuple[str, bool]:
+def _explain(error: BaseException, flag: str, model: str, revision: str | None) -> tuple[str, bool]:
     """The line for the operator, and whether another try might succeed."""
     failed = f"{model} cannot be downloaded"
     match error:
         case StartupError():
             return str(error), False
         case errors.LocalEntryNotFoundError(__cause__=Exception() as cause):
-            return _explain(cause, model, revision)
+            return _explain(cause, flag, model, revision)
         case errors.GatedRepoError():
             return f"{model} is gated. Accept its terms on the hub, and set HF_TOKEN.", False
         case errors.RepositoryNotFoundError():
             return (
-                f"--model {model} is neither a folder nor a model on the hub. Check the spelling, "
+                f"{flag} {model} is neither a folder nor a model on the hub. Check the spelling, "
                 "or set HF_TOKEN if it is private."
             ), False
         case errors.RevisionNotFoundError():
@@ -201,7 +275,7 @@ def _explain(error: BaseException, model: str, revision: str | None) -> tuple[st
         case errors.OfflineModeIsEnabled():
             return (
                 f"{model} is not fully in the local cache, and HF_HUB_OFFLINE is set. Unset it, "
-                "or give --model a folder."
+                f"or give {flag} a folder."
             ), False
         case errors.HfHubHTTPError():
             status = error.response.status_code
@@ -214,5 +288,5 @@ def _explain(error: BaseException, model: str, revision: str | None) -> tuple[st
         case _:
             return (
                 f"{failed}: the hub cannot be reached ({type(error).__name__}). Check the network, "
-                "or give --model a folder."
+                f"or give {flag} a folder."
             ), True

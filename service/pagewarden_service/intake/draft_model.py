@@ -1,6 +1,7 @@
 """Opens --draft-model, and checks that it can draft for the model."""
 
 from collections.abc import Callable
+from pathlib import Path
 
 from pagewarden_engine.api import Checkpoint, open_checkpoint
 from pagewarden_engine.errors import StartupError
@@ -12,13 +13,16 @@ _LEAST_IN_COMMON = 0.9  # sizes of one model may differ in their added and unuse
 
 
 def open_draft(
-    settings: Settings, model: Checkpoint, on_download: Callable[[int, int], None]
+    settings: Settings,
+    model: Checkpoint,
+    on_download: Callable[[int, int], None],
+    outlines: Path | None = None,
 ) -> Checkpoint | None:
     """Raises StartupError."""
     if settings.draft_model is None:
         return None
     try:
-        draft = open_checkpoint(settings.draft_model, None, on_download)
+        draft = open_checkpoint(settings.draft_model, None, on_download, outlines)
     except StartupError as error:
         raise StartupError(f"--draft-model: {str(error).removeprefix('--model ')}") from None
     ours, theirs = _vocabulary(model), _vocabulary(draft)

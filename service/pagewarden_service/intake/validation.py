@@ -10,6 +10,7 @@ from pagewarden.v1 import inference_pb2 as pb
 from pagewarden_engine.api import Rolling, SamplingOptions
 from pagewarden_service import limits
 from pagewarden_service.constraints.compiler import Constraint
+from pagewarden_service.errors import clip
 from pagewarden_service.intake.chat_checks import validate_chat
 from pagewarden_service.intake.checks import Checks
 from pagewarden_service.intake.constraint_checks import validate_constraint
@@ -55,6 +56,7 @@ class ValidRequest:
     priority: int
     tenant: str
     cache_salt: str
+    adapter: int  # its place among the model's, from 1. 0 is the base.
     max_tokens: int | None = None
     stop: tuple[str, ...] = ()
     constraint: Constraint | None = None
@@ -122,13 +124,16 @@ def validate(
         priority=request.priority,
         tenant=tenant,
         cache_salt=cache_salt,
+        adapter=_adapter(check, request.adapter, model),
         options_size=stop_size + _ENTRY_BYTES * entries,
     )
     check.finish(request)
     return valid
 
 
-def validate_score(request: pb.ScoreRequest, max_running: int, tenant: str) -> ValidRequest:
+def validate_score(
+    request: pb.ScoreRequest, model: ServedModel, max_running: int, tenant: str
+) -> ValidRequest:
     check = Checks()
     context, sent = _prompt(check, request, "input", ""), request.continuations
     check.that(sent, "continuations", "must have at least one")
@@ -150,6 +155,7 @@ def validate_score(request: pb.ScoreRequest, max_running: int, tenant: str) -> V
         priority=request.priority,
         tenant=tenant,
         cache_salt=_cache_salt(check, request.cache_salt),
+        adapter=_adapter(check, request.adapter, model),
         continuations=continuations,
     )
     check.finish(request)
@@ -256,6 +262,15 @@ def _stop_strings(check: Checks, strings: Sequence[str]) -> tuple[str, ...]:
 def _cache_salt(check: Checks, salt: str) -> str:
     check.at_most(salt.encode(), limits.MAX_CACHE_SALT_BYTES, "cache_salt", "bytes")
     return salt
+
+
+def _adapter(check: Checks, name: str, model: ServedModel) -> int:
+    if name in model.adapters:
+        return model.adapters.index(name) + 1
+    if name and check.at_most(name.encode(), limits.MAX_ADAPTER_BYTES, "adapter", "bytes"):
+        known = f"has {', '.join(model.adapters) or 'none'}"
+        check.that(False, "adapter", clip(f"is not an adapter of this server, which {known}"))
+    return 0
 
 
 def _queue_time(check: Checks, request: pb.GenerateRequest | pb.ScoreRequest) -> float | None:

@@ -37,6 +37,7 @@ def model_info(runtime: Runtime, settings: Settings) -> pb.ModelInfoResponse:
         max_reply_bytes=limits.MAX_REPLY_BYTES,
         max_request_id_bytes=limits.MAX_REQUEST_ID_BYTES,
         max_tenant_bytes=limits.MAX_TENANT_BYTES,
+        max_adapter_bytes=limits.MAX_ADAPTER_BYTES,
         max_listed_requests=limits.MAX_LISTED_REQUESTS,
         max_prompt_bytes=limits.MAX_PROMPT_BYTES,
         max_prompt_ids=limits.MAX_PROMPT_IDS,
@@ -81,4 +82,5 @@ def model_info(runtime: Runtime, settings: Settings) -> pb.ModelInfoResponse:
         tool_format=model.formats.tools.name if model.formats.tools else "",
         reasoning_format=model.formats.reasoning.name if model.formats.reasoning else "",
         has_thinking_switch=bool(model.codec.template and model.codec.template.thinking_switch),
+        adapters=model.adapters,
     )

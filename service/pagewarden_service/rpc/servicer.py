@@ -93,8 +93,8 @@ class InferenceServicer(InferenceServiceServicer):
         call: Call | None = None
         ending: ApiError | str = "closed"
         try:
-            max_running = self._accepting().engine.ready.max_running
-            call = self._open(request_id, validate_score(request, max_running, _tenant()))
+            model, max_running = self._accepting().model, self._loaded().engine.ready.max_running
+            call = self._open(request_id, validate_score(request, model, max_running, _tenant()))
             del request
             response = await call.scores(_deadline(context, started))
             ending = "finished"

@@ -41,6 +41,7 @@ class Call:
         self.streams: list[ChoiceStream] = []
         self.is_chat = valid.prompts[0].chat is not None
         self.request_id, self.tenant = request_id, valid.tenant
+        self.adapter = runtime.model.adapters[valid.adapter - 1] if valid.adapter else None
         self.opened_at = time.monotonic()
         # Not `valid` itself, whose prompts may be far longer than what is left of them.
         self._choices, self._seed = valid.choices, valid.sampling.seed

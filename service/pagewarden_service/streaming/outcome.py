@@ -33,6 +33,10 @@ class Outcome:
         return self.call.request if self.call else None
 
     @property
+    def adapter(self) -> str | None:
+        return self.call.adapter if self.call else None
+
+    @property
     def computed_until(self) -> float:
         """When the engine was done with it. A slow reader's stream ends later."""
         return (self.request and self.request.settled_at) or self.ended_at
@@ -88,6 +92,8 @@ class Outcome:
 
 def log_outcome(outcome: Outcome) -> None:
     line: dict[str, Any] = {"request_id": outcome.request_id, "outcome": outcome.name}
+    if outcome.adapter:
+        line["adapter"] = outcome.adapter
     if isinstance(error := outcome.ending, ApiError):
         line |= error.metadata
         if error.violations:

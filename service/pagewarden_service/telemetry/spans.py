@@ -85,6 +85,8 @@ def record_generation(tracer: trace.Tracer, outcome: Outcome) -> None:
     span.set_attribute("pagewarden.request_id", outcome.request_id)
     span.set_attribute("gen_ai.response.id", outcome.request_id)
     span.set_attribute("pagewarden.admission.decision", _decision(outcome))
+    if outcome.adapter:
+        span.set_attribute("pagewarden.adapter", outcome.adapter)
     if outcome.finish_reasons:
         span.set_attribute("gen_ai.response.finish_reasons", outcome.finish_reasons)
     if (request := outcome.request) is not None:

@@ -5,22 +5,16 @@ import json
 import os
 import subprocess
 import sys
-import threading
-from collections import Counter
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import urlsplit
 
 import pytest
 from huggingface_hub import constants
 
-from pagewarden_engine.checkpoint import hub as hub_module
 from pagewarden_engine.checkpoint.source import open_checkpoint
 from pagewarden_engine.errors import StartupError
 from tests.support.gguf_files import convert
+from tests.support.hub import MODEL, TOKEN, serving
 from tests.support.server import ServerProcess, wait_until
 
-MODEL = "owner/tiny"
-TOKEN = "made-up-token"
 INDEX = "model.safetensors.index.json"
 CONFIG = {
     "model_type": "llama",
@@ -47,84 +41,10 @@ NEEDED = {
 UNNEEDED = {"consolidated.safetensors": b"c", "pytorch_model.bin": b"p", "onnx/model.onnx": b"o"}
 
 
-class HubHandler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        hub, path = self.server, urlsplit(self.path).path
-        request = f"{self.command} {path.rsplit('/', 1)[-1]}"
-        if hub.outages[request] > 0:
-            hub.outages[request] -= 1
-            self.reply(503)
-        elif request == hub.stalls_at:
-            self.reply(200, b"the start", {"Content-Length": 3000})
-            hub.stopped.wait()
-        elif MODEL not in path or hub.private:
-            self.reply(401, headers={"X-Error-Code": "RepoNotFound"})
-        elif path.startswith("/api/"):
-            if "/revision/" in path and not path.endswith("/v1"):
-                self.reply(404, headers={"X-Error-Code": "RevisionNotFound"})
-                return
-            files = [{"rfilename": name} for name in hub.files]
-            self.reply(
-                200, json.dumps({"id": MODEL, "sha": hub.commit, "siblings": files}).encode()
-            )
-        elif hub.gated and self.headers["Authorization"] != f"Bearer {TOKEN}":
-            self.reply(403, headers={"X-Error-Code": "GatedRepo"})
-        else:
-            name = path.split("/", 5)[5]
-            hub.requested.add(name)
-            data = hub.files[name]
-            etag = hashlib.sha256(data).hexdigest()
-            self.reply(200, data, {"X-Repo-Commit": hub.commit, "ETag": etag})
-
-    def do_HEAD(self):
-        self.do_GET()
-
-    def reply(self, status, body=b"", headers=None):
-        self.send_response(status)
-        for name, value in {"Content-Length": len(body), **(headers or {})}.items():
-            self.send_header(name, value)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def log_message(self, *_):
-        pass
-
-
-class Hub(ThreadingHTTPServer):
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), HubHandler)
-        self.files, self.requested, self.gated = NEEDED | UNNEEDED, set(), False
-        self.commit, self.private, self.stalls_at = "c" * 40, False, None
-        self.outages = Counter()  # how many times to fail a request, such as "GET config.json"
-        self.stopped = threading.Event()
-        threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
-
-    def stop(self):
-        self.stopped.set()
-        self.shutdown()
-        self.server_close()
-
-
 @pytest.fixture(autouse=True)
 def hub(tmp_path, monkeypatch):
-    hub = Hub()
-    address = f"http://127.0.0.1:{hub.server_port}"
-    template = address + "/{repo_id}/resolve/{revision}/{filename}"
-    monkeypatch.setattr(constants, "ENDPOINT", address)
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    monkeypatch.setattr(hub_module, "RETRY_DELAYS", (0, 0))
-    hub.env = {  # the same, for another process
-        "HF_ENDPOINT": address,
-        "HF_HUB_CACHE": str(tmp_path / "cache"),
-        "HF_HUB_OFFLINE": "0",
-        "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1",
-    }
-    yield hub
-    hub.stop()
+    with serving(NEEDED | UNNEEDED, tmp_path / "cache", monkeypatch) as hub:
+        yield hub
 
 
 def find(model=MODEL, revision=None):
@@ -151,6 +71,19 @@ def test_only_what_is_needed_is_downloaded_quietly_and_once(hub, capfd):
     assert progress == [(2, 5010), (10, 5010), (3010, 5010), (5010, 5010)]
     assert capfd.readouterr().err == ""
     assert open_checkpoint(MODEL, None, lambda *_: pytest.fail("downloaded again")).folder == folder
+
+
+def test_a_shard_that_only_sees_images_is_not_needed(hub, monkeypatch):
+    weight_map = {
+        "model.language_model.norm.weight": "a.safetensors",
+        "model.visual.merger.norm.weight": "a.safetensors",
+        "model.visual.pos_embed.weight": "b.safetensors",
+    }
+    hub.files[INDEX] = json.dumps({"weight_map": weight_map}).encode()
+    folder = find()
+    assert hub.requested == NEEDED.keys() - {"b.safetensors"}
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert find() == find(folder) == folder
 
 
 @pytest.mark.parametrize("revision", [None, "v1"])
@@ -238,7 +171,7 @@ def test_a_warm_start_loads_no_downloader(hub):
 @pytest.mark.parametrize("base", [NEEDED, {}], ids=["beside its model", "alone"])
 def test_an_adapter_is_refused_by_name(hub, tmp_path, base):
     hub.files = base | {"adapter_config.json": b"{}", "adapter_model.safetensors": b"l"}
-    assert_refused("adapter_config.json.*merge_and_unload")
+    assert_refused("adapter_config.json.*--adapter NAME=")
     assert not any(name.endswith("safetensors") for name in hub.requested)
     assert_refused("adapter_config.json", write(tmp_path, hub.files))
 

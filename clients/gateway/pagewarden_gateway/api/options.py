@@ -2,6 +2,7 @@
 
 import re
 import secrets
+from collections.abc import Container
 from typing import Annotated, Any, Literal, TypeAlias
 
 from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter
@@ -24,7 +25,7 @@ Keywords: TypeAlias = dict[str, Any]  # of the client's `generate`
 _SAME_NAME = (
     *("temperature", "top_p", "min_p", "presence_penalty", "frequency_penalty", "logit_bias"),
     *("repetition_penalty", "stop", "stop_token_ids", "min_tokens", "ignore_eos"),
-    *("priority", "max_queue_time", "cache_salt", "rolling"),
+    *("priority", "max_queue_time", "cache_salt", "rolling", "adapter"),
 )
 _TRUNCATIONS = {"disabled": None, "auto": "drop_oldest_turns"}
 _MESSAGES: TypeAdapter[list[Message]] = TypeAdapter(Items[Message])
@@ -74,7 +75,7 @@ class Options(Fields):
         | {"prompt_cache_retention", "prompt_cache_options"}
     )
 
-    model: str = ""  # any: a server has one, and the reply names it
+    model: str = ""  # an adapter's name selects it, and any other the base model
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     temperature: float | None = None
@@ -105,10 +106,17 @@ class Options(Fields):
     priority: int | None = None
     max_queue_time: float | None = None
     cache_salt: str | None = None
+    adapter: str | None = None  # unlike model, it refuses a name that is not known
     json_schema: JsonObject | None = None
     regex: str | None = None
     grammar: str | None = None
     choice: Items[str] | None = None
+
+    def select_adapter(self, adapters: Container[str], names: FieldNames) -> None:
+        if self.model in adapters:
+            if self.adapter not in (None, self.model):
+                raise errors.invalid("adapter", "cannot differ from the adapter that model names")
+            self.adapter, names["adapter"] = self.model, "model"
 
     def keywords(self, names: FieldNames, schema: JsonObject | None = None) -> Keywords:
         """`schema` is that of the route's own field, which `names` has as "constraint"."""

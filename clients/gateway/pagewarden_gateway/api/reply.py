@@ -79,7 +79,7 @@ class ChoicesReply(Reply):
             "id": self.id_prefix + uuid.uuid4().hex,
             "object": self.chunk_object if body.stream else self.whole_object,
             "created": int(time.time()),
-            "model": model.model,
+            "model": body.adapter or model.model,
         }
         # Written once, since a stream repeats it for every token.
         head = self._head | ({"usage": None} if self._ends_with_usage else {})

@@ -32,7 +32,7 @@ class ResponseReply(Reply):
             "id": f"resp_{uuid.uuid4().hex}",
             "object": "response",
             "created_at": int(time.time()),
-            "model": model.model,
+            "model": body.adapter or model.model,
             "status": "in_progress",
             "error": None,
             "incomplete_details": None,

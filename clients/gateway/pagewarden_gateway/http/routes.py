@@ -61,25 +61,30 @@ async def _generate(body_type: type[Options], reply_type: type[Reply], exchange:
     async with exchange.shared.bodies.read(exchange.request) as data:
         body = parse(body_type, data)
         model = await exchange.shared.upstream.model_info()
+        body.select_adapter(model.adapters, exchange.names)
         reply = reply_type(body, model, exchange.names)
         reply.check_size(model, exchange.names)
         await exchange.generate(reply)
 
 
-async def _describe_model(exchange: Exchange) -> dict[str, Any]:
-    info = await exchange.shared.upstream.client.model_info(timeout=TIMEOUT)
-    model = {"id": info.model, "object": "model", "created": 0, "owned_by": "pagewarden"}
-    return model | {"max_model_len": info.context_window}  # vLLM's name, which routers read
+async def _describe_models(exchange: Exchange) -> dict[str, dict[str, Any]]:
+    """The base model, and then its adapters."""
+    info = await exchange.shared.upstream.fresh_model_info()
+    base = {"id": info.model, "object": "model", "created": 0, "owned_by": "pagewarden"}
+    base["max_model_len"] = info.context_window  # vLLM's name, which routers read, as is parent
+    adapters = {name: base | {"id": name, "parent": info.model} for name in info.adapters}
+    return {info.model: base} | adapters
 
 
 async def _list_models(exchange: Exchange) -> None:
-    exchange.answer({"object": "list", "data": [await _describe_model(exchange)]})
+    exchange.answer({"object": "list", "data": [*(await _describe_models(exchange)).values()]})
 
 
 async def _get_model(exchange: Exchange) -> None:
-    model = await _describe_model(exchange)
-    if model["id"] != exchange.request.path_params["model"]:
-        raise HttpError(404, "model_not_found", f"The only model is {model['id']}.", "model")
+    models = await _describe_models(exchange)
+    if not (model := models.get(exchange.request.path_params["model"])):
+        known = "The only model is" if len(models) == 1 else "The models are"
+        raise HttpError(404, "model_not_found", f"{known} {', '.join(models)}.", "model")
     exchange.answer(model)
 
 

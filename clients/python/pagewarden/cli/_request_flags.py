@@ -70,6 +70,7 @@ def turn_keywords(
 
 
 system_flag = click.option("--system", help="A system message, sent first.")
+adapter_flag = click.option("--adapter", metavar="NAME", help="One of the server's LoRA adapters.")
 
 queue_flags = stacked(
     click.option(
@@ -88,6 +89,7 @@ queue_flags = stacked(
 # Those that also make sense for every turn of a conversation.
 turn_flags = stacked(
     system_flag,
+    adapter_flag,
     click.option("--max-tokens", type=int, help="The most tokens for each choice."),
     click.option("--temperature", type=float, help="Divides the logits; 0 is greedy."),
     click.option("--top-p", type=float, help="Keep the likeliest tokens up to this probability."),

@@ -7,7 +7,13 @@ import click
 from pagewarden._client import Client
 from pagewarden.cli._options import client_options, retry_flag
 from pagewarden.cli._output import one_line, write, write_json
-from pagewarden.cli._request_flags import input_flags, input_keywords, queue_flags, system_flag
+from pagewarden.cli._request_flags import (
+    adapter_flag,
+    input_flags,
+    input_keywords,
+    queue_flags,
+    system_flag,
+)
 
 
 @click.command()
@@ -22,6 +28,7 @@ from pagewarden.cli._request_flags import input_flags, input_keywords, queue_fla
     help="What might follow, with any leading space. Repeatable.",
 )
 @system_flag
+@adapter_flag
 @queue_flags
 @retry_flag
 @client_options(default_timeout=None)

@@ -44,8 +44,12 @@ def info(client: Client, as_json: bool, timeout: float) -> None:
         "Device": model.device,
         "Back end": model.attention,
     }
-    formats = {"Tools": model.tool_format, "Reasoning": model.reasoning_format}
-    rows |= {label: name for label, name in formats.items() if name}
+    extras = {
+        "Tools": model.tool_format,
+        "Reasoning": model.reasoning_format,
+        "Adapters": ", ".join(model.adapters),
+    }
+    rows |= {label: value for label, value in extras.items() if value}
     write("".join(f"{label:<16}{one_line(value)}\n" for label, value in rows.items()))
 
 

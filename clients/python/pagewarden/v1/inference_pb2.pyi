@@ -217,6 +217,7 @@ class GenerateRequest(google.protobuf.message.Message):
     SPLIT_REASONING_FIELD_NUMBER: builtins.int
     MAX_REASONING_TOKENS_FIELD_NUMBER: builtins.int
     ROLLING_FIELD_NUMBER: builtins.int
+    ADAPTER_FIELD_NUMBER: builtins.int
     request_id: builtins.str
     """The handle for Cancel: at most 128 printable ASCII bytes, unique among live requests.
     Default: the server makes one.
@@ -259,6 +260,11 @@ class GenerateRequest(google.protobuf.message.Message):
     """After so many tokens of reasoning, and the rest of a character that they began, reasoning is
     closed and the answer begins; at least 0. They count toward max_tokens. It cannot go with
     stop_token_ids, ignore_eos or min_tokens. Default: no limit.
+    """
+    adapter: builtins.str
+    """The LoRA adapter that answers: one of ModelInfoResponse.adapters, and so at most
+    limits.max_adapter_bytes. Requests with different adapters share no cached pages.
+    Default: the base model.
     """
     @property
     def chat(self) -> global___Chat:
@@ -333,9 +339,10 @@ class GenerateRequest(google.protobuf.message.Message):
         split_reasoning: builtins.bool = ...,
         max_reasoning_tokens: builtins.int | None = ...,
         rolling: global___Rolling | None = ...,
+        adapter: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_max_reasoning_tokens", b"_max_reasoning_tokens", "_max_tokens", b"_max_tokens", "_n", b"_n", "chat", b"chat", "constraint", b"constraint", "guidance", b"guidance", "input", b"input", "logprobs", b"logprobs", "max_queue_time", b"max_queue_time", "max_reasoning_tokens", b"max_reasoning_tokens", "max_tokens", b"max_tokens", "n", b"n", "prompt", b"prompt", "prompt_ids", b"prompt_ids", "rolling", b"rolling", "sampling", b"sampling"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_max_reasoning_tokens", b"_max_reasoning_tokens", "_max_tokens", b"_max_tokens", "_n", b"_n", "cache_salt", b"cache_salt", "chat", b"chat", "constraint", b"constraint", "guidance", b"guidance", "ignore_eos", b"ignore_eos", "input", b"input", "logprobs", b"logprobs", "max_queue_time", b"max_queue_time", "max_reasoning_tokens", b"max_reasoning_tokens", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "n", b"n", "priority", b"priority", "prompt", b"prompt", "prompt_ids", b"prompt_ids", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "rolling", b"rolling", "sampling", b"sampling", "split_reasoning", b"split_reasoning", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "truncation", b"truncation"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_logprobs", b"_logprobs", "_max_reasoning_tokens", b"_max_reasoning_tokens", "_max_tokens", b"_max_tokens", "_n", b"_n", "adapter", b"adapter", "cache_salt", b"cache_salt", "chat", b"chat", "constraint", b"constraint", "guidance", b"guidance", "ignore_eos", b"ignore_eos", "input", b"input", "logprobs", b"logprobs", "max_queue_time", b"max_queue_time", "max_reasoning_tokens", b"max_reasoning_tokens", "max_tokens", b"max_tokens", "min_tokens", b"min_tokens", "n", b"n", "priority", b"priority", "prompt", b"prompt", "prompt_ids", b"prompt_ids", "prompt_logprobs", b"prompt_logprobs", "request_id", b"request_id", "rolling", b"rolling", "sampling", b"sampling", "split_reasoning", b"split_reasoning", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "truncation", b"truncation"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_logprobs", b"_logprobs"]) -> typing.Literal["logprobs"] | None: ...
     @typing.overload
@@ -943,12 +950,15 @@ class ScoreRequest(google.protobuf.message.Message):
     MAX_QUEUE_TIME_FIELD_NUMBER: builtins.int
     CACHE_SALT_FIELD_NUMBER: builtins.int
     PRIORITY_FIELD_NUMBER: builtins.int
+    ADAPTER_FIELD_NUMBER: builtins.int
     prompt: builtins.str
     """Raw text, like GenerateRequest.prompt."""
     cache_salt: builtins.str
     """Like GenerateRequest.cache_salt, with whose requests it shares pages. Default: empty."""
     priority: builtins.int
     """Like GenerateRequest.priority. Default: 0."""
+    adapter: builtins.str
+    """Like GenerateRequest.adapter. Default: the base model."""
     @property
     def chat(self) -> global___Chat:
         """A conversation, like GenerateRequest.chat. A continuation is the start of the next turn."""
@@ -979,9 +989,10 @@ class ScoreRequest(google.protobuf.message.Message):
         max_queue_time: google.protobuf.duration_pb2.Duration | None = ...,
         cache_salt: builtins.str = ...,
         priority: builtins.int = ...,
+        adapter: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["chat", b"chat", "input", b"input", "max_queue_time", b"max_queue_time", "prompt", b"prompt", "prompt_ids", b"prompt_ids"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cache_salt", b"cache_salt", "chat", b"chat", "continuations", b"continuations", "input", b"input", "max_queue_time", b"max_queue_time", "priority", b"priority", "prompt", b"prompt", "prompt_ids", b"prompt_ids"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapter", b"adapter", "cache_salt", b"cache_salt", "chat", b"chat", "continuations", b"continuations", "input", b"input", "max_queue_time", b"max_queue_time", "priority", b"priority", "prompt", b"prompt", "prompt_ids", b"prompt_ids"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["input", b"input"]) -> typing.Literal["prompt", "chat", "prompt_ids"] | None: ...
 
 global___ScoreRequest = ScoreRequest
@@ -1585,6 +1596,7 @@ class ModelInfoResponse(google.protobuf.message.Message):
     TOOL_FORMAT_FIELD_NUMBER: builtins.int
     REASONING_FORMAT_FIELD_NUMBER: builtins.int
     HAS_THINKING_SWITCH_FIELD_NUMBER: builtins.int
+    ADAPTERS_FIELD_NUMBER: builtins.int
     model: builtins.str
     """The model's hub name, or the last part of its path."""
     context_window: builtins.int
@@ -1615,6 +1627,10 @@ class ModelInfoResponse(google.protobuf.message.Message):
     def limits(self) -> global___Limits:
         """The limits on a request."""
 
+    @property
+    def adapters(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The names of its LoRA adapters, in the order of --adapter."""
+
     def __init__(
         self,
         *,
@@ -1631,9 +1647,10 @@ class ModelInfoResponse(google.protobuf.message.Message):
         tool_format: builtins.str = ...,
         reasoning_format: builtins.str = ...,
         has_thinking_switch: builtins.bool = ...,
+        adapters: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["limits", b"limits"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["attention", b"attention", "cache_dtype", b"cache_dtype", "context_window", b"context_window", "device", b"device", "has_thinking_switch", b"has_thinking_switch", "limits", b"limits", "model", b"model", "reasoning_format", b"reasoning_format", "reproducible", b"reproducible", "server_version", b"server_version", "tool_format", b"tool_format", "vocab_size", b"vocab_size", "weight_format", b"weight_format"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["adapters", b"adapters", "attention", b"attention", "cache_dtype", b"cache_dtype", "context_window", b"context_window", "device", b"device", "has_thinking_switch", b"has_thinking_switch", "limits", b"limits", "model", b"model", "reasoning_format", b"reasoning_format", "reproducible", b"reproducible", "server_version", b"server_version", "tool_format", b"tool_format", "vocab_size", b"vocab_size", "weight_format", b"weight_format"]) -> None: ...
 
 global___ModelInfoResponse = ModelInfoResponse
 
@@ -1677,6 +1694,7 @@ class Limits(google.protobuf.message.Message):
     MAX_CONTINUATIONS_FIELD_NUMBER: builtins.int
     MAX_LISTED_REQUESTS_FIELD_NUMBER: builtins.int
     MAX_TENANT_BYTES_FIELD_NUMBER: builtins.int
+    MAX_ADAPTER_BYTES_FIELD_NUMBER: builtins.int
     max_request_bytes: builtins.int
     """Bytes in an encoded request. gRPC itself refuses a larger one."""
     max_response_bytes: builtins.int
@@ -1739,6 +1757,8 @@ class Limits(google.protobuf.message.Message):
     """Requests in one ListRequestsResponse."""
     max_tenant_bytes: builtins.int
     """Bytes in a tenant's name."""
+    max_adapter_bytes: builtins.int
+    """Bytes in an adapter's name."""
     @property
     def max_queue_time(self) -> google.protobuf.duration_pb2.Duration:
         """The longest max_queue_time."""
@@ -1788,8 +1808,9 @@ class Limits(google.protobuf.message.Message):
         max_continuations: builtins.int = ...,
         max_listed_requests: builtins.int = ...,
         max_tenant_bytes: builtins.int = ...,
+        max_adapter_bytes: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["default_max_queue_time", b"default_max_queue_time", "max_compile_time", b"max_compile_time", "max_queue_time", b"max_queue_time"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["default_max_queue_time", b"default_max_queue_time", "default_max_tokens", b"default_max_tokens", "max_cache_salt_bytes", b"max_cache_salt_bytes", "max_chat_messages", b"max_chat_messages", "max_choice_options", b"max_choice_options", "max_choices", b"max_choices", "max_compile_time", b"max_compile_time", "max_constraint_bytes", b"max_constraint_bytes", "max_continuations", b"max_continuations", "max_detokenize_ids", b"max_detokenize_ids", "max_listed_requests", b"max_listed_requests", "max_logit_bias_entries", b"max_logit_bias_entries", "max_logprobs", b"max_logprobs", "max_prompt_bytes", b"max_prompt_bytes", "max_prompt_ids", b"max_prompt_ids", "max_queue", b"max_queue", "max_queue_time", b"max_queue_time", "max_reply_bytes", b"max_reply_bytes", "max_request_bytes", b"max_request_bytes", "max_request_id_bytes", b"max_request_id_bytes", "max_response_bytes", b"max_response_bytes", "max_role_bytes", b"max_role_bytes", "max_rolling_logprobs", b"max_rolling_logprobs", "max_rolling_tokens", b"max_rolling_tokens", "max_running", b"max_running", "max_schema_depth", b"max_schema_depth", "max_stop_bytes", b"max_stop_bytes", "max_stop_strings", b"max_stop_strings", "max_stop_token_ids", b"max_stop_token_ids", "max_tenant_bytes", b"max_tenant_bytes", "max_tool_calls", b"max_tool_calls", "max_tool_name_bytes", b"max_tool_name_bytes", "max_tools", b"max_tools", "max_tools_bytes", b"max_tools_bytes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["default_max_queue_time", b"default_max_queue_time", "default_max_tokens", b"default_max_tokens", "max_adapter_bytes", b"max_adapter_bytes", "max_cache_salt_bytes", b"max_cache_salt_bytes", "max_chat_messages", b"max_chat_messages", "max_choice_options", b"max_choice_options", "max_choices", b"max_choices", "max_compile_time", b"max_compile_time", "max_constraint_bytes", b"max_constraint_bytes", "max_continuations", b"max_continuations", "max_detokenize_ids", b"max_detokenize_ids", "max_listed_requests", b"max_listed_requests", "max_logit_bias_entries", b"max_logit_bias_entries", "max_logprobs", b"max_logprobs", "max_prompt_bytes", b"max_prompt_bytes", "max_prompt_ids", b"max_prompt_ids", "max_queue", b"max_queue", "max_queue_time", b"max_queue_time", "max_reply_bytes", b"max_reply_bytes", "max_request_bytes", b"max_request_bytes", "max_request_id_bytes", b"max_request_id_bytes", "max_response_bytes", b"max_response_bytes", "max_role_bytes", b"max_role_bytes", "max_rolling_logprobs", b"max_rolling_logprobs", "max_rolling_tokens", b"max_rolling_tokens", "max_running", b"max_running", "max_schema_depth", b"max_schema_depth", "max_stop_bytes", b"max_stop_bytes", "max_stop_strings", b"max_stop_strings", "max_stop_token_ids", b"max_stop_token_ids", "max_tenant_bytes", b"max_tenant_bytes", "max_tool_calls", b"max_tool_calls", "max_tool_name_bytes", b"max_tool_name_bytes", "max_tools", b"max_tools", "max_tools_bytes", b"max_tools_bytes"]) -> None: ...
 
 global___Limits = Limits

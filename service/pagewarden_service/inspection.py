@@ -1,0 +1,100 @@
+"""What `pagewarden inspect` finds, and how it says it."""
+
+import os
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from pagewarden_engine.api import CacheSpec, measure_footprint
+from pagewarden_engine.errors import StartupError
+from pagewarden_service.intake.served_model import configure_worker, open_model
+from pagewarden_service.settings import Settings
+
+
+@dataclass(frozen=True, slots=True)
+class Pool:
+    bytes: int
+    pages: int
+    tokens: int | None  # None with windows or states, where a token has no one price
+    full_contexts: int
+    longest_sequence: int
+
+    @classmethod
+    def of(cls, pages: int, cache: CacheSpec, window: int) -> "Pool":
+        is_uniform = not (cache.windowed or cache.state_pages)
+        return cls(
+            bytes=pages * cache.page_bytes,
+            pages=pages,
+            tokens=pages // cache.tables * cache.page_size if is_uniform else None,
+            full_contexts=pages // cache.required_pages([0], 1, window),
+            longest_sequence=cache.longest_sequence(pages, window),
+        )
+
+    def __str__(self) -> str:
+        holds = [] if self.tokens is None else [f"{self.tokens:,} tokens"]
+        if self.full_contexts:
+            holds.append(f"{self.full_contexts:,} full context{'s' * (self.full_contexts > 1)}")
+        else:
+            holds.append(f"no full context, and {self.longest_sequence:,} tokens in one request")
+        return f"{_size(self.bytes)} in {self.pages:,} pages: {', '.join(holds)}"
+
+
+@dataclass(frozen=True, slots=True)
+class Report:
+    """Its fields are those of --json, and so are public."""
+
+    model: str
+    device: str
+    parameters: int
+    context_window: int
+    tool_format: str
+    memory_bytes: int
+    weight_bytes: int
+    adapter_and_draft_bytes: int
+    full_context_bytes: int
+    pool: Pool  # as `serve` would make it
+    largest_pool: Pool
+
+    def __str__(self) -> str:
+        bound = "at most " if self.device == "cuda" else ""
+        rows = {
+            "Model": f"{self.model} can be served on the {'GPU' if bound else 'CPU'}",
+            "Parameters": f"{self.parameters:,}",
+            "Tools": self.tool_format,
+            "Free memory": _size(self.memory_bytes),
+            "Weights": _size(self.weight_bytes),
+            "Adapters, draft": self.adapter_and_draft_bytes and _size(self.adapter_and_draft_bytes),
+            "Full context": f"{_size(self.full_context_bytes)} for {self.context_window:,} tokens",
+            "Pool": f"{bound}{self.pool}",
+            "Largest pool": f"{bound}{self.largest_pool}",
+        }
+        return "\n".join(f"{label:<17}{value}" for label, value in rows.items() if value)
+
+
+def inspect_model(settings: Settings, memory: int | None) -> Report:
+    """Raises the StartupError that `serve` would."""
+    with tempfile.TemporaryDirectory(prefix="pagewarden-") as outlines:
+        try:
+            worker = configure_worker(settings, lambda *_: None, Path(outlines))
+            model = open_model(worker, settings.tool_format)
+            found = measure_footprint(worker, memory)
+        except StartupError as error:
+            raise StartupError(str(error).replace(outlines + os.sep, "")) from None
+    cache, window = found.cache, model.context_window
+    return Report(
+        model=model.name,
+        device="cuda" if found.on_gpu else "cpu",
+        parameters=found.parameters,
+        context_window=window,
+        tool_format=model.formats.tools.name if model.formats.tools else "",
+        memory_bytes=found.memory,
+        weight_bytes=found.weights,
+        adapter_and_draft_bytes=found.companions,
+        full_context_bytes=cache.required_pages([0], 1, window) * cache.page_bytes,
+        pool=Pool.of(found.total_pages, cache, window),
+        largest_pool=Pool.of(found.spare // cache.page_bytes, cache, window),
+    )
+
+
+def _size(count: int) -> str:
+    return f"{count / 2**30:,.2f} GiB" if count >= 2**30 else f"{count / 2**20:,.1f} MiB"
