@@ -11,31 +11,15 @@ from gguf import TokenType
 from benchmarks.compare.synthetic import random_blocks
 from tests.support.checkpoints import write_tiny_checkpoint
 from tests.support.families import write_family
+from tests.support.gguf_conversion import convert_settings, convert_tensors
 
-_ARCHITECTURES = {
-    "mistral": "llama",
-    "mixtral": "llama",
-    "qwen3_moe": "qwen3moe",
-    "gemma3_text": "gemma3",
-}
-_PERMUTED = {"llama", "granite", "smollm3"}
-_SETTINGS = {
-    "num_hidden_layers": "block_count",
-    "max_position_embeddings": "context_length",
-    "hidden_size": "embedding_length",
-    "intermediate_size": "feed_forward_length",
-    "num_attention_heads": "attention.head_count",
-    "num_key_value_heads": "attention.head_count_kv",
-    "rms_norm_eps": "attention.layer_norm_rms_epsilon",
-    "head_dim": "attention.key_length",
-    "num_local_experts": "expert_count",
-    "num_experts": "expert_count",
-    "num_experts_per_tok": "expert_used_count",
-    "moe_intermediate_size": "expert_feed_forward_length",
-    "embedding_multiplier": "embedding_scale",
-    "attention_multiplier": "attention.scale",
-    "residual_multiplier": "residual_scale",
-    "logits_scaling": "logit_scale",
+# Three value heads to a key head, so that the converter's order is not its own inverse.
+_EVERY_OTHER_RECURRENT = {"full_attention_interval": 2, "linear_num_value_heads": 6}
+_LONG_ROPE = {
+    "rope_type": "longrope",
+    "partial_rotary_factor": 0.75,
+    "short_factor": [1.0, 1.0, 1.25, 1.5, 2.0, 2.5],
+    "long_factor": [1.0, 1.5, 3.0, 6.0, 12.0, 24.0],
 }
 # GGUF has no room for some settings of the tiny models, so they get those of real ones.
 GGUF_FAMILIES = {
@@ -53,6 +37,15 @@ GGUF_FAMILIES = {
         "layer_types": ["sliding_attention"] * 5 + ["full_attention"],
         "query_pre_attn_scalar": 24,
     },
+    "qwen3_5": _EVERY_OTHER_RECURRENT,
+    "qwen3_5_moe": _EVERY_OTHER_RECURRENT,
+    "qwen3_next": _EVERY_OTHER_RECURRENT,
+    "gemma4": {},
+    "gemma4_moe": {},
+    "gpt_oss": {},
+    "phi3": {"rope_parameters": _LONG_ROPE},
+    "ministral3": {},
+    "gemma2": {"query_pre_attn_scalar": 24, "tie_word_embeddings": True},
 }
 
 
@@ -90,23 +83,8 @@ def write_gguf_family(folder, family, **overrides):
 def convert(folder, splitter="gpt-2"):
     """A checkpoint with a byte-level tokenizer, in float32."""
     config = json.loads((folder / "config.json").read_text())
-    architecture = _ARCHITECTURES.get(config["model_type"], config["model_type"])
-    settings = {key: config[name] for name, key in _SETTINGS.items() if config.get(name)}
-    tensors = _tensors(folder, config, architecture)
-
-    ropes = config["rope_parameters"]
-    rope = ropes.get("full_attention", ropes)
-    settings["rope.freq_base"] = float(rope["rope_theta"])
-    if rope["rope_type"] in ("linear", "yarn"):
-        settings |= {"rope.scaling.type": rope["rope_type"], "rope.scaling.factor": rope["factor"]}
-    if rope["rope_type"] == "yarn":
-        settings["rope.scaling.original_context_length"] = rope["original_max_position_embeddings"]
-    if rope["rope_type"] == "llama3":
-        tensors["rope_freqs.weight"] = _llama3_factors(rope, config["head_dim"])
-    if architecture == "gemma3":
-        settings["rope.freq_base_swa"] = ropes["sliding_attention"]["rope_theta"]
-        settings["attention.sliding_window"] = config["sliding_window"]
-
+    architecture, settings = convert_settings(config)
+    tensors = convert_tensors(folder, config, architecture)
     metadata = {f"{architecture}.{key}": value for key, value in settings.items()}
     spec = json.loads((folder / "tokenizer.json").read_text())
     metadata |= byte_level_metadata(spec, splitter, config["vocab_size"])
@@ -146,36 +124,3 @@ def write_q4_k_m(folder, seed=0, **overrides):
             element = Element.Q6_K if finer else Element.Q4_K
             model.tensors[name] = random_blocks(rng, element, *tensor.shape), element
     return model.write(folder / "tiny-Q4_K_M.gguf")
-
-
-def _tensors(folder, config, architecture):
-    from safetensors.torch import load_file
-
-    [known] = [key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture]
-    names = gguf.get_tensor_name_map(known, config["num_hidden_layers"])
-    heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
-    tensors, experts = {}, {}
-    for shard in folder.glob("*.safetensors"):
-        for name, tensor in load_file(shard).items():
-            array, parts = tensor.float().numpy(), name.split(".")
-            if architecture in _PERMUTED and parts[-2] in heads:
-                halves = array.reshape(heads[parts[-2]], 2, -1, *array.shape[1:])
-                array = halves.swapaxes(1, 2).reshape(array.shape)
-            if architecture == "gemma3" and name.endswith("norm.weight"):
-                array = array + 1
-            if "experts" in parts:
-                role = {"w1": "gate", "w3": "up", "w2": "down"}.get(parts[-2], parts[-2])
-                stack = f"blk.{parts[2]}.ffn_{role.removesuffix('_proj')}_exps.weight"
-                experts.setdefault(stack, {})[int(parts[-3])] = array
-            else:
-                tensors[names.get_name(name, try_suffixes=[".weight", ".bias"])] = array
-    for stack, each in experts.items():
-        tensors[stack] = np.stack([each[index] for index in sorted(each)])
-    return tensors
-
-
-def _llama3_factors(rope, head_dim):
-    wavelengths = 2 * np.pi * rope["rope_theta"] ** (np.arange(0, head_dim, 2) / head_dim)
-    turns = rope["original_max_position_embeddings"] / wavelengths
-    ends = rope["low_freq_factor"], rope["high_freq_factor"]
-    return (1 / np.interp(turns, ends, [1 / rope["factor"], 1])).astype(np.float32)

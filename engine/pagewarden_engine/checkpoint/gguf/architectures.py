@@ -1,38 +1,62 @@
-"""What each value of general.architecture implies, and its file does not say."""
+"""The values of general.architecture that are served, and the keys that each may have."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 from pagewarden_engine.checkpoint.design import Design
 from pagewarden_engine.checkpoint.fields import Fields
+from pagewarden_engine.checkpoint.gguf import designs
+from pagewarden_engine.checkpoint.gguf.sizes import Sizes
+
+# What the converter moves: the rows of queries and keys, or a recurrent layer's value heads.
+Reordered = Literal["pairs", "value_heads"] | None
 
 
 @dataclass(frozen=True, slots=True)
 class Architecture:
-    design: Design  # but for its layers, biases and scales
-    interleaved_pairs: bool = False  # the converter reorders the rows of queries and keys
-    window_period: int | None = None  # all layers have the window but the last of so many
-    scaled_embedding: bool = False  # by the root of its width
-    # The size that has this many layers scales its scores by width / heads, not by its head size.
-    layers_with_other_scores: int | None = None
-    ropeless_period: int | None = None  # the last of so many layers has no RoPE
-    multipliers: bool = False  # Granite's four, and its switch for RoPE
+    read_design: Callable[[Sizes], Design]
+    keys: tuple[str, ...] = ()  # beside those that all have
+    reordered: Reordered = None
 
 
-_QWEN3 = Architecture(Design((), head_norms=True))
+_WINDOWS = "attention.sliding_window", "attention.sliding_window_pattern", "rope.freq_base_swa"
+_STATES = (
+    *("ssm.conv_kernel", "ssm.state_size", "ssm.group_count", "ssm.inner_size"),
+    *("ssm.time_step_rank", "expert_shared_feed_forward_length"),
+)
+_QWEN3_NEXT = (
+    *_STATES,
+    *("full_attention_interval", "attention.recurrent_layers", "rope.dimension_sections"),
+    "nextn_predict_layers",
+)
+_GEMMA4 = (
+    *_WINDOWS,
+    *("attention.key_length_swa", "attention.value_length_swa", "rope.dimension_count_swa"),
+    *("attention.shared_kv_layers", "embedding_length_per_layer_input", "final_logit_softcapping"),
+)
+# A Granite 4 with no Mamba layers has their keys all the same.
+_GRANITE = "embedding_scale", "attention.scale", "residual_scale", "logit_scale", *_STATES
+_MISTRAL3 = "rope.scaling.yarn_log_multiplier", "attention.temperature_scale"
+
 _ARCHITECTURES = {
-    "llama": Architecture(Design(()), interleaved_pairs=True),  # Mistral and Mixtral too
-    "qwen2": Architecture(Design(())),
-    "qwen3": _QWEN3,
-    "qwen3moe": _QWEN3,
-    "granite": Architecture(Design(()), interleaved_pairs=True, multipliers=True),
-    "smollm3": Architecture(Design(()), interleaved_pairs=True, ropeless_period=4),
-    # The converter has added the 1 to its norms' weights.
-    "gemma3": Architecture(
-        Design((), head_norms=True, output_norms=True, activation="gelu_tanh"),
-        window_period=6,
-        scaled_embedding=True,
-        layers_with_other_scores=62,
+    "llama": Architecture(designs.llama, reordered="pairs"),  # Mistral and Mixtral too
+    "mistral3": Architecture(designs.mistral3, _MISTRAL3, "pairs"),
+    "qwen2": Architecture(designs.llama),
+    "qwen3": Architecture(designs.qwen3),
+    "qwen3moe": Architecture(designs.qwen3),
+    "qwen3next": Architecture(designs.qwen3_next, _QWEN3_NEXT),
+    "qwen35": Architecture(designs.qwen3_next, _QWEN3_NEXT, "value_heads"),
+    "qwen35moe": Architecture(designs.qwen3_next, _QWEN3_NEXT, "value_heads"),
+    "gemma2": Architecture(
+        designs.gemma2, (*_WINDOWS, "attn_logit_softcapping", "final_logit_softcapping")
     ),
+    "gemma3": Architecture(designs.gemma3, _WINDOWS),
+    "gemma4": Architecture(designs.gemma4, _GEMMA4),
+    "gpt-oss": Architecture(designs.gpt_oss, _WINDOWS),
+    "phi3": Architecture(designs.phi3, ("attention.sliding_window", "rope.scaling.attn_factor")),
+    "granite": Architecture(designs.granite, _GRANITE, "pairs"),
+    "smollm3": Architecture(designs.smollm3, reordered="pairs"),
 }
 
 

@@ -11,13 +11,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pagewarden_engine.checkpoint.weight import CROWDED_LEVELS, FLOAT_TYPES, Coding, Weight
+from pagewarden_engine.checkpoint.weight import CROWDED_LEVELS, FLOAT_TYPES, MXFP4, Coding, Weight
 
 Bytes = NDArray[np.uint8]
 
 FLOAT_FORMATS = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-# 4-bit floats, doubled to make them whole. Their scales are halved.
-_E2M1_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 
 
 def unpack(kind: str, data: Bytes) -> Weight:
@@ -184,6 +182,6 @@ _TYPES: dict[str, tuple[Coding, Callable[[Bytes], _Buffers]]] = {
         (Coding("Q6_K", 6, zero=32, block=16, group=256), _q6_k),
         (Coding("IQ4_NL", 4, table=CROWDED_LEVELS), _q4_0),
         (Coding("IQ4_XS", 4, table=CROWDED_LEVELS, group=256), _iq4_xs),
-        (Coding("MXFP4", 4, table=_E2M1_LEVELS), _mxfp4),
+        (MXFP4, _mxfp4),
     ]
 }

@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-from pagewarden_engine.checkpoint.fields import quote
-from pagewarden_engine.checkpoint.gguf.header import read_list
 from pagewarden_engine.checkpoint.gguf.vocabulary import ADDED, UNUSED, Tokens
 
 _BYTES = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False}
@@ -12,13 +10,17 @@ _GPT2_WORDS = _BYTES | {"use_regex": True}
 _DIGITS = {"type": "Digits", "individual_digits": True}
 
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
-_WORD = rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|{_LEAD}\p{{L}}+"
+_CONTRACTION = "(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_WORD = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+"
+_MARKED_WORD = rf"{_CONTRACTION}|{_LEAD}[\p{{L}}\p{{M}}]+"
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _CASED_WORD = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
 
 
-def _split(word: str, number: str, after_punctuation: str = r"\r\n") -> tuple[object, ...]:
-    punctuation = rf" ?[^\s\p{{L}}\p{{N}}]+[{after_punctuation}]*"
+def _split(
+    word: str, number: str, after_punctuation: str = r"\r\n", letters: str = r"\p{L}"
+) -> tuple[object, ...]:
+    punctuation = rf" ?[^\s{letters}\p{{N}}]+[{after_punctuation}]*"
     pattern = {"Regex": rf"{word}|{number}|{punctuation}|\s*[\r\n]+|\s+(?!\S)|\s+"}
     return {"type": "Split", "pattern": pattern, "behavior": "Isolated", "invert": False}, _BYTES
 
@@ -35,6 +37,10 @@ _THREE_DIGITS = _split(_WORD, r"\p{N}{1,3}")
 _LLAMA3 = _PreTokenizer(_THREE_DIGITS, whole_words=True, adds_bos=True)
 _QWEN2 = _PreTokenizer(_split(_WORD, r"\p{N}"), nfc=True)
 _TEKKEN = _PreTokenizer(_split(_CASED_WORD, r"\p{N}", r"\r\n/"), whole_words=True, adds_bos=True)
+_QWEN35 = _PreTokenizer(_split(_MARKED_WORD, r"\p{N}", letters=r"\p{L}\p{M}"), nfc=True)
+_O200K = _PreTokenizer(
+    _split(f"(?:{_CASED_WORD}){_CONTRACTION}?", r"\p{N}{1,3}", r"\r\n/"), whole_words=True
+)
 _STARCODER = _PreTokenizer((_DIGITS, _GPT2_WORDS))
 _GPT2 = _PreTokenizer((_GPT2_WORDS,))
 _PRE_TOKENIZERS = {
@@ -42,9 +48,11 @@ _PRE_TOKENIZERS = {
     "llama3": _LLAMA3,
     "llama-v3": _LLAMA3,
     "smaug-bpe": _PreTokenizer(_THREE_DIGITS, whole_words=True),  # SmolLM3
-    "dbrx": _PreTokenizer(_THREE_DIGITS),  # Granite 4
+    "dbrx": _PreTokenizer(_THREE_DIGITS),  # Granite 4, Phi-4
     "qwen2": _QWEN2,
     "deepseek-r1-qwen": _QWEN2,
+    "qwen35": _QWEN35,
+    "gpt-4o": _O200K,  # gpt-oss, Phi-4-mini
     "tekken": _TEKKEN,
     "smollm": _STARCODER,
     "refact": _STARCODER,
@@ -61,8 +69,7 @@ def describe_byte_level(tokens: Tokens, architecture: str) -> tuple[dict[str, An
         raise fields.refusal("pre", f"only these are supported: {', '.join(_PRE_TOKENIZERS)}")
     if fields.flag("add_space_prefix"):
         raise fields.refusal("add_space_prefix", "a byte-level tokenizer adds none")
-    merges = read_list(fields, "merges", str)
-    merged = {merge.replace(" ", "") for merge in merges}
+    merges, merged = tokens.merges()
 
     # As in tokenizer.json, the added tokens at the end are not the model's own, so that they can
     # be plain text. The library numbers those by counting, which a hole would upset.
@@ -73,8 +80,7 @@ def describe_byte_level(tokens: Tokens, architecture: str) -> tuple[dict[str, An
         while end and kinds[end - 1] in ADDED and spellings[end - 1] not in merged:
             end -= 1
     vocabulary = tokens.ids_by_spelling(end)
-    if strays := merged.difference(vocabulary):  # The library would panic on a long one.
-        raise fields.refusal("merges", f"one gives {quote(min(strays))}, which is no token")
+    tokens.check_merged(merged, vocabulary)
 
     model = {"type": "BPE", "vocab": vocabulary, "merges": merges}
     return {

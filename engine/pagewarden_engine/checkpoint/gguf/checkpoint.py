@@ -23,7 +23,7 @@ class GgufCheckpoint:
         self.config = read_model_config(header)
         self.defaults = read_generation_defaults(header.metadata)
         # Kept, since a later worker's file is only checked to have the same tensors' bytes.
-        self._interleaved = find_architecture(header.metadata).interleaved_pairs
+        self._reordered = find_architecture(header.metadata).reordered
 
     def tokenizer(self) -> TokenizerSource:
         return read_tokenizer(read_header(self.path).metadata)
@@ -31,4 +31,4 @@ class GgufCheckpoint:
     def tensors(self) -> "dict[str, StoredTensor]":
         from pagewarden_engine.checkpoint.gguf.tensors import list_tensors
 
-        return list_tensors(read_parts(self.path), self.config, self._interleaved)
+        return list_tensors(read_parts(self.path), self.config, self._reordered)

@@ -84,9 +84,13 @@ def starts_as_gguf(path: Path) -> bool:
 def read_header(path: Path) -> Header:
     try:
         with path.open("rb") as file:
-            return _Parser(path, file).header()
+            return parse_header(path, file)
     except OSError as error:
         raise StartupError(f"{path} cannot be read: {error.strerror}.") from None
+
+
+def parse_header(path: Path, file: BufferedReader) -> Header:
+    return _Parser(path, file).header()
 
 
 def read_list(metadata: Fields, name: str, of: type, count: int | None = None) -> list[Any]:

@@ -1,4 +1,7 @@
-"""SentencePiece's BPE, which GGUF calls "llama". Its tokens have scores in place of merges."""
+"""SentencePiece's BPE, which GGUF calls "llama". Its tokens have scores in place of merges.
+
+"gemma4" is the same, but lists its merges.
+"""
 
 from dataclasses import replace
 from itertools import islice
@@ -30,7 +33,8 @@ def with_marked_spaces(tokens: Tokens) -> Tokens:
 def describe_sentencepiece(tokens: Tokens, template: str) -> dict[str, Any]:
     """Its parts of tokenizer.json."""
     fields, vocabulary = tokens.fields, tokens.ids_by_spelling(len(tokens.kinds))
-    if fields.text("pre") not in (None, "default"):
+    lists_merges = fields.get("model") == "gemma4"
+    if fields.text("pre") not in (None, "default", "gemma4" if lists_merges else None):
         raise fields.refusal("pre", 'a SentencePiece tokenizer takes only "default"')
     if fields.flag("normalizer.nfc"):
         raise fields.refusal("normalizer.nfc", "a SentencePiece tokenizer is served without it")
@@ -41,7 +45,7 @@ def describe_sentencepiece(tokens: Tokens, template: str) -> dict[str, Any]:
         "model": {
             "type": "BPE",
             "vocab": vocabulary,
-            "merges": _merges(tokens, vocabulary),
+            "merges": (_listed_merges if lists_merges else _scored_merges)(tokens, vocabulary),
             "unk_token": None if unknown is None else tokens.spellings[unknown],
             "fuse_unk": True,
             "byte_fallback": True,
@@ -73,7 +77,13 @@ def _prefix_scheme(tokens: Tokens, vocabulary: dict[str, int], template: str) ->
     return scheme
 
 
-def _merges(tokens: Tokens, vocabulary: dict[str, int]) -> list[tuple[str, str]]:
+def _listed_merges(tokens: Tokens, vocabulary: dict[str, int]) -> list[str]:
+    merges, merged = tokens.merges()
+    tokens.check_merged(merged, vocabulary)
+    return merges
+
+
+def _scored_merges(tokens: Tokens, vocabulary: dict[str, int]) -> list[tuple[str, str]]:
     """Every way to make each token of two others, the best score first."""
     scores = read_list(tokens.fields, "scores", float, len(tokens.kinds))
     normal = [token for token, kind in enumerate(tokens.kinds) if kind == NORMAL]

@@ -1,100 +1,140 @@
-"""Gives a GGUF file's tensors the names and the order of rows that the decoder expects."""
+"""Finds the decoder's tensors in a GGUF file, whose own may be stacked, fused or reordered."""
 
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
-
-import numpy as np
 
 from pagewarden_engine.checkpoint.config import ModelConfig
-from pagewarden_engine.checkpoint.fields import quote
-from pagewarden_engine.checkpoint.gguf.blocks import FLOAT_FORMATS, unpack
+from pagewarden_engine.checkpoint.design import DeltaRule, Experts, LayerDesign
+from pagewarden_engine.checkpoint.gguf.architectures import Reordered
+from pagewarden_engine.checkpoint.gguf.blocks import FLOAT_FORMATS
 from pagewarden_engine.checkpoint.gguf.header import Entry, Header
-from pagewarden_engine.checkpoint.gguf.rope import PAIR_FACTORS
-from pagewarden_engine.checkpoint.stored import EMBEDDING, HEAD, Reader, StoredTensor
-from pagewarden_engine.checkpoint.weight import Weight
-from pagewarden_engine.errors import StartupError
+from pagewarden_engine.checkpoint.gguf.rope import FACTOR_TENSORS
+from pagewarden_engine.checkpoint.gguf.rows import View, adjacent_pairs, alternate_runs, tiled_heads
+from pagewarden_engine.checkpoint.gguf.sizes import own_fields, read_predicting_layers
+from pagewarden_engine.checkpoint.gguf.tensor_names import MLP, OUTSIDE_LAYERS, name_in_layer
+from pagewarden_engine.checkpoint.stored import StoredTensor
 
-_OUTSIDE_LAYERS = {
-    "token_embd.weight": EMBEDDING,
-    "output_norm.weight": "model.norm.weight",
-    "output.weight": HEAD,
-}
-_MLP = {"ffn_gate": "gate_proj", "ffn_up": "up_proj", "ffn_down": "down_proj"}
-_IN_LAYERS = {
-    "attn_norm": "input_layernorm",
-    "attn_q": "self_attn.q_proj",
-    "attn_k": "self_attn.k_proj",
-    "attn_v": "self_attn.v_proj",
-    "attn_output": "self_attn.o_proj",
-    "attn_q_norm": "self_attn.q_norm",
-    "attn_k_norm": "self_attn.k_norm",
-    "ffn_norm": "post_attention_layernorm",
-    "ffn_gate_inp": "mlp.gate",
-    **{stored: f"mlp.{name}" for stored, name in _MLP.items()},
-}
-_WITH_OUTPUT_NORMS = _IN_LAYERS | {
-    "post_attention_norm": "post_attention_layernorm",
-    "ffn_norm": "pre_feedforward_layernorm",
-    "post_ffw_norm": "post_feedforward_layernorm",
-}
+Named = Iterator[tuple[str, View]]
+
+_IN_LAYER = re.compile(r"blk\.(0|[1-9][0-9]{0,3})\.(.+)")
 # The first files of Mixtral number their experts. Later ones stack them.
-_LAYER_TENSOR = re.compile(r"blk\.(0|[1-9][0-9]{0,3})\.(\w+?)(_exps|\.[0-9]+)?\.(weight|bias)")
-_ROTATED = re.compile(r"\.attn_[qk]\.")
+_OF_EXPERTS = re.compile(r"(ffn_gate|ffn_up|ffn_down|ffn_gate_up)(_exps|\.[0-9]+)\.(weight|bias)")
+_KEYS_AND_VALUES = ("attn_k.", "attn_v.", "attn_k_norm.")
 
 
-def list_tensors(header: Header, config: ModelConfig, interleaved: bool) -> dict[str, StoredTensor]:
+def list_tensors(
+    header: Header, config: ModelConfig, reordered: Reordered
+) -> dict[str, StoredTensor]:
     found: dict[str, StoredTensor] = {}
-    for whole in header.tensors.values():
-        for name, entry in _parameters_in(whole, config):
-            head = config.head_dim if interleaved and _ROTATED.search(entry.name) else 1
-            kind = FLOAT_FORMATS.get(entry.type.name, entry.type.name)
-            read = partial(_read_rows, entry, head)
-            # One that is there twice keeps a name that nothing asks for, and is refused for that.
-            found[entry.name if name in found else name] = StoredTensor(
-                entry.name, entry.path, entry.shape, kind, entry.size, read
-            )
-    found.pop(PAIR_FACTORS, None)
+    for name, view in _views(header, config, reordered):
+        entry = view.entry
+        kind = FLOAT_FORMATS.get(entry.type.name, entry.type.name)
+        size = entry.size * math.prod(view.shape) // math.prod(entry.shape)
+        # One that is there twice keeps a name that nothing asks for, and is refused for that.
+        found[entry.name if name in found else name] = StoredTensor(
+            entry.name, entry.path, view.shape, kind, size, view.read
+        )
     return found
 
 
-def _parameters_in(entry: Entry, config: ModelConfig) -> Iterator[tuple[str, Entry]]:
-    match = _LAYER_TENSOR.fullmatch(entry.name)
-    if not match or int(match[1]) >= config.layers:
-        yield _OUTSIDE_LAYERS.get(entry.name, entry.name), entry
-        return
-    index, module, which, leaf = match.groups()
-    layer, experts = f"model.layers.{index}", config.design.layers[int(index)].experts
-    names = _WITH_OUTPUT_NORMS if config.design.output_norms else _IN_LAYERS
-    if not which and module in names:
-        yield f"{layer}.{names[module]}.{leaf}", entry
-    elif not (which and experts and module in _MLP):
-        yield entry.name, entry
-    elif which != "_exps":
-        yield f"{layer}.mlp.experts{which}.{_MLP[module]}.{leaf}", entry
-    elif entry.shape[:-2] == (experts.count,):
-        for expert in range(experts.count):
-            offset = entry.offset + expert * (entry.size // experts.count)
-            one = replace(entry, shape=entry.shape[1:], offset=offset)
-            yield f"{layer}.mlp.experts.{expert}.{_MLP[module]}.{leaf}", one
+def _views(header: Header, config: ModelConfig, reordered: Reordered) -> Named:
+    predicting = read_predicting_layers(own_fields(header.metadata))
+    for entry in header.tensors.values():
+        match = _IN_LAYER.fullmatch(entry.name)
+        if match and int(match[1]) < config.layers:
+            layer = config.design.layers[int(match[1])]
+            for name, view in _in_layer(match[2], entry, config, layer):
+                moved = _in_order(name, view, config, layer, reordered)
+                yield f"model.layers.{match[1]}.{name}", moved
+        elif not (match and int(match[1]) in predicting) and not _is_rope(entry, config):
+            yield OUTSIDE_LAYERS.get(entry.name, entry.name), _whole(entry)
+
+
+def _is_rope(entry: Entry, config: ModelConfig) -> bool:
+    """Whether the config has been read from it."""
+    ropes = (layer.rope for layer in config.design.layers if layer.rope)
+    return any(entry.name in FACTOR_TENSORS.get(type(rope.scaling), ()) for rope in ropes)
+
+
+def _in_layer(stored: str, entry: Entry, config: ModelConfig, layer: LayerDesign) -> Named:
+    design, rule = config.design, layer.recurrence
+    name = name_in_layer(stored, design, layer) or entry.name
+    if layer.keys_from is not None and stored.startswith(_KEYS_AND_VALUES):
+        return  # Gemma 4's checkpoints have them, unused
+    if layer.experts and (match := _OF_EXPERTS.fullmatch(stored)):
+        yield from _in_experts(match, entry, layer.experts)
+    elif design.fused_qkv and stored == "ffn_up.weight":
+        yield from _gate_and_up("mlp", "weight", entry)
+    elif rule and stored == "ssm_ba.weight" and not design.fused_recurrence:
+        yield from _betas_and_alphas(entry, rule)
+    elif stored == "ssm_conv1d.weight":
+        yield name, View(entry, (entry.shape[0], 1, *entry.shape[1:]))
+    elif stored == "ffn_gate_inp_shexp.weight" and len(entry.shape) == 1:
+        yield name, _whole(replace(entry, shape=(1, *entry.shape)))
     else:
-        yield f"{layer}.mlp.experts.0.{_MLP[module]}.{leaf}", entry  # to be refused for its shape
+        yield name, View(entry, entry.shape, negated_exponents=stored == "ssm_a")
 
 
-def _read_rows(entry: Entry, head: int, reader: Reader, first: int, end: int) -> Weight:
-    """A head of more than one row has RoPE's pairs side by side, and is put back into halves."""
-    row_size = entry.size // entry.shape[0]
-    start, stop = first - first % head, end + -end % head
-    data = reader.read(entry.path, entry.offset + start * row_size, (stop - start) * row_size)
-    if head > 1:
-        data = np.ascontiguousarray(data.reshape(-1, head // 2, 2, row_size).swapaxes(1, 2))
-    weight = unpack(entry.type.name, data.reshape(-1, row_size)[first - start : end - start])
-    if not all(
-        each is None or np.isfinite(each).all() for each in (weight.scales, weight.min_scales)
-    ):
-        raise StartupError(
-            f"{entry.path} is damaged: the tensor {quote(entry.name)} has a scale that is not "
-            "finite. Copy or download it again."
-        )
-    return weight if len(entry.shape) > 1 else Weight(weight.values.reshape(-1))
+def _in_experts(match: re.Match[str], entry: Entry, experts: Experts) -> Named:
+    module, which, leaf = match.groups()
+    least_dimensions = 2 if entry.type.name in FLOAT_FORMATS else 3  # no vector is quantized
+    if which != "_exps":
+        each = {which[1:]: entry}
+    elif len(entry.shape) >= least_dimensions and entry.shape[0] == experts.count:
+        parts = enumerate(_cut(entry, experts.count))
+        each = {str(index): replace(part, shape=part.shape[1:]) for index, part in parts}
+    else:
+        each = {"0": replace(entry, shape=(1, *entry.shape))}  # to be refused for its shape
+    for expert, part in each.items():
+        if module in MLP:
+            yield f"mlp.experts.{expert}.{MLP[module]}.{leaf}", _whole(part)
+        else:
+            yield from _gate_and_up(f"mlp.experts.{expert}", leaf, part)
+
+
+def _gate_and_up(module: str, leaf: str, entry: Entry) -> Named:
+    if entry.shape[0] % 2 == 0:  # or else both are missed
+        for name, half in zip(("gate_proj", "up_proj"), _cut(entry, 2), strict=True):
+            yield f"{module}.{name}.{leaf}", _whole(half)
+
+
+def _betas_and_alphas(entry: Entry, rule: DeltaRule) -> Named:
+    """Qwen3-Next has them key head by key head."""
+    if entry.shape[0] == 2 * rule.value_heads:
+        shape, takers = (rule.value_heads, *entry.shape[1:]), rule.value_heads // rule.key_heads
+        for which, name in enumerate(("in_proj_b", "in_proj_a")):
+            yield f"linear_attn.{name}.weight", View(entry, shape, alternate_runs(takers, which))
+
+
+def _in_order(
+    name: str, view: View, config: ModelConfig, layer: LayerDesign, reordered: Reordered
+) -> View:
+    if reordered == "pairs" and name.startswith(("self_attn.q_proj.", "self_attn.k_proj.")):
+        return replace(view, rows=adjacent_pairs(config.head_dim))
+    rule = layer.recurrence
+    if reordered != "value_heads" or not rule or rule.value_heads == rule.key_heads:
+        return view
+    match name.removeprefix("linear_attn.").removesuffix(".weight"):
+        case "in_proj_qkv" | "conv1d":
+            start = 2 * rule.key_heads * rule.key_dim
+            return replace(view, rows=tiled_heads(rule, rule.value_dim, start))
+        case "in_proj_z":
+            return replace(view, rows=tiled_heads(rule, rule.value_dim))
+        case "in_proj_b" | "in_proj_a" | "A_log" | "dt_bias":
+            return replace(view, rows=tiled_heads(rule, 1))
+        case "out_proj":
+            return replace(view, columns=tiled_heads(rule, rule.value_dim))
+        case _:
+            return view
+
+
+def _whole(entry: Entry) -> View:
+    return View(entry, entry.shape)
+
+
+def _cut(entry: Entry, count: int) -> list[Entry]:
+    """Into equal parts, along its first dimension."""
+    shape, size = (entry.shape[0] // count, *entry.shape[1:]), entry.size // count
+    return [replace(entry, shape=shape, offset=entry.offset + i * size) for i in range(count)]

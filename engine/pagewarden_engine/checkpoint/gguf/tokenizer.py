@@ -18,6 +18,7 @@ from pagewarden_engine.checkpoint.gguf.vocabulary import (
 )
 from pagewarden_engine.checkpoint.interface import TemplateSource, TokenizerSource
 
+_MODELS = ("llama", "gemma4", "gpt2")
 _NAMED = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
 _UNSUPPORTED = (
     "precompiled_charsmap",
@@ -26,25 +27,30 @@ _UNSUPPORTED = (
     "normalizer.strip_accents",
 )
 _MATCHED_AS_WRITTEN = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+# A file cannot say that Phi-3's added tokens swallow the spaces after them, all but these.
+_PHI3_KEEPING_SPACES = ("<unk>", "<s>", "<|endoftext|>")
 
 
 def read_tokenizer(metadata: Fields) -> TokenizerSource:
     fields = metadata.under(PREFIX)
-    if fields.text("model") not in ("llama", "gpt2"):
-        raise fields.refusal("model", 'only "llama" (SentencePiece) and "gpt2" are supported')
+    if fields.text("model") not in _MODELS:
+        raise fields.refusal("model", f"only these are supported: {', '.join(_MODELS)}")
     for name in _UNSUPPORTED:
         if fields.get(name):
             raise fields.refusal(name, "tokenizers that rewrite their text so are not supported")
 
     template = metadata.text("tokenizer.chat_template") or ""
     for_tools = metadata.text("tokenizer.chat_template.tool_use")
-    tokens = read_tokens(metadata)
+    tokens, architecture = read_tokens(metadata), metadata.text("general.architecture") or ""
     if fields.get("model") == "gpt2":
-        spec, adds_bos = describe_byte_level(tokens, metadata.text("general.architecture") or "")
+        spec, adds_bos = describe_byte_level(tokens, architecture)
     else:
         tokens = with_marked_spaces(tokens)
         spec, adds_bos = describe_sentencepiece(tokens, template), True
     spec["added_tokens"] = _added_tokens(tokens, spec["model"]["vocab"])
+    if (architecture, fields.get("model")) == ("phi3", "llama"):
+        for added in spec["added_tokens"]:
+            added["rstrip"] = added["content"] not in _PHI3_KEEPING_SPACES
 
     ids = {name: tokens.id_of(f"{key}_token_id") for name, key in _NAMED.items()}
     named = {

@@ -15,8 +15,9 @@ ADDED = (UNKNOWN, CONTROL, USER_DEFINED)  # the kinds that are matched whole, be
 _END_KEYS = ("eos_token_id", "eot_token_id", "eom_token_id")
 _END_SPELLINGS = {
     *("</s>", "<eos>", "<end_of_turn>", "<|end|>", "<|im_end|>", "<|endoftext|>"),
-    *("<|end_of_text|>", "<|eot_id|>", "<|eom_id|>"),
+    *("<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<turn|>", "<|tool_response>"),
 }
+_HARMONY_ENDS = {"<|return|>", "<|call|>"}  # with these, <|end|> only parts a reply's messages
 _HTML_TAG = ("</s>", USER_DEFINED)  # as Gemma has it, beside <s> and </b>
 
 
@@ -41,6 +42,16 @@ class Tokens:
             raise self.twice(self.spellings[first])
         return ids
 
+    def merges(self) -> tuple[list[str], set[str]]:
+        """Those that the file lists, and the spellings that they give."""
+        merges = read_list(self.fields, "merges", str)
+        return merges, {merge.replace(" ", "") for merge in merges}
+
+    def check_merged(self, merged: set[str], vocabulary: dict[str, int]) -> None:
+        if strays := merged.difference(vocabulary):  # The library would panic on a long one.
+            problem = f"one gives {quote(min(strays))}, which is no token"
+            raise self.fields.refusal("merges", problem)
+
     def twice(self, spelling: str) -> StartupError:
         return self.fields.refusal("tokens", f"has {quote(spelling)} twice")
 
@@ -60,10 +71,13 @@ def read_tokens(metadata: Fields) -> Tokens:
 def read_end_ids(metadata: Fields) -> frozenset[int]:
     tokens = read_tokens(metadata)
     named = (token for token in map(tokens.id_of, _END_KEYS) if token is not None)
+    added, ends = tokens.added(), _END_SPELLINGS
+    if _HARMONY_ENDS.issubset(map(tokens.spellings.__getitem__, added)):
+        ends = ends - {"<|end|>"} | _HARMONY_ENDS
     spelled = (
         token
-        for token in tokens.added()
-        if (spelling := tokens.spellings[token]) in _END_SPELLINGS
+        for token in added
+        if (spelling := tokens.spellings[token]) in ends
         and (spelling, tokens.kinds[token]) != _HTML_TAG
     )
     return frozenset((*named, *spelled))

@@ -4,7 +4,9 @@ import gguf
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Element
+from safetensors.torch import load_file
 
+from benchmarks.compare.synthetic import random_blocks
 from pagewarden_engine.checkpoint.gguf.checkpoint import GgufCheckpoint
 from pagewarden_engine.checkpoint.stored import Reader
 from pagewarden_engine.errors import StartupError
@@ -58,6 +60,50 @@ def test_logits_match_transformers(tmp_path, family):
     assert_close(our_logits(file, tokens), their_logits(folder, tokens))
 
 
+def test_the_first_files_of_qwen3_next_keep_its_fused_inputs(tmp_path):
+    folder, tokens = write_gguf_family(tmp_path, "qwen3_next"), random_tokens(16)
+    stored, changes = load_file(folder / "model.safetensors"), {}
+    for layer in (0, 2):
+        fused = stored[f"model.layers.{layer}.linear_attn.in_proj_qkvz.weight"]
+        changes[f"blk.{layer}.ssm_in.weight"] = fused.float().numpy()
+        changes |= dict.fromkeys(f"blk.{layer}.attn_{each}.weight" for each in ("qkv", "gate"))
+    file = convert(folder).changed(tensors=changes).write(tmp_path / "a.gguf")
+    assert_close(our_logits(file, tokens), their_logits(folder, tokens))
+
+
+def test_value_heads_are_put_in_order_within_a_k_quants_groups(tmp_path):
+    sizes = {"linear_num_value_heads": 8, "linear_value_head_dim": 32}
+    model, name = convert(write_gguf_family(tmp_path, "qwen3_5", **sizes)), "blk.0.ssm_out.weight"
+    blocks = random_blocks(np.random.default_rng(0), Element.Q4_K, 64, 256), Element.Q4_K
+    quantized, widened = (
+        GgufCheckpoint(model.changed(tensors={name: each}).write(tmp_path / f"{index}.gguf"))
+        .tensors()["model.layers.0.linear_attn.out_proj.weight"]
+        .read(Reader(), 0, 64)
+        for index, each in enumerate([blocks, gguf.dequantize(*blocks)])
+    )
+    assert quantized.format == "Q4_K"
+    np.testing.assert_array_equal(quantized.floats(), widened.values)
+
+
+@pytest.mark.parametrize(
+    ("family", "keys", "tensors"),
+    [
+        ("qwen3_5", {"block_count": 4, "nextn_predict_layers": 1}, ["blk.3.nextn.eh_proj.weight"]),
+        ("gemma4", {}, ["blk.2.attn_k.weight", "blk.3.attn_v.weight", "blk.3.attn_k_norm.weight"]),
+    ],
+)
+def test_tensors_that_the_model_does_not_use_are_left(tmp_path, family, keys, tensors):
+    model = convert(write_gguf_family(tmp_path, family))
+    keys = {f"{model.metadata['general.architecture']}.{key}": each for key, each in keys.items()}
+    more = model.changed(keys, dict.fromkeys(tensors, np.ones((8, 64), np.float32)))
+    plain, padded = (
+        GgufCheckpoint(each.write(tmp_path / f"{index}.gguf"))
+        for index, each in enumerate([model, more])
+    )
+    assert padded.config == plain.config
+    assert padded.tensors().keys() == plain.tensors().keys()
+
+
 def test_a_dense_granite_4_has_keys_for_mamba_and_heads_for_each_layer(tmp_path):
     folder, tokens = write_gguf_family(tmp_path, "granite"), random_tokens(16)
     keys = {
@@ -69,7 +115,7 @@ def test_a_dense_granite_4_has_keys_for_mamba_and_heads_for_each_layer(tmp_path)
     file = model.write(tmp_path / "a.gguf")
     assert_close(our_logits(file, tokens), their_logits(folder, tokens))
     hybrid = model.changed({"granite.attention.head_count_kv": [0, 2]})
-    with pytest.raises(StartupError, match="every layer must have the same"):
+    with pytest.raises(StartupError, match="every layer's must be above 0"):
         GgufCheckpoint(hybrid.write(tmp_path / "b.gguf"))
 
 
