@@ -17,15 +17,24 @@ set(csrc engine/${package}/csrc)
 
 python_add_library(_kernels MODULE USE_SABI 3.11 WITH_SOABI
   ${csrc}/attention.cpp
+  ${csrc}/delta_rule.cpp
   ${csrc}/device.cpp
   ${csrc}/instruction_sets.cpp
+  ${csrc}/low_rank.cpp
   ${csrc}/matrix.cpp
   ${csrc}/memory.cpp
-  ${csrc}/module.cpp
+  ${csrc}/mixture.cpp
   ${csrc}/packing.cpp
-  ${csrc}/routing.cpp
+  ${csrc}/pool.cpp
+  ${csrc}/rows.cpp
   ${csrc}/sampling.cpp
+  ${csrc}/step.cpp
   ${csrc}/thread_pool.cpp
+  ${csrc}/python/matrices.cpp
+  ${csrc}/python/module.cpp
+  ${csrc}/python/rows.cpp
+  ${csrc}/python/sampling.cpp
+  ${csrc}/python/steps.cpp
 )
 target_link_libraries(_kernels PRIVATE Threads::Threads)
 

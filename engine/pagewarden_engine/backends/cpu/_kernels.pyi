@@ -13,9 +13,15 @@ _Buffers: TypeAlias = tuple[NDArray[np.uint8] | None, ...]  # a Weight's, as byt
 # Opaque handles. These names exist only for the type checker.
 Device = NewType("Device", object)
 Matrix = NewType("Matrix", object)
+Mixture = NewType("Mixture", object)
 Pool = NewType("Pool", object)
 Recording = NewType("Recording", object)
-Spans = NewType("Spans", object)
+Step = NewType("Step", object)
+Updates = NewType("Updates", object)
+
+# These too: an expert's gate, its up unless the gate holds that, and its down
+Expert: TypeAlias = tuple[Matrix, Matrix | None, Matrix]
+Factor: TypeAlias = tuple[str, NDArray[np.uint8], int]  # its type, its strips and its outputs
 
 def instruction_sets() -> tuple[str, ...]:
     """Those that this machine runs, best first."""
@@ -34,7 +40,8 @@ def create_matrix(
     """Zeros like the sample. Gated, its product is activation(rows @ gate.T) * (rows @ up.T).
 
     The layout is the values' type, the scales' type, bits, zero, table, block and group. A level is
-    its code, or the table's entry for it, less the zero.
+    its code, or the table's entry for it, less the zero. A gated matrix's bias is the gate's, and
+    then the up's.
     """
 
 def fill(matrix: Matrix, weights: _Buffers, first_output: int, is_up: bool, /) -> None: ...
@@ -56,6 +63,24 @@ def multiply(
 def embed(matrix: Matrix, scale: float, tokens: _Integers, out: _Floats, /) -> None:
     """Sets out to weight[tokens] * scale."""
 
+def create_mixture(
+    router: Matrix,
+    scales: _Floats | None,
+    experts: list[Expert],
+    per_token: int,
+    renormalized: bool,
+    activation: str,
+    /,
+) -> Mixture: ...
+def mix(mixture: Mixture, rows: _Floats, routed: _Floats, out: _Floats, /) -> None: ...
+def create_updates(device: Device, updates: list[tuple[int, int, Factor, Factor]], /) -> Updates:
+    """Each is an adapter, a first column, down and up."""
+
+def adapt(
+    updates: Updates, on_wanted: bool, step: Step, rows: _Floats, product: _Floats, /
+) -> None:
+    """Adds each row's adapter's updates to the product."""
+
 def add_norm(
     device: Device,
     weight: _Floats,
@@ -68,11 +93,10 @@ def add_norm(
 def norm_heads(device: Device, gains: _Floats, eps: float, qkv: _Floats, /) -> None:
     """Replaces each leading head of a row with its RMS norm. The gains are [heads, head_dim]."""
 
-def route(
-    device: Device, logits: _Floats, renormalized: bool, picks: _Integers, shares: _Floats, /
-) -> None:
-    """Sets picks, [rows, experts a row], to the likeliest experts, and shares to their softmax."""
-
+def add(device: Device, rows: _Floats, update: _Floats, scale: float, /) -> None: ...
+def gate(device: Device, gates: _Floats, values: _Floats, activation: str, /) -> None: ...
+def soft_cap(device: Device, cap: float, rows: _Floats, /) -> None: ...
+def copy_columns(device: Device, rows: _Floats, first: int, out: _Floats, /) -> None: ...
 def draw(
     device: Device,
     scores: _Floats,
@@ -104,12 +128,30 @@ def summarize(
     """
 
 def create_pool(
-    layers: int, pages: int, page_size: int, kv_heads: int, head_dim: int, int8: bool, /
-) -> Pool: ...
-def check_spans(
-    pool: Pool, starts: _Integers, lengths: _Integers, page_tables: _Integers, /
-) -> Spans:
-    """Copies a step's spans, so that they stay as they were checked."""
+    pages: int,
+    page_size: int,
+    page_bytes: int,
+    int8: bool,
+    tables: int,
+    keys: list[tuple[int, int, int, int, int]],
+    state_pages: int,
+    tile_bytes: int,
+    first_tiles: list[tuple[int, int]],
+    /,
+) -> Pool:
+    """Keys are a layer, its table, its offset, kv_heads and head_dim. Tiles follow a layer too."""
+
+def check_step(
+    pool: Pool,
+    starts: _Integers,
+    lengths: _Integers,
+    page_tables: _Integers,
+    logit_rows: _Integers,
+    states: _Integers | None,
+    adapters: _Integers | None,
+    /,
+) -> Step:
+    """Copies a layout, so that it stays as it was checked. Leading axes are merged into one."""
 
 def attend(
     device: Device,
@@ -119,15 +161,37 @@ def attend(
     head_dim: int,
     window: int,
     scale: float,
+    score_cap: float,
+    stores: bool,
     cos: _Floats,
     sin: _Floats,
-    spans: Spans,
+    query_scales: _Floats | None,
+    sinks: _Floats | None,
+    step: Step,
     qkv: _Floats,
     out: _Floats,
     /,
-) -> None: ...
+) -> None:
+    """A cap of 0 is none."""
+
+def recur(
+    device: Device,
+    layer: int,
+    rule: tuple[int, ...],
+    convolution: _Floats,
+    rates: _Floats,
+    step_biases: _Floats,
+    gain: _Floats,
+    eps: float,
+    step: Step,
+    rows: _Floats,
+    out: _Floats,
+    /,
+) -> None:
+    """The rule is a DeltaRule's fields, and the convolution is [taps, channels]."""
+
 def record(device: Device, function: Callable[[], object], /) -> Recording:
     """Calls the function, and keeps the operations that it runs, with their arrays."""
 
-def replay(recording: Recording, spans: Spans, /) -> None:
-    """Runs the operations again on what those arrays now hold, attending over these spans."""
+def replay(recording: Recording, step: Step, /) -> None:
+    """Runs the operations again on what those arrays now hold, with this step's pages and adapters."""

@@ -2,37 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import astuple
 from functools import partial
 from itertools import groupby
 from operator import attrgetter
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pagewarden_engine.backends.cpu import _kernels
-from pagewarden_engine.backends.cpu.packing import pack
+from pagewarden_engine.backends.cpu.packing import narrowest, pack, pack_gated, strips
+from pagewarden_engine.backends.cpu.steps import CpuBatch, Rows, create_pool, prepare, with_replay
 from pagewarden_engine.checkpoint.design import Activation, Experts
 from pagewarden_engine.checkpoint.weight import Weight
-from pagewarden_engine.model.backend import AttentionSpec, Floats, Matrix, StepLayout
+from pagewarden_engine.model.backend import (
+    AttentionSpec,
+    DeltaSpec,
+    Expert,
+    Floats,
+    LowRank,
+    Matrix,
+    Router,
+    StepLayout,
+)
 from pagewarden_engine.protocol.cache import CacheSpec
 
-Rows = NDArray[np.float32]
-
 _ON_REQUEST = {"avx512+amx"}  # it has never run on a processor that has it
-
-
-@dataclass(frozen=True, slots=True)
-class CpuBatch:
-    tokens: NDArray[np.int32]
-    logit_rows: NDArray[np.int32]
-    spans: _kernels.Spans
-
-    @property
-    def is_lone_token(self) -> bool:
-        """Whether it is one token whose logits are wanted, as a lone stream's steps are."""
-        return len(self.tokens) == 1 and self.logit_rows.tolist() == [0]
 
 
 def instruction_sets() -> tuple[str, ...]:
@@ -52,7 +47,7 @@ class CpuBackend:
         self.instruction_set = instruction_set
         self.device = _kernels.create_device(threads, instruction_set, bfloat16_rows)
         self._pool: _kernels.Pool | None = None
-        self._replayable = True
+        self._bfloat16_rows = bfloat16_rows
 
     @property
     def reproducible(self) -> bool:
@@ -62,19 +57,31 @@ class CpuBackend:
         self, embedding: Matrix, head: Matrix | None, scale: float = 1.0
     ) -> tuple[Callable[[CpuBatch], Rows], Callable[[Rows], Rows]]:
         table = pack(self.device, [embedding])
-        width = embedding.shape[1]
         logits = (
             _product([(table, 0, "")], embedding.shape[0])
             if head is None
             else self.linear([head], None)
         )
+        return _embedding(table, embedding.shape[1], scale), logits
 
-        def embed(batch: CpuBatch) -> Rows:
-            out = np.empty((len(batch.tokens), width), np.float32)
-            _kernels.embed(table, scale, batch.tokens, out)
-            return out
+    def lookup(self, table: Matrix, scale: float) -> Callable[[CpuBatch], Rows]:
+        return _embedding(pack(self.device, [table]), table.shape[1], scale)
 
-        return embed, logits
+    def soft_cap(self, cap: float) -> Callable[[Rows], Rows]:
+        return _in_place(partial(_kernels.soft_cap, self.device, cap))
+
+    def columns(self, rows: Rows, first: int, end: int) -> Rows:
+        out = np.empty((len(rows), end - first), np.float32)
+        _kernels.copy_columns(self.device, rows, first, out)
+        return out
+
+    def add(self, rows: Rows, update: Rows, scale: float = 1.0) -> Rows:
+        _kernels.add(self.device, rows, update, scale)
+        return rows
+
+    def gate(self, gates: Rows, values: Rows, activation: Activation) -> Rows:
+        _kernels.gate(self.device, gates, values, activation)
+        return values
 
     def wanted(self, rows: Rows, batch: CpuBatch) -> Rows:
         # Indexing makes a copy outside the kernels, which a replay would miss.
@@ -91,13 +98,7 @@ class CpuBackend:
         return add_norm
 
     def head_norm(self, gains: Floats, eps: float) -> Callable[[Rows], Rows]:
-        kernel = partial(_kernels.norm_heads, self.device, gains.copy(), eps)
-
-        def head_norm(qkv: Rows) -> Rows:
-            kernel(qkv)
-            return qkv
-
-        return head_norm
+        return _in_place(partial(_kernels.norm_heads, self.device, gains.copy(), eps))
 
     def linear(self, matrices: Sequence[Matrix], bias: Floats | None) -> Callable[[Rows], Rows]:
         products, column = [], 0
@@ -114,32 +115,65 @@ class CpuBackend:
     def gated_linear(
         self, gate: Matrix, up: Matrix, activation: Activation = "silu"
     ) -> Callable[[Rows], Rows]:
-        if gate.sample.layout == up.sample.layout:
-            return _product([(pack(self.device, [gate], up), 0, activation)], gate.shape[0])
-        in_turn = [(pack(self.device, [up]), 0, ""), (pack(self.device, [gate]), 0, activation)]
-        return _product(in_turn, gate.shape[0])
+        gates, ups = pack_gated(self.device, gate, up)
+        first = [] if ups is None else [(ups, 0, "")]
+        return _product([*first, (gates, 0, activation)], gate.shape[0])
+
+    def low_rank(
+        self, updates: Sequence[LowRank], *, on_wanted: bool
+    ) -> Callable[[Rows, Rows, CpuBatch], Rows]:
+        packed = _kernels.create_updates(
+            self.device,
+            [(each.adapter, each.column, strips(each.down), strips(each.up)) for each in updates],
+        )
+
+        def adapt(rows: Rows, product: Rows, batch: CpuBatch) -> Rows:
+            _kernels.adapt(packed, on_wanted, batch.step, rows, product)
+            return product
+
+        return adapt
 
     def mixture(
-        self, router: Floats, mlps: Sequence[Callable[[Rows], Rows]], experts: Experts
-    ) -> Callable[[Rows], Rows]:
-        self._replayable = False  # each token runs other operations
-        to_logits = self.linear([Weight(router)], None)
+        self, router: Router, mlps: Iterable[Expert], experts: Experts, activation: Activation
+    ) -> Callable[[Rows, Rows], Rows]:
+        def pack_expert(expert: Expert) -> _kernels.Expert:
+            biases = expert.biases
+            gates, ups = pack_gated(self.device, expert.gate, expert.up, biases and biases[:2])
+            return gates, ups, pack(self.device, [expert.down], bias=biases and biases[2])
 
-        def mix(rows: Rows) -> Rows:
-            picks = np.empty((len(rows), experts.per_token), np.int32)
-            shares = np.empty(picks.shape, np.float32)
-            _kernels.route(self.device, to_logits(rows), experts.renormalized, picks, shares)
-            total = np.zeros_like(rows)
-            # A row adds its experts in the order of their ids, whatever else is in the batch.
-            for expert in np.unique(picks).tolist():
-                members, ranks = (picks == expert).nonzero()
-                total[members] += mlps[expert](rows[members]) * shares[members, ranks, None]
-            return total
+        # In bfloat16, the router would meet rounded rows.
+        weights = router.weights if self._bfloat16_rows else narrowest(router.weights)
+        packed = _kernels.create_mixture(
+            pack(self.device, [Weight(weights)], bias=router.bias),
+            router.scales,
+            [pack_expert(each) for each in mlps],
+            experts.per_token,
+            experts.renormalized,
+            activation,
+        )
+
+        def mix(rows: Rows, routed: Rows) -> Rows:
+            out = np.empty(rows.shape, np.float32)
+            _kernels.mix(packed, rows, routed, out)
+            return out
 
         return mix
 
+    def delta_rule(self, spec: DeltaSpec) -> Callable[[Rows, CpuBatch], Rows]:
+        kernel = partial(
+            _kernels.recur,
+            self.device,
+            spec.layer,
+            astuple(spec.rule),
+            spec.convolution.T.copy(),
+            spec.rates.copy(),
+            spec.step_biases.copy(),
+            spec.gain.copy(),
+            spec.eps,
+        )
+        return _over_the_pool(kernel, spec.rule.value_heads * spec.rule.value_dim)
+
     def attention(self, spec: AttentionSpec) -> Callable[[Rows, CpuBatch], Rows]:
-        width = spec.heads * spec.head_dim
         kernel = partial(
             _kernels.attend,
             self.device,
@@ -149,66 +183,34 @@ class CpuBackend:
             spec.head_dim,
             len(spec.rotary.cos) if spec.window is None else spec.window,
             spec.scale,
+            spec.score_cap or 0,
+            spec.stores,
             spec.rotary.cos,
             spec.rotary.sin,
+            spec.rotary.query_scales,
+            None if spec.sinks is None else spec.sinks.copy(),
         )
-
-        def attend(qkv: Rows, batch: CpuBatch) -> Rows:
-            out = np.empty((len(qkv), width), np.float32)
-            kernel(batch.spans, qkv, out)
-            return out
-
-        return attend
+        return _over_the_pool(kernel, spec.heads * spec.head_dim)
 
     def allocate_pool(self, cache: CacheSpec, pages: int) -> None:
-        self._pool = _kernels.create_pool(
-            cache.layers,
-            pages,
-            cache.page_size,
-            cache.kv_heads,
-            cache.head_dim,
-            cache.dtype == "int8",
-        )
+        self._pool = create_pool(cache, pages)
 
     def prepare(self, layout: StepLayout) -> CpuBatch:
         if self._pool is None:
             raise RuntimeError("the pool must be allocated before the first step")
-        spans = _kernels.check_spans(
-            self._pool,
-            np.ascontiguousarray(layout.starts),
-            np.ascontiguousarray(layout.lengths),
-            np.ascontiguousarray(layout.page_tables),
-        )
-        return CpuBatch(np.ascontiguousarray(layout.tokens), layout.logit_rows, spans)
+        return prepare(self._pool, layout)
 
     def with_replay(self, forward: Callable[[CpuBatch], Rows]) -> Callable[[CpuBatch], Rows]:
-        """Records the first lone token's operations, and replays them for later ones.
+        return with_replay(self.device, forward)
 
-        That spares hundreds of calls from Python, during which all threads but one would wait.
-        The logits of a lone token last only until the next call.
-        """
-        if not self._replayable:
-            return forward
-        token = np.zeros(1, np.int32)
-        logits = np.empty(0, np.float32)
-        recording: _kernels.Recording | None = None
 
-        def trace(batch: CpuBatch) -> None:
-            nonlocal logits
-            logits = forward(replace(batch, tokens=token))
+def _embedding(table: _kernels.Matrix, width: int, scale: float) -> Callable[[CpuBatch], Rows]:
+    def embed(batch: CpuBatch) -> Rows:
+        out = np.empty((len(batch.tokens), width), np.float32)
+        _kernels.embed(table, scale, batch.tokens, out)
+        return out
 
-        def run(batch: CpuBatch) -> Rows:
-            nonlocal recording
-            if not batch.is_lone_token:
-                return forward(batch)
-            token[:] = batch.tokens
-            if recording is None:
-                recording = _kernels.record(self.device, partial(trace, batch))
-            else:
-                _kernels.replay(recording, batch.spans)
-            return logits
-
-        return run
+    return embed
 
 
 def _product(
@@ -223,3 +225,22 @@ def _product(
         return out
 
     return multiply
+
+
+def _in_place(kernel: Callable[[Rows], None]) -> Callable[[Rows], Rows]:
+    def apply(rows: Rows) -> Rows:
+        kernel(rows)
+        return rows
+
+    return apply
+
+
+def _over_the_pool(
+    kernel: Callable[[_kernels.Step, Rows, Rows], None], width: int
+) -> Callable[[Rows, CpuBatch], Rows]:
+    def apply(rows: Rows, batch: CpuBatch) -> Rows:
+        out = np.empty((len(rows), width), np.float32)
+        kernel(batch.step, rows, out)
+        return out
+
+    return apply

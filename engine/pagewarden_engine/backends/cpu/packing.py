@@ -7,8 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pagewarden_engine.backends.cpu import _kernels
-from pagewarden_engine.checkpoint.weight import Coding, Weight
+from pagewarden_engine.checkpoint.weight import FLOAT_TYPES, Coding, Weight
 from pagewarden_engine.model.backend import Floats, Matrix
+
+_STRIP = 16  # outputs of an adapter's factor that lie side by side
 
 
 def pack(
@@ -17,7 +19,7 @@ def pack(
     up: Matrix | None = None,
     bias: Floats | None = None,
 ) -> "_kernels.Matrix":
-    """Joins matrices of one layout top to bottom, a part at a time."""
+    """Joins matrices of one layout top to bottom, a part at a time. Any up's bias comes last."""
     sample, outputs = matrices[0].sample, sum(each.shape[0] for each in matrices)
     if up and up.shape != (outputs, sample.shape[1]):
         raise ValueError("gate and up must have the same shape")
@@ -30,6 +32,35 @@ def pack(
             _kernels.fill(packed, _bytes(part), done, bool(is_up))
             done += part.shape[0]
     return packed
+
+
+def pack_gated(
+    device: "_kernels.Device", gate: Matrix, up: Matrix, biases: tuple[Floats, Floats] | None = None
+) -> "tuple[_kernels.Matrix, _kernels.Matrix | None]":
+    """The gate with the up in it, or if their layouts differ, each of them."""
+    if gate.sample.layout == up.sample.layout:
+        return pack(device, [gate], up, None if biases is None else np.concatenate(biases)), None
+    gate_bias, up_bias = biases or (None, None)
+    return pack(device, [gate], bias=gate_bias), pack(device, [up], bias=up_bias)
+
+
+def strips(factor: Floats) -> "_kernels.Factor":
+    """An adapter's factor, as [strips, inputs, _STRIP]."""
+    outputs, inputs = factor.shape
+    padded = narrowest(np.pad(factor, ((0, -outputs % _STRIP), (0, 0))))
+    count = len(padded) // _STRIP
+    turned = np.ascontiguousarray(padded.reshape(count, _STRIP, inputs).transpose(0, 2, 1))
+    return turned.dtype.name, turned.reshape(count, inputs * _STRIP).view(np.uint8), outputs
+
+
+def narrowest(values: Floats) -> NDArray[Any]:
+    """In 16 bits if that loses nothing, as when they were stored so. Half as much is then read."""
+    for name in ("bfloat16", "float16"):
+        with np.errstate(over="ignore"):
+            narrowed = values.astype(FLOAT_TYPES[name])
+        if np.array_equal(narrowed.astype(np.float32), values):
+            return narrowed
+    return values
 
 
 def layout_of(weight: Weight) -> tuple[str, str, int, int, bytes, int, int]:

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <mutex>
 #include <stdexcept>
 #include <string_view>
@@ -29,19 +30,23 @@ struct View {
 struct Device {
   Device(Index thread_count, const InstructionSet& set, bool bfloat16_rows);
 
+  // A copy among the weights, or null for an absent array.
+  template <class T>
+  const T* keep(View<const T> array) {
+    if (!array.data) return nullptr;
+    T* copy = static_cast<T*>(weights.allocate(array.rows * array.columns * sizeof(T)));
+    std::copy(array.data, array.row(array.rows), copy);
+    return copy;
+  }
+
   const Kernels& kernels;
   const IntegerProducts& integer_products;
   const FloatProducts& bfloat16_products;  // for weights of that type
   ThreadPool threads;
   Arena weights;
   Scratch scratch;
+  Scratch intermediates;  // for an operation that calls others
   std::mutex mutex;
 };
-
-void add_norm(Device& device, View<float> residual, View<const float> update,
-              View<const float> weight, float eps, View<float> out);
-
-// Replaces each leading head of a row with its RMS norm. The gains are [heads, head_dim].
-void norm_heads(Device& device, View<const float> gains, float eps, View<float> rows);
 
 }  // namespace pagewarden

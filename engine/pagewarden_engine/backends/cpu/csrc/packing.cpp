@@ -9,17 +9,17 @@ namespace {
 
 using Buffer = View<const std::uint8_t>;
 
-Index size_of(NumberType type) {
-  if (type == NumberType::float32) return 4;
-  return type == NumberType::bfloat16 || type == NumberType::float16 ? 2 : 1;
-}
-
 constexpr Index kOutputsPerTask = 16;
 
 // Where one output goes.
 struct Place {
   Index panel, column, width;  // of a panel
 };
+
+Place place_of(const PackedMatrix& matrix, Index lanes, Index output, bool is_up) {
+  const Index in_panel = matrix.gated ? lanes : 2 * lanes;
+  return {output / in_panel, output % in_panel + is_up * lanes, 2 * lanes};
+}
 
 // The arena's memory is writable, and only its readers see it as const.
 template <class T>
@@ -158,11 +158,14 @@ void allocate_values(Device& device, PackedMatrix& matrix) {
   matrix.weights = static_cast<std::uint8_t*>(device.weights.allocate(bytes));
 }
 
-template <class T>
-const T* copy_padded(Device& device, View<const T> from, Index count) {
-  if (!from.data) return nullptr;
-  T* copy = static_cast<T*>(device.weights.allocate(count * sizeof(T)));
-  std::copy_n(from.data, from.columns, copy);
+const float* copy_bias(Device& device, const PackedMatrix& matrix, View<const float> bias) {
+  const Index lanes = device.kernels.lanes;
+  auto* copy =
+      static_cast<float*>(device.weights.allocate(matrix.panels * 2 * lanes * sizeof(float)));
+  for (Index i = 0; i < bias.columns; ++i) {
+    const Place place = place_of(matrix, lanes, i % matrix.outputs, i >= matrix.outputs);
+    copy[place.panel * place.width + place.column] = bias.data[i];
+  }
   return copy;
 }
 
@@ -173,8 +176,8 @@ PackedMatrix create_matrix(Device& device, const Layout& layout, const Weights& 
   const Index lanes = device.kernels.lanes, inputs = sample.values.columns / size_of(layout.type);
   const bool has_codes = layout.type == NumberType::codes;
   require(outputs > 0 && outputs <= INT32_MAX && inputs > 0, "a matrix must not be empty");
-  require(!bias.data || !gated, "a gated matrix takes no bias");
-  require(!bias.data || bias.columns == outputs, "the bias must have one value an output");
+  require(!bias.data || bias.columns == outputs * (1 + gated),
+          "the bias must have one value an output");
   require(!layout.order.data || (has_codes && layout.order.columns == inputs),
           "only codes have an order, which names each input");
 
@@ -186,8 +189,8 @@ PackedMatrix create_matrix(Device& device, const Layout& layout, const Weights& 
   matrix.outputs = outputs;
   matrix.panels = divide_up(outputs, gated ? lanes : 2 * lanes);
   matrix.coding = layout.coding;
-  matrix.bias = copy_padded(device, bias, matrix.panels * 2 * lanes);
-  matrix.order = copy_padded(device, layout.order, inputs);
+  matrix.bias = bias.data ? copy_bias(device, matrix, bias) : nullptr;
+  matrix.order = device.keep(layout.order);
   for (Index i = 0; matrix.order && i < inputs; ++i) {
     require(matrix.order[i] >= 0 && matrix.order[i] < inputs, "the order names an absent input");
   }
@@ -210,12 +213,10 @@ void fill(Device& device, const PackedMatrix& matrix, const Weights& weights, In
             "an output needs a scale for each group of inputs, and any steps for each block");
   }
   const auto copy_values = copier_of_values(matrix);
-  const Index in_panel = matrix.gated ? lanes : 2 * lanes;
   device.threads.run(divide_up(rows, kOutputsPerTask), [&](Index task, int) {
     for (Index row = task * kOutputsPerTask; row < std::min(rows, (task + 1) * kOutputsPerTask);
          ++row) {
-      const Index output = first + row;
-      const Place place{output / in_panel, output % in_panel + is_up * lanes, 2 * lanes};
+      const Place place = place_of(matrix, lanes, first + row, is_up);
       copy_values(matrix, weights.values.row(row), place);
       for (const Factors& each : factors) each.copy(matrix, row, place);
     }

@@ -15,8 +15,13 @@ struct Layout {
   View<const std::int32_t> order;
 };
 
+inline Index size_of(NumberType type) {
+  if (type == NumberType::float32) return 4;
+  return type == NumberType::bfloat16 || type == NumberType::float16 ? 2 : 1;
+}
+
 // Makes room in the device's arena for outputs that are like those of `sample`. They start as
-// zeros.
+// zeros. A gated matrix's bias is the gate's, and then the up's.
 PackedMatrix create_matrix(Device& device, const Layout& layout, const Weights& sample,
                            Index outputs, bool gated, View<const float> bias);
 

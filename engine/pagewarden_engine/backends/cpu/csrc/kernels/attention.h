@@ -3,6 +3,7 @@
 // their tiles. So neither the chunk, the batch nor the thread changes a row's bits.
 #pragma once
 
+#include "activations.h"
 #include "cache.h"
 
 namespace pagewarden {
@@ -50,8 +51,11 @@ __attribute__((noinline)) void score(const KeyTile<T>& tile, Index first, Index 
 }
 
 // Turns scores into weights. Scores of keys out of sight may be anything, and are overwritten.
-inline void exponentiate(QueryRow& row) {
+inline void exponentiate(QueryRow& row, float cap) {
   const Index begin = row.hidden / kLanes * kLanes, end = divide_up(row.visible, kLanes) * kLanes;
+  for (Index i = begin; cap != 0 && i < end; i += kLanes) {
+    store(row.scores + i, capped(load(row.scores + i), cap));
+  }
   for (Index i = begin; i < row.hidden; ++i) row.scores[i] = -__builtin_inff();
   for (Index i = row.visible; i < end; ++i) row.scores[i] = -__builtin_inff();
   Vec most = load(row.scores + begin);
@@ -119,8 +123,9 @@ __attribute__((noinline)) void weigh(const KeyTile<T>& tile, const KeyTile<T>& n
 
 // Fills each row's `tile`. Rows are in order of position, and each sees at least one key.
 template <class T>
-void compute_partials(const KeyTile<T>& tile, const KeyTile<T>& next, Index dim, QueryRow* rows,
-                      Index count) {
+void compute_partials(const AttentionLayer& layer, const KeyTile<T>& tile, const KeyTile<T>& next,
+                      QueryRow* rows, Index count) {
+  const Index dim = layer.head_dim;
   const Index first_key = rows[0].hidden / kScoreKeys * kScoreKeys;
   for (Index key = first_key; key < rows[count - 1].visible; key += kScoreKeys) {
     for (Index r = 0; r < count; r += kAttentionRows) {
@@ -129,7 +134,7 @@ void compute_partials(const KeyTile<T>& tile, const KeyTile<T>& next, Index dim,
       });
     }
   }
-  for (Index r = 0; r < count; ++r) exponentiate(rows[r]);
+  for (Index r = 0; r < count; ++r) exponentiate(rows[r], layer.score_cap * kLog2E);
   for (Index d = 0; d < dim; d += kAttentionVectors * kLanes) {
     for (Index r = 0; r < count; r += kAttentionRows) {
       with_constant<kAttentionRows>(count - r, [&]<int Rows>() {
@@ -156,9 +161,11 @@ inline Index first_tile(const AttentionLayer& layer, Index position) {
 void load_queries(const AttentionLayer& layer, const Queries& queries, QueryRow* rows) {
   const Index group = group_size(layer);
   for (Index t = 0; t < queries.tokens.count; ++t) {
+    const Index position = queries.tokens.position + t;
+    const float scale = layer.scale * (layer.query_scales ? layer.query_scales[position] : 1);
     for (Index h = 0; h < group; ++h) {
-      rotate(layer, find_head(layer, queries.tokens.row + t, queries.kv_head * group + h),
-             queries.tokens.position + t, layer.scale * kLog2E, rows[t * group + h].query);
+      rotate(layer, find_head(layer, queries.tokens.row + t, queries.kv_head * group + h), position,
+             scale * kLog2E, rows[t * group + h].query);
     }
   }
 }
@@ -185,11 +192,11 @@ RowRange visit_tile(const AttentionLayer& layer, const Queries& queries, Index t
   QueryRow* rows = scratch.rows + first_token * group;
   const Index count = (end_token - first_token) * group;
   if (!layer.int8 && layer.run == kKeyGroup && count <= kMostRowsUnwidened) {
-    compute_partials(find_tile(layer, queries, start, end),
-                     find_tile(layer, queries, start + kKeyTile, end), layer.head_dim, rows, count);
+    compute_partials(layer, find_tile(layer, queries, start, end),
+                     find_tile(layer, queries, start + kKeyTile, end), rows, count);
   } else {
     const KeyTile<float> widened = widen_tile(layer, queries, start, end, scratch.widened);
-    compute_partials(widened, widened, layer.head_dim, rows, count);
+    compute_partials(layer, widened, widened, rows, count);
   }
   return {first_token * group, end_token * group};
 }
@@ -217,8 +224,11 @@ void write_row(const AttentionLayer& layer, const Queries& queries, Index row,
                const Partial& total) {
   const Index group = group_size(layer), dim = layer.head_dim;
   const Index token = queries.tokens.row + row / group;
-  float* out = layer.out + (token * layer.heads + queries.kv_head * group + row % group) * dim;
-  const float scale = 1 / total.sum;
+  const Index head = queries.kv_head * group + row % group;
+  float* out = layer.out + (token * layer.heads + head) * dim;
+  float sum = total.sum;
+  if (layer.sinks) sum += power_of_two(broadcast(layer.sinks[head] * kLog2E - total.max))[0];
+  const float scale = 1 / sum;
   for (Index d = 0; d < dim; d += kLanes) {
     store_first(out + d, load(total.values + d) * scale, dim - d);
   }

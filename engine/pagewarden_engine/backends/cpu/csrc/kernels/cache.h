@@ -18,7 +18,7 @@ inline Half* find_run(const AttentionLayer& layer, const std::int32_t* pages, In
 }
 
 inline const float* find_head(const AttentionLayer& layer, Index row, Index head) {
-  return layer.qkv + (row * (layer.heads + 2 * layer.kv_heads) + head) * layer.head_dim;
+  return layer.qkv + (row * layer.row_heads + head) * layer.head_dim;
 }
 
 // Turns a head by an orthogonal matrix, which is its own inverse: Hadamard's, over as long
@@ -52,15 +52,16 @@ void spread(float* head, Index dim) {
 
 void rotate(const AttentionLayer& layer, const float* head, Index position, float scale,
             float* out) {
-  const Index half = layer.head_dim / 2;
-  for (Index i = 0; i < half; i += kLanes) {
-    const Index left = half - i;
-    const Vec cos = load_first(layer.cos + position * half + i, left);
-    const Vec sin = load_first(layer.sin + position * half + i, left);
-    const Vec a = load_first(head + i, left), b = load_first(head + half + i, left);
+  const Index pairs = layer.pairs;
+  for (Index i = 0; i < pairs; i += kLanes) {
+    const Index left = pairs - i;
+    const Vec cos = load_first(layer.cos + position * pairs + i, left);
+    const Vec sin = load_first(layer.sin + position * pairs + i, left);
+    const Vec a = load_first(head + i, left), b = load_first(head + pairs + i, left);
     store_first(out + i, (a * cos - b * sin) * scale, left);
-    store_first(out + half + i, (b * cos + a * sin) * scale, left);
+    store_first(out + pairs + i, (b * cos + a * sin) * scale, left);
   }
+  for (Index i = 2 * pairs; i < layer.head_dim; ++i) out[i] = head[i] * scale;
   if (layer.int8) spread(out, layer.head_dim);
 }
 

@@ -20,14 +20,18 @@ constexpr Index kStreamInputs = kInputStep / kStreams;
 constexpr Index kBlock = 32;       // inputs of a row that are rounded to int8 with one scale
 constexpr Index kPieceBlocks = 8;  // blocks of a panel that are unpacked at once
 
-constexpr Index kMaxHeadDim = 256;
+constexpr Index kMaxHeadDim = 512;
 constexpr Index kKeyTile = 128;  // positions that share one softmax maximum
 constexpr Index kKeyGroup = 16;  // positions whose keys the fast path loads side by side
+
+constexpr Index kTileWidth = 16;   // floats in a row of a state's tile, or of a factor's strip
+constexpr Index kMaxTaps = 16;     // of a recurrent layer's convolution
+constexpr Index kStateTokens = 32;  // that pass over a state's tile while it is in L1
 
 constexpr Index kDrawTile = 256;  // a draw finds a tile of ids, then one within it
 
 enum class NumberType { bfloat16, float16, float32, float8, codes };
-enum class Activation { none, silu, gelu };
+enum class Activation { none, silu, gelu, sigmoid, clamped_silu };
 
 // How a quantized matrix's numbers give its weights. checkpoint/weight.py has the formula.
 struct Coding {
@@ -84,7 +88,7 @@ struct Product {
 };
 
 struct FloatProducts {
-  void (*pack_rows)(const PackedMatrix&, const float* x, Index rows, float* packed);
+  void (*pack_rows)(const PackedMatrix&, const float* const* x, Index rows, float* packed);
   void (*multiply)(const PackedMatrix&, const Product&);
 };
 
@@ -95,6 +99,13 @@ struct IntegerProducts {
   void (*read_output)(const PackedMatrix&, Index output, float* weights);
 };
 
+// One of the two matrices of an adapter's update, as [strips, inputs, kTileWidth].
+struct Factor {
+  NumberType type;
+  Index inputs, outputs;
+  const std::uint8_t* weights;
+};
+
 // One layer's attention. A page of one KV head is a series of runs of `run` slots, each holding
 // keys as [head_dim, run] and then values as [run, head_dim]. In int8, the keys' and then the
 // values' bfloat16 scales follow, one for each slot.
@@ -102,10 +113,15 @@ struct AttentionLayer {
   Index heads, kv_heads, head_dim;
   Index window;  // a query sees itself and the window - 1 keys before it
   float scale;
-  const float *cos, *sin;  // [positions, head_dim / 2]
-  const float* qkv;        // [tokens, heads + 2 * kv_heads, head_dim]
-  float* out;              // [tokens, heads, head_dim]
-  Half* pool;              // this layer's part of page 0
+  float score_cap;            // or 0
+  const float* sinks;         // [heads], or null
+  Index pairs;                // of dimensions that RoPE turns
+  const float *cos, *sin;     // [positions, pairs]
+  const float* query_scales;  // [positions], or null
+  Index row_heads;            // heads + 2 * kv_heads, or only heads if it stores nothing
+  const float* qkv;           // [tokens, row_heads, head_dim]
+  float* out;                 // [tokens, heads, head_dim]
+  Half* pool;                 // this layer's part of page 0
   Index page_stride, page_size, run;
   Index slot_size;  // in Halves
   bool int8;
@@ -142,6 +158,33 @@ struct AttentionScratch {
   QueryRow* rows;
 };
 
+// The sizes of a Gated DeltaNet layer. model/backend.py has its arithmetic.
+struct DeltaRule {
+  Index key_heads, value_heads, key_dim, value_dim, taps;
+};
+
+// One such layer. protocol/cache_layout.py says what its tiles hold.
+struct DeltaLayer {
+  DeltaRule rule;
+  Index channels;
+  const float* convolution;          // [taps, channels]
+  const float *rates, *step_biases;  // [value_heads]
+  const float* gain;                 // [value_dim]
+  float eps;
+  const float* rows;  // [tokens, row_width]: q, k, v, z, b and a
+  Index row_width;
+  float* out;  // [tokens, value_heads, value_dim]
+  float* pool;
+  Index page_stride, tile_stride, tiles_per_page, first_tile;
+};
+
+// Consecutive tokens, and the pages of the states before and after them, which may be the same.
+struct Transition {
+  const std::int32_t* before;  // null at a sequence's start
+  const std::int32_t* after;
+  Index row, count;
+};
+
 // As a row of doubles.
 struct DrawSettings {
   double temperature, top_k, top_p, min_p;
@@ -169,6 +212,17 @@ struct Kernels {
 
   void (*add_norm)(float* residual, const float* update, const float* weight, float eps,
                    Index width, float* out);
+  // These three change `values` in place. With `one_gate`, gates[0] serves them all.
+  void (*add)(float* values, float scale, const float* update, float update_scale, Index count);
+  void (*gate)(const float* gates, bool one_gate, Activation, float* values, Index count);
+  void (*soft_cap)(float cap, float* values, Index count);
+
+  // Adds each row's product with the factor to its row of `out`.
+  void (*add_product)(const Factor&, const float* const* x, float* const* out, Index rows);
+
+  // For one key head and its value heads, and at most kStateTokens tokens. The scratch holds, for
+  // each token, a query, a key and a value padded to whole tiles.
+  void (*recur)(const DeltaLayer&, const Transition&, Index key_head, float* scratch);
 
   void (*write_cache)(const AttentionLayer&, const Tokens&);
   void (*attend)(const AttentionLayer&, const Queries&, const AttentionScratch&);

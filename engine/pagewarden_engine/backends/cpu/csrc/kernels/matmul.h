@@ -56,12 +56,12 @@ struct Float8 : FloatRows {
 
 // A packed tile is [inputs / kInputStep, rows, words]: one stream, read at constant offsets.
 template <class Format>
-void pack_rows(const PackedMatrix& matrix, const float* x, Index rows, float* packed) {
+void pack_rows(const PackedMatrix& matrix, const float* const* x, Index rows, float* packed) {
   const RowTiles tiles(rows, kTileRows);
   for (Index tile = 0; tile < tiles.count; ++tile) {
     for (Index step = 0; step < matrix.padded_inputs; step += kInputStep) {
       for (Index row = tiles.first(tile); row < tiles.first(tile + 1); ++row) {
-        Format::pack(x + row * matrix.inputs + step, matrix.inputs - step, packed);
+        Format::pack(x[row] + step, matrix.inputs - step, packed);
         packed += kStreams * Format::kWords;
       }
     }

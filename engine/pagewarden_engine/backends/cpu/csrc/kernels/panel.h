@@ -1,7 +1,7 @@
 // What every product of rows with a panel shares: its tiles, its start and its end.
 #pragma once
 
-#include "vector.h"
+#include "activations.h"
 
 namespace pagewarden {
 namespace {
@@ -34,14 +34,6 @@ inline void start_sums(const PackedMatrix& matrix, const Product& product) {
   }
 }
 
-// GELU's x (1 + tanh(u)) / 2 is x sigmoid(2u), where u = sqrt(2 / pi) (x + 0.044715 x^3).
-inline Vec activate(Activation activation, Vec x) {
-  const Vec exponent = activation == Activation::gelu
-                           ? (x + 0.044715f * x * x * x) * (-1.59576912f * kLog2E)
-                           : x * -kLog2E;
-  return x / (1.0f + power_of_two(exponent));
-}
-
 inline void write_sums(const PackedMatrix& matrix, const Product& product) {
   const Index width = matrix.gated ? kLanes : kPanelWidth, column = product.panel * width;
   const Index left = min(width, matrix.outputs - column);
@@ -52,7 +44,7 @@ inline void write_sums(const PackedMatrix& matrix, const Product& product) {
       Vec result = load(sums + i);
       if (product.activation != Activation::none) {
         const Vec up = matrix.gated ? load(sums + kLanes) : load_first(out + i, left - i);
-        result = activate(product.activation, result) * up;
+        result = activate(product.activation, result, up);
       }
       store_first(out + i, result, left - i);
     }

@@ -8,7 +8,7 @@
 #include <string_view>
 #include <type_traits>
 
-#include "device.h"
+#include "../device.h"
 
 namespace pagewarden {
 
@@ -22,6 +22,14 @@ using Reference = std::unique_ptr<PyObject, Release>;
 template <class... Outputs>
 void parse(PyObject* arguments, const char* format, Outputs*... outputs) {
   if (!PyArg_ParseTuple(arguments, format, outputs...)) throw PythonError{};
+}
+
+// Calls f(item) for each item of a list.
+template <class F>
+void for_each(PyObject* list, const F& f) {
+  const Reference items(PyList_AsTuple(list));  // which no other thread can change
+  if (!items) throw PythonError{};
+  for (Py_ssize_t i = 0; i < PyTuple_Size(items.get()); ++i) f(PyTuple_GetItem(items.get(), i));
 }
 
 // A type as the buffer protocol and numpy call it.
