@@ -4,7 +4,7 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
-from pagewarden_engine.checkpoint.design import MOST_LAYERS, Design, LayerDesign
+from pagewarden_engine.checkpoint.design import MOST_HEADS, MOST_LAYERS, Design, LayerDesign
 from pagewarden_engine.checkpoint.families import FAMILIES, MULTIMODAL
 from pagewarden_engine.checkpoint.families.family import Family, read_head_dim
 from pagewarden_engine.checkpoint.fields import Fields
@@ -97,7 +97,7 @@ def read_model_config(folder: Path) -> ModelConfig:
     fields = fields.over(family.defaults)
 
     hidden_size = fields.size("hidden_size")
-    heads = fields.size("num_attention_heads")
+    heads = fields.size("num_attention_heads", MOST_HEADS)
     kv_heads = fields.integer("num_key_value_heads") or heads
     if heads % kv_heads:
         raise fields.refusal("num_key_value_heads", f"must divide num_attention_heads ({heads})")

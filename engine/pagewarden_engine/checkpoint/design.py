@@ -11,6 +11,7 @@ Activation = Literal["silu", "gelu_tanh", "sigmoid", "clamped_silu"]
 
 MOST_LAYERS = 1024
 MOST_EXPERTS = 1024
+MOST_HEADS = 1024
 
 
 @dataclass(frozen=True, slots=True)

@@ -150,6 +150,7 @@ def test_ministral_has_its_window_where_the_config_says(tmp_path, architecture):
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"hidden_size": "64"}, "hidden_size.*whole number"),
         ({"num_attention_heads": 0}, "num_attention_heads is 0"),
+        ({"num_attention_heads": 2**30}, "num_attention_heads.*1024"),
         ({"num_hidden_layers": True}, "num_hidden_layers is true"),
         ({"num_key_value_heads": 3}, "num_key_value_heads.*must divide"),
         ({"head_dim": 15}, "head_dim"),

@@ -51,7 +51,9 @@ def test_logits_match_transformers_on_those_weights(tmp_path, name):
         logits = float32_model(name, tmp_path)(torch.tensor(TOKENS[None]).long()).logits[0]
     expected = logits.log_softmax(-1)
     rows = np.arange(len(TOKENS), dtype=np.int32)
-    layout = StepLayout(TOKENS, np.int32([0]), np.int32([len(TOKENS)]), np.int32([range(4)]), rows)
+    layout = StepLayout(
+        TOKENS, np.int32([0]), np.int32([len(TOKENS)]), np.int32([[range(4)]]), rows
+    )
     for backend, most in (ReferenceBackend(), 1e-5), (CpuBackend(1), 0.005):
         decoder = load_model(FOLDERS / name, backend, max_context=len(TOKENS), pages=4)
         actual = torch.as_tensor(decoder.forward(backend.prepare(layout))).log_softmax(-1)

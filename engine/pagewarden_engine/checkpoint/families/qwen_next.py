@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from pagewarden_engine.checkpoint.design import DeltaRule, Design, Experts, LayerDesign
+from pagewarden_engine.checkpoint.design import MOST_HEADS, DeltaRule, Design, Experts, LayerDesign
 from pagewarden_engine.checkpoint.families.family import (
     Family,
     read_experts,
@@ -19,7 +19,7 @@ def _read_rule(fields: Fields) -> DeltaRule:
         if fields.text(name) not in (None, "silu", "swish"):
             raise fields.refusal(name, 'only "silu" is supported')
     key_heads = fields.size("linear_num_key_heads")
-    value_heads = fields.size("linear_num_value_heads")
+    value_heads = fields.size("linear_num_value_heads", MOST_HEADS)
     if value_heads % key_heads:
         raise fields.refusal("linear_num_key_heads", f"must divide the {value_heads} value heads")
     key_dim, name = fields.size("linear_key_head_dim"), "linear_conv_kernel_dim"
