@@ -1,6 +1,7 @@
 """The CPU kernels' paged attention."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import psutil
@@ -10,6 +11,7 @@ import torch
 from pagewarden_engine.backends.cpu.backend import CpuBackend
 from pagewarden_engine.model.backend import AttentionSpec, Rotary, StepLayout
 from pagewarden_engine.protocol.cache import CacheSpec
+from pagewarden_engine.protocol.cache_layout import Keys
 from tests.engine.backends.test_cpu_matmul import FLOAT_SETS
 
 pytestmark = pytest.mark.parametrize("instruction_set", FLOAT_SETS)
@@ -20,7 +22,10 @@ FLOAT16_MAX = 65504
 
 
 class Attention:
-    """One layer over shuffled pages, every slot of which starts as NaN."""
+    """One layer over shuffled pages, every slot of which starts as NaN.
+
+    It lies in the second page table, behind a layer of another shape.
+    """
 
     def __init__(
         self,
@@ -32,20 +37,23 @@ class Attention:
         threads=2,
         window=None,
         dtype="float16",
+        **changes,
     ):
         self.backend = CpuBackend(threads, instruction_set)
         self.random = np.random.default_rng(0)
         self.width = (heads + 2 * kv_heads) * head_dim
         angles = torch.outer(torch.arange(1024.0), 0.8 ** torch.arange(head_dim // 2))
         rotary = Rotary(angles.cos().numpy(), angles.sin().numpy())
-        self.spec = AttentionSpec(1, heads, kv_heads, head_dim, head_dim**-0.5, rotary, window)
+        self.spec = AttentionSpec(2, heads, kv_heads, head_dim, head_dim**-0.5, rotary, window)
+        self.spec = replace(self.spec, **changes)
         self.attend = self.backend.attention(self.spec)
 
         self.page_size = page_size
         pages = -(-CONTEXT // page_size)
-        self.backend.allocate_pool(
-            CacheSpec(page_size, 2, kv_heads, head_dim, dtype), SEQUENCES * pages
-        )
+        others = [Keys(kv_heads + 1, head_dim), Keys(1, head_dim, CONTEXT)]
+        cache = CacheSpec(page_size, [*others, Keys(kv_heads, head_dim, CONTEXT)], dtype)
+        assert cache.layout.places[2] == (1, page_size * others[1].token_bytes(dtype))
+        self.backend.allocate_pool(cache, SEQUENCES * pages)
         order = np.random.default_rng(threads).permutation(SEQUENCES * pages)
         self.tables = order.reshape(SEQUENCES, pages)
         stale = np.full((pages * page_size, self.width), np.nan, np.float32)
@@ -54,14 +62,16 @@ class Attention:
     def noise(self, tokens):
         return self.random.standard_normal((tokens, self.width), np.float32)
 
-    def step(self, spans):
+    def step(self, spans, attend=None):
         """A span is (sequence, start, qkv). Returns each one's output."""
         sequences, starts, rows = zip(*spans, strict=True)
         lengths = [len(qkv) for qkv in rows]
         pages = -(-max(np.add(starts, lengths)) // self.page_size)
-        fields = ([0] * sum(lengths), starts, lengths, self.tables[list(sequences), :pages], [])
+        own = self.tables[list(sequences), :pages]
+        fields = ([0] * sum(lengths), starts, lengths, [own * 0, own], [])
         batch = self.backend.prepare(StepLayout(*(np.array(field, np.int32) for field in fields)))
-        return np.split(self.attend(np.concatenate(rows), batch), np.cumsum(lengths)[:-1])
+        outputs = (attend or self.attend)(np.concatenate(rows), batch)
+        return np.split(outputs, np.cumsum(lengths)[:-1])
 
     def in_chunks(self, sequences, sizes):
         """Runs the sequences side by side. Their chunks take the sizes in turn."""
@@ -86,17 +96,23 @@ class Attention:
         cos, sin = torch.tensor(spec.rotary.cos[:count]), torch.tensor(spec.rotary.sin[:count])
 
         def rotate(x):
-            a, b = x.chunk(2, dim=-1)
-            return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
+            a, b, rest = x.tensor_split([cos.shape[1], 2 * cos.shape[1]], dim=-1)
+            return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1)
 
         def cached(x):
             rounded = x.clamp(-FLOAT16_MAX, FLOAT16_MAX).half().double()
             return rounded.repeat_interleave(spec.heads // spec.kv_heads, dim=0)
 
         scores = rotate(queries).double() @ cached(rotate(keys)).mT * spec.scale
+        if spec.rotary.query_scales is not None:
+            scores *= torch.tensor(spec.rotary.query_scales[:count, None])
+        if spec.score_cap:
+            scores = spec.score_cap * (scores / spec.score_cap).tanh()
         scores += torch.full((count, count), -torch.inf).triu(1)
         scores += torch.full((count, count), -torch.inf).tril(-(spec.window or count))
-        return (scores.softmax(-1) @ cached(values)).transpose(0, 1).flatten(1).numpy()
+        sinks = torch.tensor(-np.inf if spec.sinks is None else spec.sinks[:, None, None])
+        shares = torch.cat([scores, sinks.expand(spec.heads, count, 1)], -1).softmax(-1)[..., :-1]
+        return (shares @ cached(values)).transpose(0, 1).flatten(1).numpy()
 
 
 # heads, kv_heads, head_dim, page_size
@@ -106,7 +122,7 @@ SHAPES = [
     (7, 1, 22, 16),
     (4, 2, 80, 48),
     (2, 1, 128, 256),
-    (1, 1, 256, 16),
+    (1, 1, 512, 16),
     (100, 1, 4, 16),
     (4, 2, 10, 1),
     (3, 3, 38, 7),
@@ -158,6 +174,51 @@ def test_a_window_matches_dense_attention_with_the_same_bits_always(instruction_
         attention = Attention(instruction_set, 6, 2, 22, page_size, threads, window)
         output = attention.in_chunks([qkv, *company], sizes)[0]
         assert output.tobytes() == expected.tobytes(), (page_size, threads, sizes)
+
+
+def partial_rotary(pairs, *query_scales):
+    angles = np.outer(np.arange(1024), 0.8 ** np.arange(pairs)).astype(np.float32)
+    return Rotary(np.cos(angles), np.sin(angles), *query_scales)
+
+
+FEATURES = {
+    "partial RoPE": {"rotary": partial_rotary(3)},
+    "query scales": {"rotary": partial_rotary(11, np.linspace(0.5, 4, 1024, dtype=np.float32))},
+    "a score cap": {"score_cap": 1.5, "window": 140},
+    "sinks": {"sinks": np.float32([-300, -1, 0, 2, 5, 300]), "window": 140},
+}
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+def test_a_feature_matches_dense_attention_with_the_same_bits_always(instruction_set, feature):
+    whole, cut = (
+        Attention(instruction_set, 6, 2, 22, threads=threads, **FEATURES[feature])
+        for threads in (1, 3)
+    )
+    qkv = whole.noise(CONTEXT)
+    [output] = whole.in_chunks([qkv], [CONTEXT])
+    np.testing.assert_allclose(output, whole.expected(qkv), atol=2e-5)
+    assert cut.in_chunks([qkv], [1, 37, 2])[0].tobytes() == output.tobytes()
+
+
+def test_a_layer_that_stores_nothing_reads_the_keys_of_another(instruction_set):
+    attention = Attention(instruction_set, 4, 2, 6)
+    reader = attention.backend.attention(replace(attention.spec, stores=False))
+    qkv, queries = attention.noise(40), attention.noise(40)[:, :24]
+    attention.step([(0, 0, qkv)])
+    [output] = attention.step([(0, 0, queries)], reader)
+    assert np.array_equal(output, attention.step([(1, 0, np.hstack([queries, qkv[:, 24:]]))])[0])
+
+
+@pytest.mark.parametrize("dtype", ["float16", "int8"])
+@pytest.mark.parametrize("page_size", [16, 5])
+def test_pages_behind_a_window_may_hold_anything(instruction_set, page_size, dtype):
+    attention = Attention(instruction_set, 4, 2, 16, page_size, window=30, dtype=dtype)
+    qkv = attention.noise(230)
+    [whole] = attention.step([(0, 0, qkv)])
+    attention.tables[0, : (200 - 29) // page_size] = attention.tables[1, 0]  # which holds NaN
+    for end in (201, 230):
+        assert np.array_equal(attention.step([(0, 200, qkv[200:end])])[0], whole[200:end])
 
 
 def test_nan_stays_within_the_window(instruction_set):
@@ -228,12 +289,12 @@ def test_scratch_memory_does_not_grow_with_the_context(instruction_set):
     backend = CpuBackend(16, instruction_set)
     rotary = Rotary(np.ones((context, 1), np.float32), np.zeros((context, 1), np.float32))
     attend = backend.attention(AttentionSpec(0, heads, 1, 2, 1.0, rotary, None))
-    backend.allocate_pool(CacheSpec(16, 1, 1, 2), 1)
-    fields = ([0] * chunk, [context - chunk], [chunk], [[0] * (context // 16)], [])
+    backend.allocate_pool(CacheSpec(16), 1)
+    fields = ([0] * chunk, [context - chunk], [chunk], [[[0] * (context // 16)]], [])
     batch = backend.prepare(StepLayout(*(np.array(field, np.int32) for field in fields)))
     before = psutil.Process().memory_info().rss
     attend(np.zeros((chunk, (heads + 2) * 2), np.float32), batch)
-    assert psutil.Process().memory_info().rss - before < 100 << 20  # all its partials take 408 MiB
+    assert psutil.Process().memory_info().rss - before < 100 << 20  # all its partials take 792 MiB
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)

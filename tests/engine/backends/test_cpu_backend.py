@@ -17,11 +17,12 @@ from pagewarden_engine.backends.cpu.packing import pack
 from pagewarden_engine.checkpoint.weight import Weight
 from pagewarden_engine.model.backend import AttentionSpec, Rotary, StepLayout
 from pagewarden_engine.protocol.cache import CacheSpec
+from pagewarden_engine.protocol.cache_layout import Keys
 from tests.engine.backends.test_cpu_matmul import FLOAT_SETS
 from tests.support.checkpoints import TOKENIZER_SIZE, write_tiny_checkpoint
 from tests.support.weights import load_model
 
-POOL = CacheSpec(page_size=4, layers=2, kv_heads=2, head_dim=4)
+POOL = CacheSpec(page_size=4, layers=[Keys(kv_heads=2, head_dim=4)] * 2)
 SPEC = AttentionSpec(
     0, 4, 2, 4, 0.5, Rotary(np.ones((8, 2), np.float32), np.zeros((8, 2), np.float32))
 )
@@ -39,7 +40,8 @@ def layout(**changes):
         "page_tables": [[0, 1, 2]],
         "logit_rows": [1],
     }
-    return StepLayout(**{name: np.int32(value) for name, value in (fields | changes).items()})
+    fields = {name: np.int32(value) for name, value in (fields | changes).items()}
+    return StepLayout(**fields | {"page_tables": fields["page_tables"][None]})
 
 
 @pytest.fixture
@@ -142,7 +144,7 @@ def test_operations_outlive_their_back_end_and_batches_their_pool():
 
 def test_a_large_pool_is_committed_lazily_and_addressed_past_32_bits(backend):
     resident = psutil.Process().memory_info().rss
-    backend.allocate_pool(dataclasses.replace(POOL, layers=2**10), 2**15 + 1)  # over 4 GiB
+    backend.allocate_pool(CacheSpec(2**12, POOL.layers[:1]), 2**15 + 1)  # over 4 GiB
     attend = backend.attention(SPEC)
     attend(ones(2, 32), backend.prepare(layout(page_tables=[[2**15]])))
     attend(ones(2, 32) * 9, backend.prepare(layout(page_tables=[[0]])))
@@ -203,6 +205,17 @@ def test_a_bad_update_or_residual_is_refused(backend):
         norm(np.frombuffer(bytes(32), np.float32).reshape(2, 4), ones(2, 4))
 
 
+def test_rows_that_do_not_fit_each_other_are_refused(backend):
+    with pytest.raises(ValueError, match="update"):
+        backend.add(ones(2, 4), ones(2, 3))
+    with pytest.raises(ValueError, match="a gate for each"):
+        backend.gate(ones(2, 2), ones(2, 4), "silu")
+    with pytest.raises(ValueError, match="not known"):
+        backend.gate(ones(2, 4), ones(2, 4), "relu")
+    with pytest.raises(ValueError, match="within the rows"):
+        backend.columns(ones(2, 4), 3, 5)
+
+
 def test_the_extension_checks_handles_and_outputs():
     device = _kernels.create_device(1, "portable")
     matrix = pack(device, [Weight(ones(3, 4))])
@@ -216,9 +229,9 @@ def test_the_extension_checks_handles_and_outputs():
     ("changes", "message"),
     [
         ({"pages": 0}, "positive"),
-        ({"head_dim": 3}, "even"),
-        ({"head_dim": 258}, "at most 256"),
-        ({"pages": 2**40, "layers": 2**40}, "too large"),
+        ({"layers": [Keys(1, 3)]}, "even"),
+        ({"layers": [Keys(1, 514)]}, "at most 512"),
+        ({"pages": 2**40, "page_size": 2**40}, "too large"),
     ],
 )
 def test_bad_pools_are_refused(backend, changes, message):
@@ -243,6 +256,10 @@ def test_a_step_needs_a_pool():
         ({"starts": [7]}, "rotary table"),
         ({"starts": [-1]}, "start at 0"),
         ({"lengths": [0]}, "hold a token"),
+        ({"logit_rows": [2]}, "outside the step"),
+        ({"adapters": [-1]}, "negative"),
+        ({"adapters": [1, 1]}, "one entry a span"),
+        ({"states": [[[0], [0]]]}, "two states"),
         ({"lengths": [3]}, "qkv must be"),
         ({"tokens": [0, 5]}, "vocabulary"),
         ({"tokens": [-1, 0]}, "vocabulary"),
@@ -268,6 +285,10 @@ def test_bad_layouts_are_refused(backend, changes, message):
         ({"kv_heads": 4}, "the pool's"),
         ({"head_dim": 8}, "the pool's"),
         ({"rotary": Rotary(ones(8, 2), ones(7, 2))}, "cos and sin"),
+        ({"rotary": Rotary(ones(8, 3), ones(8, 3))}, "cos and sin"),
+        ({"rotary": Rotary(ones(8, 2), ones(8, 2), ones(7))}, "query scale"),
+        ({"sinks": ones(3)}, "sink"),
+        ({"stores": False}, "qkv must be"),
     ],
 )
 def test_attention_that_does_not_fit_the_pool_is_refused(backend, changes, message):

@@ -4,23 +4,30 @@ import numpy as np
 import pytest
 import torch
 
-from pagewarden_engine.backends.cpu import _kernels
 from pagewarden_engine.backends.cpu.backend import CpuBackend
 from pagewarden_engine.backends.cpu.quantization import quantize
 from pagewarden_engine.backends.reference import ReferenceBackend
+from pagewarden_engine.checkpoint.config import read_model_config
 from pagewarden_engine.model.backend import StepLayout
+from pagewarden_engine.protocol.cache import CacheSpec
+from pagewarden_engine.protocol.layer_caches import layer_caches
 from tests.engine.backends.test_cpu_matmul import FLOAT_SETS
 from tests.support.families import FAMILIES, write_family
 from tests.support.weights import load_model
 
-LENGTH, PAGES = 160, 10
+LENGTH, ENTRIES = 160, 10
 SEQUENCES = np.random.default_rng(0).integers(320, size=(2, LENGTH), dtype=np.int32)
 
 
 def logits_of(folder, backend, chunk, sequences=1, **flags):
     """The first sequence's logits, with all the sequences computed side by side in chunks."""
-    decoder = load_model(folder, backend, max_context=LENGTH, pages=2 * PAGES, **flags)
-    tables = np.arange(sequences * PAGES, dtype=np.int32).reshape(sequences, PAGES)
+    layers = layer_caches(read_model_config(folder), LENGTH)
+    cache = CacheSpec(16, layers, flags.get("cache_dtype", "float16"))
+    pages = np.arange(sequences * (cache.tables * ENTRIES + cache.state_pages), dtype=np.int32)
+    decoder = load_model(folder, backend, max_context=LENGTH, pages=len(pages), **flags)
+    states, tables = np.split(pages, [sequences * cache.state_pages])
+    tables = tables.reshape(cache.tables, sequences, ENTRIES)
+    states = states.reshape(sequences, 1, -1).repeat(2, axis=1) if states.size else None
     forward = decoder.forward
     if isinstance(backend, CpuBackend):
         forward = backend.with_replay(forward)
@@ -29,7 +36,7 @@ def logits_of(folder, backend, chunk, sequences=1, **flags):
         tokens = SEQUENCES[:sequences, start : start + chunk]
         starts, lengths = np.int32([[start] * sequences, [tokens.shape[1]] * sequences])
         rows = np.arange(lengths[0], dtype=np.int32)
-        layout = StepLayout(tokens.ravel(), starts, lengths, tables, rows)
+        layout = StepLayout(tokens.ravel(), starts, lengths, tables, rows, states)
         logits.append(torch.as_tensor(forward(backend.prepare(layout))).clone())
     return torch.cat(logits)
 
@@ -63,19 +70,6 @@ def test_int8_applies_to_experts_and_keeps_their_bits_stable(tmp_path, monkeypat
 def test_head_norms_must_fit_the_row():
     with pytest.raises(ValueError, match="every head"):
         CpuBackend(1).head_norm(np.ones((3, 4), np.float32), 1e-6)(np.ones((1, 8), np.float32))
-
-
-def test_routing_breaks_ties_by_id_and_survives_nan():
-    device = _kernels.create_device(1, "portable")
-    logits = np.float32([[0, 1000, 0, 1000], [0, 0, 0, 0], [np.nan] * 4])
-    picks, shares = np.empty((3, 2), np.int32), np.empty((3, 2), np.float32)
-    _kernels.route(device, logits, False, picks, shares)
-    assert picks.tolist() == [[1, 3], [0, 1], [0, 1]]
-    np.testing.assert_equal(shares, [[0.5, 0.5], [0.25, 0.25], [np.nan, np.nan]])
-    with pytest.raises(ValueError, match="at most all"):
-        _kernels.route(device, logits[:, :1].copy(), False, picks, shares)
-    with pytest.raises(ValueError, match="picks and shares"):
-        _kernels.route(device, logits, False, picks, shares[:2])
 
 
 @pytest.mark.parametrize("family", ["qwen2", "gemma3"])

@@ -1,6 +1,7 @@
-"""The CPU kernels' matrix products, embedding and norm."""
+"""The CPU kernels' matrix products, embedding, and operations along a row."""
 
 import itertools
+from typing import get_args
 
 import numpy as np
 import pytest
@@ -8,6 +9,8 @@ import torch
 from torch.nn import functional
 
 from pagewarden_engine.backends.cpu.backend import CpuBackend, instruction_sets
+from pagewarden_engine.backends.mixture import activate
+from pagewarden_engine.checkpoint.design import Activation
 from pagewarden_engine.model.backend import StepLayout
 from pagewarden_engine.protocol.cache import CacheSpec
 from tests.support.weights import as_weight
@@ -17,6 +20,7 @@ FLOAT_SETS = [name for name in instruction_sets() if "+" not in name]
 pytestmark = pytest.mark.parametrize("instruction_set", FLOAT_SETS)
 each_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 
+ACTIVATIONS = get_args(Activation)
 # Every register tile, then the widened path, then several bands.
 ROW_COUNTS = [*range(15), 25, 50, 301]
 
@@ -30,8 +34,8 @@ def matrix(outputs, inputs, dtype, seed=1):
 
 
 def one_span(backend, tokens, logit_rows):
-    backend.allocate_pool(CacheSpec(len(tokens), 1, 1, 2), 1)
-    fields = (tokens, [0], [len(tokens)], [[0]], logit_rows)
+    backend.allocate_pool(CacheSpec(len(tokens)), 1)
+    fields = (tokens, [0], [len(tokens)], [[[0]]], logit_rows)
     return backend.prepare(StepLayout(*(np.array(field, np.int32) for field in fields)))
 
 
@@ -162,3 +166,32 @@ def test_add_norm(instruction_set, width):
     assert np.array_equal(residual, (before + update).numpy())
     assert_close(together, functional.rms_norm(before + update, [width], gain.float(), 1e-2))
     assert np.array_equal(together, np.concatenate([norm(row[None], None) for row in residual]))
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_gates_give_the_same_bits_in_a_product_and_after_it(instruction_set, activation):
+    backend, x = CpuBackend(2, instruction_set), noise(5, 9).numpy() * 6  # past the clamps
+    weights = [as_weight(matrix(37, 9, torch.float32, seed)) for seed in (1, 2)]
+    gates, values = (backend.linear([each], None)(x) for each in weights)
+    expected = activate(torch.tensor(gates).double(), torch.tensor(values), activation)
+    assert_close(backend.gate(gates, values, activation), expected)
+    assert np.array_equal(backend.gated_linear(*weights, activation)(x), values)
+
+
+# The last two are cut into tasks within a row.
+@pytest.mark.parametrize("shape", [(0, 5), (1, 1), (3, 7), (2, 33), (1, 20_001), (700, 37)])
+def test_operations_along_a_row(instruction_set, shape):
+    backend, x, y = CpuBackend(3, instruction_set), noise(*shape), noise(*shape, seed=1)
+    first, end = shape[1] // 3, shape[1] - shape[1] // 5
+
+    assert np.array_equal(backend.columns(x.numpy(), first, end), x[:, first:end])
+    assert np.array_equal(backend.add(x.numpy().copy(), y.numpy(), 0.3), (x + y) * 0.3)
+    for gates in (y, y[:, :1].contiguous()):
+        assert_close(backend.gate(gates.numpy(), x.numpy().copy(), "sigmoid"), gates.sigmoid() * x)
+    assert_close(backend.soft_cap(30)((x**7).numpy()), 30 * (x.double() ** 7 / 30).tanh())
+
+
+def test_a_lookup_is_scaled(instruction_set):
+    backend, table = CpuBackend(2, instruction_set), matrix(40, 21, torch.bfloat16)
+    rows = backend.lookup(as_weight(table), 0.3)(one_span(backend, [39, 0, 7], []))
+    assert np.array_equal(rows, table[[39, 0, 7]].float() * 0.3)

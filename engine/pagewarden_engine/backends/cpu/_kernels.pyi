@@ -194,4 +194,4 @@ def record(device: Device, function: Callable[[], object], /) -> Recording:
     """Calls the function, and keeps the operations that it runs, with their arrays."""
 
 def replay(recording: Recording, step: Step, /) -> None:
-    """Runs the operations again on what those arrays now hold, with this step's pages and adapters."""
+    """Runs the operations again on what those arrays now hold, but for this step."""
