@@ -58,7 +58,9 @@ class Span(NamedTuple):
     state_written: list
 
     def slots(self, cache, table, positions):
-        return [(self.tables[table][at // cache.page_size], at % cache.page_size) for at in positions]
+        return [
+            (self.tables[table][at // cache.page_size], at % cache.page_size) for at in positions
+        ]
 
     def seen(self, cache, table):
         """The positions before its own that a table's layers read."""

@@ -131,7 +131,7 @@ class Planner:
         limits = [self._take_hits(request, sequence) for sequence in sequences]
         remaining = [_remaining(sequence, choice) for sequence in sequences]
         if request.tokens_to_score:
-            limits[0] = request.scored - sequences[0].planned + self._spare_rows + 1
+            limits[0] = min(limits[0], request.scored - sequences[0].planned + self._spare_rows + 1)
 
         if all(map(le, remaining, limits)) and sum(remaining) <= max(room, len(sequences)):
             spans = [

@@ -157,7 +157,7 @@ class Request:
             trunk.takes_hits = not self.tokens_to_score  # a cached page has no logits
             if trunk.states:
                 trunk.states.stop_for_prompt(len(trunk.tokens))
-                if spec.choices > 1 or spec.continuations:
+                if spec.choices > 1:
                     trunk.states.stop_for_fork(len(trunk.tokens) - bool(spec.continuations))
 
     def roll(self, cache: CacheSpec) -> None:

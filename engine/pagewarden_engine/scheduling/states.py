@@ -48,7 +48,9 @@ class States:
             self._stops.add(length)
 
     def tokens_to_stop(self, position: int) -> int:
-        return min((stop - position for stop in self._stops if stop > position), default=sys.maxsize)
+        return min(
+            (stop - position for stop in self._stops if stop > position), default=sys.maxsize
+        )
 
     def previous_routine(self, position: int) -> int | None:
         """The snapshot that the one at `position` makes stale."""

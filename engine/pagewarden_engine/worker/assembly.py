@@ -12,30 +12,19 @@ from typing import TYPE_CHECKING, Any
 from pagewarden_engine.errors import StartupError
 from pagewarden_engine.model.backend import StepLayout
 from pagewarden_engine.model.decoder import Decoder, load_decoder
-from pagewarden_engine.model.weights import Weights
 from pagewarden_engine.protocol.messages import Ready, Tokens, WorkerConfig
 from pagewarden_engine.resources import free_memory, usable_cpus
-from pagewarden_engine.worker.companions import Companions
 from pagewarden_engine.worker.drafter import Drafter
-from pagewarden_engine.worker.pool_size import cpu_pool_pages
 from pagewarden_engine.worker.runner import Runner, make_sampler
+from pagewarden_engine.worker.sizing import flag_for_the_kernels, size_for_cpu
 
 if TYPE_CHECKING:
     from pagewarden_engine.backends.cuda.device import Gpu
 
-PAGE_SIZE = 16
-MAX_RUNNING = 64
-STEP_TOKENS = 256
 # With this many rows a step is already bound by arithmetic, so more would only make streams wait.
 PREFILL_BESIDE_STREAMS = 32
 
 _KERNELS = "pagewarden_engine.backends.cpu._kernels"
-_FOR_THE_KERNELS = {
-    "quantize": "none",
-    "cache_dtype": "auto",
-    "activations": "float32",
-    "instruction_set": "auto",
-}
 _NO_TORCH = 'torch is not installed. In the repository, run: pip install ".[server]"'
 
 Progress = Callable[[int, int], None]
@@ -49,7 +38,7 @@ def assemble(
     if gpu:
         from pagewarden_engine.backends.cuda.assembly import assemble_on_gpu
 
-        if flag := _flag_for_the_kernels(config):
+        if flag := flag_for_the_kernels(config):
             raise StartupError(f"{flag} needs --device cpu.")
         runner, ready = assemble_on_gpu(config, tokens, gpu, on_progress)
     else:
@@ -128,27 +117,14 @@ def _assemble_on_cpu(
         torch.set_num_threads(config.threads)
         backend, kernels, chooser_for = ReferenceBackend(), "torch", TorchChooser
 
-    cache_dtype = "float16" if config.cache_dtype == "auto" else config.cache_dtype
-    step_tokens = config.step_tokens or STEP_TOKENS
-    cache = config.cache(config.page_size or PAGE_SIZE, cache_dtype, step_tokens)
-    max_running = config.max_running or MAX_RUNNING
-    weights = Weights(
-        config.checkpoint,
-        config.dtype,
-        on_progress,
-        config.quantize,
-        quantizer,
-        widened=attention != "cpu",
-    )
-    companions = Companions(config, config.dtype, quantizer)
-    free = free_memory() - companions.loaded_size
-    total_pages = cpu_pool_pages(config, cache, max_running, free, weights)
+    sizes = size_for_cpu(config, free_memory(), quantizer, on_progress)
+    weights, cache, total_pages = sizes.weights, sizes.cache, sizes.total_pages
     # RoPE's table has a row for each position, and no sequence can outgrow the pool.
     positions = cache.longest_sequence(total_pages, config.max_context)
     decoder = load_decoder(
         config.model, weights, backend, config.max_context, positions, adapters=config.adapters
     )
-    draft = companions.load_draft(backend, positions)
+    draft = sizes.companions.load_draft(backend, positions)
     backend.allocate_pool(cache, total_pages)
     _release_freed_memory()
     if config.activations == "bfloat16" and "bfloat16" not in weights.format:
@@ -174,12 +150,12 @@ def _assemble_on_cpu(
         threads=config.threads,
         cache=cache,
         total_pages=total_pages,
-        max_running=max_running,
-        step_tokens=step_tokens,
+        max_running=sizes.max_running,
+        step_tokens=cache.step_tokens,
         prefill_beside_streams=config.step_tokens or PREFILL_BESIDE_STREAMS,
         steps_in_flight=1,
         weight_format=weights.format,
-        weights_digest=companions.digest_with(weights),
+        weights_digest=sizes.companions.digest_with(weights),
         warnings=tuple(warnings),
     )
 
@@ -187,25 +163,17 @@ def _assemble_on_cpu(
 def _choose_attention(config: WorkerConfig, warnings: list[str]) -> str:
     """Only auto falls back to the reference, and it says why."""
     if config.attention == "reference":
-        if flag := _flag_for_the_kernels(config):
+        if flag := flag_for_the_kernels(config):
             raise StartupError(f"{flag} cannot run with --attention reference.")
         if not find_spec("torch"):
             raise StartupError(f"--attention reference: {_NO_TORCH}.")
         return "reference"
     if not (problem := _kernels_problem()):
         return "cpu"
-    if config.attention != "auto" or _flag_for_the_kernels(config) or not find_spec("torch"):
+    if config.attention != "auto" or flag_for_the_kernels(config) or not find_spec("torch"):
         raise StartupError(f"The model cannot run, because {problem}.")
     warnings.append(f"Running many times slower, because {problem}.")
     return "reference"
-
-
-def _flag_for_the_kernels(config: WorkerConfig) -> str | None:
-    """The first flag that is set and that only the CPU kernels can honour."""
-    for name, unset in _FOR_THE_KERNELS.items():
-        if (value := getattr(config, name)) != unset:
-            return f"--{name.replace('_', '-')} {value}"
-    return None
 
 
 def _kernels_problem() -> str | None:

@@ -15,7 +15,10 @@ RECURRENT = [RULE, FULL]
 
 
 def gemma(layers, local, full=None):
-    return [local if (index + 1) % 6 else full or Keys(local.kv_heads, local.head_dim) for index in range(layers)]
+    return [
+        local if (index + 1) % 6 else full or Keys(local.kv_heads, local.head_dim)
+        for index in range(layers)
+    ]
 
 
 MODELS = {
