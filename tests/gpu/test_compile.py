@@ -22,7 +22,7 @@ EVERYWHERE = ["llama-3-8b", "rows", "recurrence", "adapters"]
 @pytest.mark.parametrize(
     ("capability", "parts"),
     [
-        (80, [*EVERYWHERE, "smollm2-135m", "narrow-rows"]),
+        (80, [*EVERYWHERE, "smollm2-135m", "widest-heads"]),
         (86, [*EVERYWHERE, "wide-heads", "widest-heads"]),
         (90, [*EVERYWHERE, "smollm2-135m", "narrow-rows", "wide-heads", "widest-heads"]),
     ],

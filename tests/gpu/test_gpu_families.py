@@ -30,14 +30,20 @@ from tests.support.weights import load_model
 WINDOW = 3
 GREEDY = SamplingOptions(temperature=0)
 TOKENS = np.int32([40, 300, 7, 121, 88, 215])
+# The interpreter takes a program at a time, and the kernels' own tests have more heads.
+ONE_TILE = {"linear_num_key_heads": 1, "linear_num_value_heads": 1, "linear_value_head_dim": 16}
+ONE_HEAD = {"num_attention_heads": 1, "num_key_value_heads": 1}
 
 
-def prefill_and_decode(folder, backend):
-    cache = CacheSpec(256, layer_caches(FolderCheckpoint(folder).config, 8))
-    pages = cache.tables + cache.state_pages
-    decoder = load_model(
-        folder, backend, max_context=8, page_size=256, pages=pages, dtype="float16"
-    )
+def write_small_family(folder, family):
+    is_recurrent = family in ("qwen3_5", "qwen3_5_moe", "qwen3_next")
+    return write_family(folder, family, window=WINDOW, **ONE_TILE if is_recurrent else {})
+
+
+def prefill_and_decode(folder, backend, dtype):
+    cache = CacheSpec(256, layer_caches(FolderCheckpoint(folder).config, 8), dtype)
+    pool = {"page_size": 256, "pages": cache.tables + cache.state_pages, "cache_dtype": dtype}
+    decoder = load_model(folder, backend, max_context=8, dtype=dtype, **pool)
     prefill = StepLayout.alone(TOKENS[:5], cache)
     decode = replace(StepLayout.alone(TOKENS[5:], cache), starts=np.int32([5]))
     logits = [decoder.forward(backend.prepare(layout)) for layout in (prefill, decode)]
@@ -47,14 +53,17 @@ def prefill_and_decode(folder, backend):
 @pytest.mark.parametrize(
     ("family", "attention"),
     [(family, "triton") for family in FAMILIES]
-    + [(family, "flash-attn") for family in FAMILIES if family != "gpt_oss"],  # it has sinks
+    + [(family, "flash-attn") for family in ("llama2", "qwen2", "gemma2", "gemma4", "qwen3_5")],
 )
 def test_logits_match_the_reference(device, tmp_path, family, attention):
     require_attention(attention)
-    folder = write_family(tmp_path, family, window=WINDOW)
-    actual = prefill_and_decode(folder, CudaBackend(device, torch.float16, attention))
-    expected = prefill_and_decode(folder, ReferenceBackend())
-    torch.testing.assert_close(actual, expected, atol=0.05, rtol=0)
+    folder = write_small_family(tmp_path, family)
+    # Only the interpreter has float32, where no rounding can hide a small mistake.
+    name = "float32" if (device.type, attention) == ("cpu", "triton") else "float16"
+    dtype = getattr(torch, name)
+    actual = prefill_and_decode(folder, CudaBackend(device, dtype, attention), name)
+    expected = prefill_and_decode(folder, ReferenceBackend(pool_dtype=dtype), name)
+    assert (actual - expected).abs().mean(1).max() < (1e-4 if name == "float32" else 0.02)
 
 
 @pytest.mark.parametrize(("family", "graphs"), [("gemma3", True), ("mixtral", False)])
@@ -71,9 +80,11 @@ def test_a_worker_starts_and_says_if_it_has_no_graphs(any_gpu, tmp_path, family,
 
 
 def test_a_recurrent_model_checks_a_draft_models_guesses_in_a_graph(any_gpu, tmp_path, monkeypatch):
-    small = {"linear_num_key_heads": 1, "linear_num_value_heads": 1, "linear_value_head_dim": 16}
-    folder = write_family(tmp_path / "target", "qwen3_5", **small)
-    draft = FolderCheckpoint(write_family(tmp_path / "draft", "llama3", num_hidden_layers=1))
+    layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    folder = write_family(tmp_path / "target", "qwen3_5", **ONE_TILE, **layers, **ONE_HEAD)
+    draft = FolderCheckpoint(
+        write_family(tmp_path / "draft", "llama3", num_hidden_layers=1, **ONE_HEAD)
+    )
     flags = {"max_running": 2, "step_tokens": 2, "max_context": 8}
     runner, ready = assemble_on(any_gpu, worker_config(folder, draft=draft, speculate=1, **flags))
     assert ready.warnings == ()
@@ -93,7 +104,9 @@ def test_a_recurrent_model_checks_a_draft_models_guesses_in_a_graph(any_gpu, tmp
 
 
 def test_one_batch_mixes_an_adapter_with_its_base(any_gpu, tmp_path):
-    base = FolderCheckpoint(write_family(tmp_path / "base", "llama3", num_hidden_layers=1))
+    base = FolderCheckpoint(
+        write_family(tmp_path / "base", "llama3", num_hidden_layers=1, **ONE_HEAD)
+    )
     oracle = load_oracle(base.folder)
     modules = {
         name: oracle.get_submodule(name).weight

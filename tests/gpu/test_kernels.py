@@ -61,6 +61,7 @@ def test_gated_linear(backend, device, dtype, randn, width):
     assert_close(gated, ReferenceBackend().gated_linear(gate, up)(rows))
 
 
+@pytest.mark.filterwarnings("ignore:overflow encountered in exp")  # in a sigmoid, which is then 0
 @pytest.mark.parametrize("gates_width", [1, 40])
 @pytest.mark.parametrize("activation", get_args(Activation))
 def test_gate(backend, device, dtype, randn, activation, gates_width):
