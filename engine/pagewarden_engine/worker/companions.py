@@ -42,7 +42,7 @@ class Companions:
     def digest_with(self, weights: Weights) -> str:
         """Of all that an answer depends on."""
         adapters = (adapter.digest() for adapter in self._config.adapters)
-        return xxh3_128_hexdigest(" ".join([weights.digest, *adapters]))
+        return xxh3_128_hexdigest(" ".join([weights.digest, *adapters]).encode())
 
     def load_draft(self, backend: Backend[Any, Any], positions: int) -> Decoder[Any, Any] | None:
         config = self._config
