@@ -47,10 +47,18 @@ def write_gguf(checkpoint: Checkpoint, path: Path, kind: str, splitter: str = "d
 
 def describe(checkpoint: Checkpoint, path: Path, kind: str, splitter: str) -> gguf.GGUFWriter:
     """A writer that has been given everything but the tensors."""
-    writer = gguf.GGUFWriter(path, "llama")
+    writer = begin(checkpoint, path, "llama", kind, splitter)
+    _add_architecture(writer, checkpoint)
+    return writer
+
+
+def begin(
+    checkpoint: Checkpoint, path: Path, architecture: str, kind: str, splitter: str
+) -> gguf.GGUFWriter:
+    """A writer that has been given the vocabulary, and none of the architecture's settings."""
+    writer = gguf.GGUFWriter(path, architecture)
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{kind}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    _add_architecture(writer, checkpoint)
     _add_vocabulary(writer, checkpoint, splitter)
     return writer
 

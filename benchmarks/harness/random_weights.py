@@ -48,6 +48,7 @@ SHAPES: dict[str, dict[str, int]] = {
         "num_key_value_heads": 1,
     },
 }
+FINAL_GAIN = 4  # the last norm spreads the logits, so that few tokens are likely, as when trained
 _COMMON = {
     "model_type": "llama",
     "architectures": ["LlamaForCausalLM"],
@@ -65,11 +66,6 @@ def write_config(folder: Path, shape: str) -> dict[str, tuple[int, ...]]:
     return parameter_shapes(read_model_config(folder))
 
 
-def gain(name: str) -> float:
-    """A norm's. The last one spreads the logits, so that few tokens are likely, as when trained."""
-    return 4 if name == "model.norm.weight" else 1
-
-
 def write_random_checkpoint(folder: Path, shape: str, device: str) -> None:
     """Draws the weights on the device. Each has a file, so the host holds only one at a time."""
     sizes = write_config(folder, shape)
@@ -83,7 +79,8 @@ def write_random_checkpoint(folder: Path, shape: str, device: str) -> None:
     torch.manual_seed(0)
     files = {name: f"{name}.safetensors" for name in sizes}
     for name, size in sizes.items():
-        weight = torch.full(size, gain(name), dtype=torch.bfloat16, device=device)
+        gain = FINAL_GAIN if name == "model.norm.weight" else 1
+        weight = torch.full(size, gain, dtype=torch.bfloat16, device=device)
         if weight.ndim == 2:
             weight.normal_(std=size[1] ** -0.5)  # keeps activations near unit size
         save_file({name: weight.cpu()}, folder / files[name], metadata={"format": "pt"})

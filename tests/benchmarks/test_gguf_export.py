@@ -3,11 +3,14 @@ import numpy as np
 import pytest
 from safetensors.torch import load_file
 
+from benchmarks.compare.blueprints import qwen3_5, qwen3_moe
 from benchmarks.compare.gguf_export import cached_gguf
-from benchmarks.compare.synthetic import random_blocks
+from benchmarks.compare.synthetic import random_blocks, write_blueprint
 from benchmarks.harness.checkpoint import Checkpoint
 from benchmarks.harness.errors import BenchmarkError
-from tests.support.checkpoints import write_tiny_checkpoint
+from pagewarden_engine.checkpoint.gguf.checkpoint import GgufCheckpoint
+from pagewarden_engine.model.decoder import parameter_shapes
+from tests.support.checkpoints import TOKENIZER_SIZE, write_tiny_checkpoint
 
 
 @pytest.fixture(autouse=True)
@@ -80,3 +83,13 @@ def test_random_blocks_keep_activations_near_unit_size(kind):
     weights = gguf.dequantize(random_blocks(np.random.default_rng(0), element, 64, 4096), element)
     assert weights.shape == (64, 4096)
     assert (weights.mean() * 64, weights.std() * 64) == pytest.approx((0, 1), abs=0.03)
+
+
+@pytest.mark.parametrize(
+    "blueprint", [qwen3_moe(1, TOKENIZER_SIZE, experts=8), qwen3_5(4, TOKENIZER_SIZE)]
+)
+def test_a_blueprint_has_the_tensors_that_the_decoder_asks_for(tiny_model, tmp_path, blueprint):
+    write_blueprint(tmp_path / "a.gguf", blueprint, tiny_model / "tokenizer.json")
+    checkpoint = GgufCheckpoint(tmp_path / "a.gguf")
+    shapes = {name: tensor.shape for name, tensor in checkpoint.tensors().items()}
+    assert shapes == parameter_shapes(checkpoint.config)

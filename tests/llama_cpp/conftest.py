@@ -1,7 +1,9 @@
-"""Files as llama-quantize writes them."""
+"""Files as llama.cpp's own programs write them."""
 
+import os
 import subprocess
 from functools import cache
+from pathlib import Path
 
 import pytest
 
@@ -9,6 +11,14 @@ from benchmarks.compare.gguf_export import write_gguf
 from benchmarks.harness.checkpoint import Checkpoint
 from tests.support.checkpoints import REAL_MODEL
 from tests.support.programs import require
+
+
+@pytest.fixture(scope="session")
+def source():
+    """llama.cpp's source tree, which has its converter and some real vocabularies."""
+    if not (folder := os.environ.get("LLAMA_CPP_SOURCE")):
+        pytest.skip("LLAMA_CPP_SOURCE is not set")
+    return Path(folder)
 
 
 @pytest.fixture(scope="session")

@@ -5,9 +5,10 @@ import signal
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import PreTrainedTokenizerFast
 
 import pagewarden
+from tests.support.families import load_oracle
 from tests.support.gguf_files import GGUF_FAMILIES, convert, write_gguf_family, write_q4_k_m
 from tests.support.server import refusal_to_start
 from tests.support.streams import bits, finish
@@ -21,7 +22,7 @@ def test_a_chat_from_split_files_matches_transformers(launch, tmp_path, family):
     folder = write_gguf_family(tmp_path / "folder", family, window=OUTPUT)
     model = convert(folder).changed({"general.sampling.temp": 0.9})
     server = launch(model.write(tmp_path / "tiny.gguf", split_max_tensors=10), cache_pages=16)
-    oracle = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    oracle = load_oracle(folder)
     tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
     prompt = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
 

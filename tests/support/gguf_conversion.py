@@ -81,6 +81,8 @@ def convert_tensors(folder, config, architecture):
     tensors, experts = _rope_tensors(config), {}
     for shard in folder.glob("*.safetensors"):
         for name, tensor in load_file(shard).items():
+            if name.startswith("mtp."):
+                continue
             array, parts = (
                 _changed(name, tensor.float().numpy(), config, architecture),
                 name.split("."),
@@ -100,7 +102,17 @@ def convert_tensors(folder, config, architecture):
                 tensors[names.get_name(name, try_suffixes=[".weight", ".bias"])] = array
     for stack, each in experts.items():
         tensors[stack] = np.stack([each[index] for index in sorted(each)])
+    if architecture == "qwen35":
+        merge(tensors, "attn_qkv_gate", "attn_qkv", "attn_gate")
+        merge(tensors, "ssm_beta_alpha", "ssm_beta", "ssm_alpha")
     return {name: np.ascontiguousarray(array) for name, array in tensors.items()}
+
+
+def merge(tensors, whole, *parts):
+    """In each layer that has the parts, it puts them on top of each other."""
+    for name in [name for name in tensors if f".{parts[0]}." in name]:
+        each = [tensors.pop(name.replace(parts[0], part)) for part in parts]
+        tensors[name.replace(parts[0], whole)] = np.concatenate(each)
 
 
 def _far_rope(config):
@@ -140,7 +152,7 @@ def _rope_tensors(config):
             ends = rope["low_freq_factor"], rope["high_freq_factor"]
             factors = {"freqs": 1 / np.interp(turns, ends, [1 / rope["factor"], 1])}
         case "proportional":
-            pairs = full_layer(config)["head_dim"] // 2
+            pairs = _full_layer(config)["head_dim"] // 2
             turning = np.arange(pairs) < int(pairs * rope["partial_rotary_factor"])
             factors = {"freqs": np.where(turning, 1, 1e30)}
         case "longrope":
@@ -150,14 +162,14 @@ def _rope_tensors(config):
     return {f"rope_{name}.weight": np.float32(each) for name, each in factors.items()}
 
 
-def full_layer(config):
+def _full_layer(config):
     """Gemma 4's settings for a layer without a window."""
     return config | next(iter(config["per_layer_config"].values()))
 
 
 def _gemma4_settings(config):
     sliding = [each == "sliding_attention" for each in config["layer_types"]]
-    full, first_sharing = full_layer(config), len(sliding) - config["num_kv_shared_layers"]
+    full, first_sharing = _full_layer(config), len(sliding) - config["num_kv_shared_layers"]
     wide = [config["use_double_wide_mlp"] and i >= first_sharing for i in range(len(sliding))]
     return {
         "attention.sliding_window_pattern": sliding,

@@ -14,7 +14,7 @@ from tests.support.families import write_family
 from tests.support.gguf_conversion import convert_settings, convert_tensors
 
 # Three value heads to a key head, so that the converter's order is not its own inverse.
-_EVERY_OTHER_RECURRENT = {"full_attention_interval": 2, "linear_num_value_heads": 6}
+_SIX_VALUE_HEADS = {"linear_num_value_heads": 6}
 _LONG_ROPE = {
     "rope_type": "longrope",
     "partial_rotary_factor": 0.75,
@@ -37,9 +37,9 @@ GGUF_FAMILIES = {
         "layer_types": ["sliding_attention"] * 5 + ["full_attention"],
         "query_pre_attn_scalar": 24,
     },
-    "qwen3_5": _EVERY_OTHER_RECURRENT,
-    "qwen3_5_moe": _EVERY_OTHER_RECURRENT,
-    "qwen3_next": _EVERY_OTHER_RECURRENT,
+    "qwen3_5": _SIX_VALUE_HEADS,
+    "qwen3_5_moe": _SIX_VALUE_HEADS,
+    "qwen3_next": _SIX_VALUE_HEADS,
     "gemma4": {},
     "gemma4_moe": {},
     "gpt_oss": {},

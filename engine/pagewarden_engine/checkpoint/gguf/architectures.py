@@ -56,7 +56,7 @@ _ARCHITECTURES = {
     "gpt-oss": Architecture(designs.gpt_oss, _WINDOWS),
     "phi3": Architecture(designs.phi3, ("attention.sliding_window", "rope.scaling.attn_factor")),
     "granite": Architecture(designs.granite, _GRANITE, "pairs"),
-    "smollm3": Architecture(designs.smollm3, reordered="pairs"),
+    "smollm3": Architecture(designs.smollm3, ("attention.rope_pattern",), "pairs"),
 }
 
 

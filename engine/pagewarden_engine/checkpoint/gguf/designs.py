@@ -41,7 +41,7 @@ def llama(sizes: Sizes, rope: Rope | None = None) -> Design:
     )
     return Design(
         tuple(layers),
-        qkv_bias=any(name.endswith(".attn_q.bias") for name in tensors),
+        qkv_bias=any(name.endswith((".attn_q.bias", ".attn_qkv.bias")) for name in tensors),
         output_bias=any(name.endswith(".attn_output.bias") for name in tensors),
     )
 
@@ -54,7 +54,8 @@ def qwen3_next(sizes: Sizes) -> Design:
     """Qwen3.5 too. Its multimodal RoPE gives text one position on all axes, which is plain RoPE."""
     fields = sizes.fields
     design, rule = llama(sizes, read_rope(sizes, partial=True)), _read_rule(fields)
-    recurrent = _read_pattern(sizes, "attention.recurrent_layers", "full_attention_interval", 4)
+    period = fields.integer("full_attention_interval") or 4
+    recurrent = _read_pattern(sizes, "attention.recurrent_layers", period)
     layers = (
         replace(layer, rope=None, recurrence=rule) if recurs else layer
         for layer, recurs in zip(design.layers, recurrent, strict=True)
@@ -75,7 +76,7 @@ def qwen3_next(sizes: Sizes) -> Design:
 def granite(sizes: Sizes) -> Design:
     design, fields = llama(sizes), sizes.fields
     if fields.flag("rope.scaling.finetuned") is False:  # its switch for RoPE
-        design = _without_rope(design, period=1)
+        design = _with_rope_in(design, [False] * sizes.layers)
 
     def multiplier(name: str) -> float | None:
         return fields.number(name, 1e-6, 1e6)
@@ -90,7 +91,7 @@ def granite(sizes: Sizes) -> Design:
 
 
 def smollm3(sizes: Sizes) -> Design:
-    return _without_rope(llama(sizes), period=4)
+    return _with_rope_in(llama(sizes), _read_pattern(sizes, "attention.rope_pattern", 4))
 
 
 def mistral3(sizes: Sizes) -> Design:
@@ -143,7 +144,7 @@ def gemma4(sizes: Sizes) -> Design:
         kind = layer.window, layer.kv_heads
         if index < first:
             sources[kind] = index
-            has_values = f"blk.{index}.attn_v.weight" in sizes.tensors
+            has_values = any(f"blk.{index}.attn_{x}.weight" in sizes.tensors for x in ("v", "qkv"))
             layers[index] = replace(layer, keys_as_values=not (has_values or layer.window))
         elif kind in sources:
             layers[index] = replace(layer, keys_from=sources[kind])
@@ -184,34 +185,29 @@ def _with_defaults(sizes: Sizes, defaults: dict[str, float]) -> Sizes:
     return replace(sizes, fields=sizes.fields.over(defaults))
 
 
-def _without_rope(design: Design, period: int) -> Design:
-    """In the last of so many layers."""
-    layers = enumerate(design.layers, 1)
-    kept = (each if number % period else replace(each, rope=None) for number, each in layers)
+def _with_rope_in(design: Design, turning: list[bool]) -> Design:
+    layers = zip(design.layers, turning, strict=True)
+    kept = (layer if turns else replace(layer, rope=None) for layer, turns in layers)
     return replace(design, layers=tuple(kept))
 
 
 def _with_windows(design: Design, sizes: Sizes, period: int, rope: Rope) -> Design:
     if not (window := sizes.fields.integer(_WINDOW, lowest=0)):
         return design
-    pattern = "attention.sliding_window_pattern"
+    sliding = _read_pattern(sizes, "attention.sliding_window_pattern", period)
     layers = (
         replace(layer, rope=rope, window=window) if slides else layer
-        for layer, slides in zip(
-            design.layers, _read_pattern(sizes, pattern, pattern, period), strict=True
-        )
+        for layer, slides in zip(design.layers, sliding, strict=True)
     )
     return replace(design, layers=tuple(layers))
 
 
-def _read_pattern(sizes: Sizes, flags_name: str, period_name: str, period: int) -> list[bool]:
+def _read_pattern(sizes: Sizes, name: str, period: int) -> list[bool]:
     """A flag for each layer, or else a period, in which all but the last layer have it set."""
     fields = sizes.fields
-    if isinstance(fields.get(flags_name), Array):
-        return read_list(fields, flags_name, bool, fields.size("block_count"))[: sizes.layers]
-    if flags_name != period_name and fields.get(flags_name) is not None:
-        raise fields.refusal(flags_name, "must be a list of bool")
-    period = fields.integer(period_name) or period
+    if isinstance(fields.get(name), Array):
+        return read_list(fields, name, bool, fields.size("block_count"))[: sizes.layers]
+    period = fields.integer(name) or period
     return [(index + 1) % period != 0 for index in range(sizes.layers)]
 
 

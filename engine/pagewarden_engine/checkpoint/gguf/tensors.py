@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from pagewarden_engine.checkpoint.config import ModelConfig
@@ -45,9 +45,10 @@ def _views(header: Header, config: ModelConfig, reordered: Reordered) -> Named:
         match = _IN_LAYER.fullmatch(entry.name)
         if match and int(match[1]) < config.layers:
             layer = config.design.layers[int(match[1])]
-            for name, view in _in_layer(match[2], entry, config, layer):
-                moved = _in_order(name, view, config, layer, reordered)
-                yield f"model.layers.{match[1]}.{name}", moved
+            for stored, part in _unfused(match[2], entry, config, layer).items():
+                for name, view in _in_layer(stored, part, config, layer):
+                    moved = _in_order(name, view, config, layer, reordered)
+                    yield f"model.layers.{match[1]}.{name}", moved
         elif not (match and int(match[1]) in predicting) and not _is_rope(entry, config):
             yield OUTSIDE_LAYERS.get(entry.name, entry.name), _whole(entry)
 
@@ -58,6 +59,27 @@ def _is_rope(entry: Entry, config: ModelConfig) -> bool:
     return any(entry.name in FACTOR_TENSORS.get(type(rope.scaling), ()) for rope in ropes)
 
 
+def _unfused(
+    stored: str, entry: Entry, config: ModelConfig, layer: LayerDesign
+) -> dict[str, Entry]:
+    """The converter may put matrices that read the same input on top of each other."""
+    design, rule = config.design, layer.recurrence
+    module, _, leaf = stored.partition(".")
+    if rule and module == "attn_qkv_gate":
+        rows = {"attn_qkv": rule.channels, "attn_gate": rule.value_heads * rule.value_dim}
+    elif rule and module == "ssm_beta_alpha":
+        rows = dict.fromkeys(("ssm_beta", "ssm_alpha"), rule.value_heads)
+    elif module == "attn_qkv" and not (rule or design.fused_qkv):
+        kv_heads, head_dim = config.heads_of(layer)
+        rows = {"attn_q": config.heads * head_dim * (2 if design.attention_gate else 1)}
+        rows |= dict.fromkeys(("attn_k", "attn_v"), kv_heads * head_dim)
+    elif module == "ffn_up" and design.fused_qkv:  # Phi's
+        rows = dict.fromkeys(("ffn_gate", "ffn_up"), config.intermediate_size)
+    else:
+        return {stored: entry}
+    return {f"{name}.{leaf}": part for name, part in _cut(entry, rows).items()} or {stored: entry}
+
+
 def _in_layer(stored: str, entry: Entry, config: ModelConfig, layer: LayerDesign) -> Named:
     design, rule = config.design, layer.recurrence
     name = name_in_layer(stored, design, layer) or entry.name
@@ -65,8 +87,6 @@ def _in_layer(stored: str, entry: Entry, config: ModelConfig, layer: LayerDesign
         return  # Gemma 4's checkpoints have them, unused
     if layer.experts and (match := _OF_EXPERTS.fullmatch(stored)):
         yield from _in_experts(match, entry, layer.experts)
-    elif design.fused_qkv and stored == "ffn_up.weight":
-        yield from _gate_and_up("mlp", "weight", entry)
     elif rule and stored == "ssm_ba.weight" and not design.fused_recurrence:
         yield from _betas_and_alphas(entry, rule)
     elif stored == "ssm_conv1d.weight":
@@ -83,21 +103,14 @@ def _in_experts(match: re.Match[str], entry: Entry, experts: Experts) -> Named:
     if which != "_exps":
         each = {which[1:]: entry}
     elif len(entry.shape) >= least_dimensions and entry.shape[0] == experts.count:
-        parts = enumerate(_cut(entry, experts.count))
-        each = {str(index): replace(part, shape=part.shape[1:]) for index, part in parts}
+        parts = _cut(entry, dict.fromkeys(map(str, range(experts.count)), 1))
+        each = {index: replace(part, shape=part.shape[1:]) for index, part in parts.items()}
     else:
         each = {"0": replace(entry, shape=(1, *entry.shape))}  # to be refused for its shape
-    for expert, part in each.items():
-        if module in MLP:
-            yield f"mlp.experts.{expert}.{MLP[module]}.{leaf}", _whole(part)
-        else:
-            yield from _gate_and_up(f"mlp.experts.{expert}", leaf, part)
-
-
-def _gate_and_up(module: str, leaf: str, entry: Entry) -> Named:
-    if entry.shape[0] % 2 == 0:  # or else both are missed
-        for name, half in zip(("gate_proj", "up_proj"), _cut(entry, 2), strict=True):
-            yield f"{module}.{name}.{leaf}", _whole(half)
+    halves = dict.fromkeys(("ffn_gate", "ffn_up"), experts.intermediate_size)
+    for expert, whole in each.items():
+        for name, part in ({module: whole} if module in MLP else _cut(whole, halves)).items():
+            yield f"mlp.experts.{expert}.{MLP[name]}.{leaf}", _whole(part)
 
 
 def _betas_and_alphas(entry: Entry, rule: DeltaRule) -> Named:
@@ -134,7 +147,11 @@ def _whole(entry: Entry) -> View:
     return View(entry, entry.shape)
 
 
-def _cut(entry: Entry, count: int) -> list[Entry]:
-    """Into equal parts, along its first dimension."""
-    shape, size = (entry.shape[0] // count, *entry.shape[1:]), entry.size // count
-    return [replace(entry, shape=shape, offset=entry.offset + i * size) for i in range(count)]
+def _cut(entry: Entry, rows: Mapping[str, int]) -> dict[str, Entry]:
+    """Into parts of so many rows. Of another height it has none, and is refused for their lack."""
+    parts, offset = {}, entry.offset
+    if entry.shape[0] == sum(rows.values()):
+        for name, count in rows.items():
+            parts[name] = replace(entry, shape=(count, *entry.shape[1:]), offset=offset)
+            offset += parts[name].size
+    return parts

@@ -29,6 +29,11 @@ _UNSUPPORTED = (
 _MATCHED_AS_WRITTEN = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
 # A file cannot say that Phi-3's added tokens swallow the spaces after them, all but these.
 _PHI3_KEEPING_SPACES = ("<unk>", "<s>", "<|endoftext|>")
+# Gemma 4's are special, but the converter says otherwise so that llama.cpp will print them.
+_ALWAYS_SPECIAL = (
+    *("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>'),
+    *("<|tool_response>", "<tool_response|>"),
+)
 
 
 def read_tokenizer(metadata: Fields) -> TokenizerSource:
@@ -76,7 +81,7 @@ def _added_tokens(tokens: Tokens, vocabulary: dict[str, int]) -> list[dict[str, 
         spelling = tokens.spellings[token]
         if spelling in added or vocabulary.get(spelling, token) != token:
             raise tokens.twice(spelling)
-        special = tokens.kinds[token] != USER_DEFINED
+        special = tokens.kinds[token] != USER_DEFINED or spelling in _ALWAYS_SPECIAL
         added[spelling] = {"id": token, "content": spelling, "special": special}
     return [each | _MATCHED_AS_WRITTEN for each in added.values()]
 

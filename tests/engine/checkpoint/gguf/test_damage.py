@@ -75,7 +75,7 @@ def file(tiny_gguf, tmp_path):
         (b"llama.block_count", 4, "I", 2**31 - 1, "block_count is 2147483647"),
         (b"llama.context_length", 4, "I", 2**31 - 1, "context_length is 2147483647"),
         (b"llama.embedding_length", 4, "I", 2**30, "token_embd.weight has shape"),
-        (b"llama.feed_forward_length", 4, "I", 2**30, "gate_proj.weight has shape"),
+        (b"llama.feed_forward_length", 4, "I", 2**30, "_proj.weight has shape"),
     ],
 )
 def test_a_hostile_number_costs_little_memory(file, after, skip, code, value, message):
@@ -145,6 +145,26 @@ def test_a_tensor_that_does_not_fit_is_named(tiny_gguf, tmp_path, name, tensor, 
     assert_refused(tiny_gguf.changed(tensors={name: tensor}).write(tmp_path / "a.gguf"), message)
 
 
+@pytest.mark.parametrize(
+    ("family", "keys", "tensors", "message"),
+    [
+        ("qwen3_5", {"ssm.group_count": 4}, {}, "must divide the 6 value heads"),
+        ("qwen3_5", {"ssm.inner_size": 6 << 20}, {}, "ssm_out.weight has shape"),
+        ("qwen3_5", {"rope.dimension_count": 7}, {}, "must be an even number"),
+        ("qwen3_5", {}, {"blk.0.ssm_a": np.ones(6, np.float32)}, "decay that is not negative"),
+        ("gemma4", {"attention.shared_kv_layers": 3}, {}, "would have no keys"),
+        ("phi3", {}, {"rope_factors_short.weight": None}, "short.weight must be 6 F32"),
+        ("phi3", {}, {"rope_factors_long.weight": None}, "lacks the tensor rope_factors_long"),
+        ("gemma3", {}, {"rope_factors_long.weight": np.ones(12, np.float32)}, "have no place for"),
+        ("gpt_oss", {"attn_logit_softcapping": 9.0}, {}, "asks for arithmetic"),
+    ],
+)
+def test_what_only_some_architectures_have_is_checked(tmp_path, family, keys, tensors, message):
+    model = convert(write_gguf_family(tmp_path, family))
+    keys = {f"{model.metadata['general.architecture']}.{key}": each for key, each in keys.items()}
+    assert_refused(model.changed(keys, tensors).write(tmp_path / "a.gguf"), message)
+
+
 def as_sentencepiece(model, tokens):
     keys = {"model": "llama", "pre": None, "merges": None, "tokens": tokens}
     keys["scores"] = [-float(index) for index in range(len(tokens))]
@@ -175,11 +195,11 @@ def test_parts_must_be_whole_and_of_one_file(tiny_gguf, tmp_path):
     assert_refused(first, "is not a file that exists")
 
 
-@pytest.mark.parametrize("family", ["llama3", "mixtral", "gemma3"])
+@pytest.mark.parametrize("family", ["llama3", "mixtral", "gemma3", "qwen3_5_moe", "gemma4"])
 def test_any_change_to_the_header_is_served_or_is_one_line(tmp_path, family):
     model = convert(write_gguf_family(tmp_path, family))
     for name, tensor in model.tensors.items():
-        if tensor.ndim > 1:
+        if tensor.ndim > 1 and tensor.shape[-1] % 32 == 0:
             model.tensors[name] = gguf.quantize(tensor, Element.Q4_0), Element.Q4_0
     if family != "llama3":
         model = as_sentencepiece(model, ["<unk>", "<s>", "</s>", *BINARY[:30]])

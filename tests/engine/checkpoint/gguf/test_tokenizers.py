@@ -9,7 +9,7 @@ import pytest
 from gguf import TokenType
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
-from transformers import Qwen2Tokenizer
+from transformers import GemmaTokenizer, Qwen2Tokenizer, Qwen3_5Tokenizer
 from transformers.tokenization_utils_base import generate_merges
 
 from pagewarden_engine.checkpoint.gguf.header import read_header
@@ -42,9 +42,18 @@ def texts(markers):
     return SAMPLES + ["".join(piece() for _ in range(8)) for _ in range(200)]
 
 
+def described(path, metadata, architecture):
+    model = GgufModel({"general.architecture": architecture}, {}).changed(metadata)
+    return read_tokenizer(read_header(model.write(path / "a.gguf")).metadata)
+
+
+def tiny_byte_level(splitter):
+    spec = {"model": {"vocab": {"a": 0, "aa": 1}, "merges": ["a a"]}, "added_tokens": []}
+    return byte_level_metadata(spec, splitter)
+
+
 def assert_same_ids(oracle, metadata, path, architecture="llama"):
-    file = GgufModel({"general.architecture": architecture} | metadata, {}).write(path / "a.gguf")
-    codec = TextCodec(read_tokenizer(read_header(file).metadata))
+    codec = TextCodec(described(path, metadata, architecture))
     markers = [token.content for token in oracle.get_added_tokens_decoder().values()]
     for text in texts(markers):
         text = re.sub("^(<s>)+", "", text)  # a prompt that has its own BOS gets no second one
@@ -69,11 +78,36 @@ def test_a_real_byte_level_tokenizer(tmp_path, model, architecture, splitter):
     assert_same_ids(Tokenizer.from_str(spec), metadata, tmp_path, architecture)
 
 
-def test_qwens_way_to_cut_words_is_that_of_transformers(tmp_path):
-    model = json.loads(Path(hf_hub_download("openai-community/gpt2", "tokenizer.json")).read_text())
-    merges = [tuple(merge.split()) for merge in model["model"]["merges"]]
-    oracle = Qwen2Tokenizer(model["model"]["vocab"], merges).backend_tokenizer
-    assert_same_ids(oracle, byte_level_metadata(model, "qwen2"), tmp_path, "qwen2")
+@pytest.mark.parametrize(
+    ("name", "kind"), [("qwen2", Qwen2Tokenizer), ("qwen35", Qwen3_5Tokenizer)]
+)
+def test_qwens_way_to_cut_words_is_that_of_transformers(tmp_path, name, kind):
+    oracle = kind().backend_tokenizer
+    ours = Tokenizer.from_str(described(tmp_path, tiny_byte_level(name), name).spec)
+    for text in texts(["<|endoftext|>"]):
+        expected = oracle.pre_tokenizer.pre_tokenize_str(oracle.normalizer.normalize_str(text))
+        assert ours.pre_tokenizer.pre_tokenize_str(ours.normalizer.normalize_str(text)) == expected
+
+
+def test_gemma_4_lists_its_merges(tmp_path):
+    model = json.loads(sentencepiece_tokenizer("never").to_str())["model"]
+    named = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
+    named |= {"pad_token": "<unk>", "mask_token": "<unk>", "add_bos_token": True}
+    oracle = GemmaTokenizer(model["vocab"], list(map(tuple, model["merges"])), **named)
+    keys = {"model": "gemma4", "pre": None, "add_space_prefix": False, "bos_token_id": 1}
+    metadata = byte_level_metadata(json.loads(oracle.backend_tokenizer.to_str()), None)
+    metadata |= {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    assert_same_ids(oracle.backend_tokenizer, metadata, tmp_path, "gemma4")
+
+
+@pytest.mark.parametrize(("architecture", "swallows"), [("phi3", True), ("llama", False)])
+def test_phi_3s_markers_swallow_the_spaces_after_them(tmp_path, architecture, swallows):
+    keys = {"model": "llama", "tokens": ["<s>", "<|user|>", "▁", "a"], "token_type": [3, 3, 1, 1]}
+    keys |= {"scores": [0.0, 0.0, -1.0, -2.0]}
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    encode = TextCodec(described(tmp_path, metadata, architecture)).encode_prompt
+    assert (encode("<|user|> a") == encode("<|user|>a")) is swallows
+    assert encode("<s> a") != encode("<s>a")
 
 
 @pytest.mark.parametrize(
@@ -101,6 +135,8 @@ def test_sentencepiece(tmp_path, scheme, keys):
     ("spelling", "kind", "ends"),
     [
         ("<end_of_turn>", TokenType.CONTROL, True),
+        ("<turn|>", TokenType.CONTROL, True),
+        ("<|end|>", TokenType.CONTROL, True),
         ("<|im_end|>", TokenType.USER_DEFINED, True),
         ("<|im_start|>", TokenType.CONTROL, False),
         ("</s>", TokenType.CONTROL, True),
@@ -113,3 +149,10 @@ def test_which_tokens_end_text_by_their_spelling(tmp_path, spelling, kind, ends)
     metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
     file = GgufModel({"general.architecture": "llama"} | metadata, {}).write(tmp_path / "a.gguf")
     assert read_end_ids(read_header(file).metadata) == ({0, 1} if ends else {0})
+
+
+def test_harmonys_text_goes_on_after_the_end_of_a_message(tmp_path):
+    keys = {"tokens": ["<|end|>", "<|return|>", "<|call|>"], "token_type": [3, 3, 3]}
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
+    file = GgufModel({"general.architecture": "gpt-oss"} | metadata, {}).write(tmp_path / "a.gguf")
+    assert read_end_ids(read_header(file).metadata) == {1, 2}

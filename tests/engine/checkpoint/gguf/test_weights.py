@@ -11,6 +11,7 @@ from pagewarden_engine.checkpoint.gguf.checkpoint import GgufCheckpoint
 from pagewarden_engine.checkpoint.stored import Reader
 from pagewarden_engine.errors import StartupError
 from tests.engine.model.harness import assert_close, our_logits, random_tokens, their_logits
+from tests.support.gguf_conversion import merge
 from tests.support.gguf_files import GGUF_FAMILIES, convert, write_gguf_family
 
 TYPES = [
@@ -57,6 +58,15 @@ def test_another_type_is_refused_with_its_name_and_the_tensors(tiny_gguf, tmp_pa
 def test_logits_match_transformers(tmp_path, family):
     folder, tokens = write_gguf_family(tmp_path, family, window=20), random_tokens(64)
     file = convert(folder).write(tmp_path / "a.gguf")
+    assert_close(our_logits(file, tokens), their_logits(folder, tokens))
+
+
+@pytest.mark.parametrize("family", ["llama3", "qwen2", "qwen3_5"])
+def test_queries_keys_and_values_may_be_one_matrix(tmp_path, family):
+    folder, tokens = write_gguf_family(tmp_path, family), random_tokens(16)
+    model = convert(folder)
+    merge(model.tensors, "attn_qkv", "attn_q", "attn_k", "attn_v")
+    file = model.write(tmp_path / "a.gguf")
     assert_close(our_logits(file, tokens), their_logits(folder, tokens))
 
 
