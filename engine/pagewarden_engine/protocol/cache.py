@@ -81,14 +81,14 @@ class CacheSpec:
         rolling: Rolling | None = None,
     ) -> int:
         """The most pages that a request can hold. Its choices share each prompt's full entries."""
-        if rolling and max(prompt_lengths) + budget > rolling.window:
+        rolls = rolling is not None and max(prompt_lengths) + budget > rolling.window
+        required = 0
+        for length in prompt_lengths:
+            lengths = [min(length + budget, rolling.window if rolling else sys.maxsize)] * choices
+            pages = self._pages(length // self.page_size * (choices > 1), lengths)
             # After a roll, they may have nothing left in common.
-            longest = (min(length + budget, rolling.window) for length in prompt_lengths)
-            return sum(self._pages(0, [each] * choices) for each in longest)
-        return sum(
-            self._pages(length // self.page_size * (choices > 1), [length + budget] * choices)
-            for length in prompt_lengths
-        )
+            required += max(pages, self._pages(0, lengths)) if rolls else pages
+        return required
 
     def scoring_pages(self, context: int, continuation_lengths: Iterable[int]) -> int:
         """Each continuation needs the logits of the context's last token, so that is not shared."""
