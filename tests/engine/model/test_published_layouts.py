@@ -8,6 +8,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from pagewarden_engine.checkpoint.folder import FolderCheckpoint
 from pagewarden_engine.errors import StartupError
+from pagewarden_engine.model import weights
 from tests.engine.model.harness import (
     assert_close,
     edit_config,
@@ -94,7 +95,8 @@ def swap_in_mxfp4(folder):
     return expected
 
 
-def test_gpt_oss_keeps_its_experts_in_mxfp4(tmp_path):
+def test_gpt_oss_keeps_its_experts_in_mxfp4(tmp_path, monkeypatch):
+    monkeypatch.setattr(weights, "_WEIGHTS_AT_ONCE", 2048)  # in several parts, as real ones come
     expected = swap_in_mxfp4(write_family(tmp_path, "gpt_oss", window=20))
     assert_close(our_logits(tmp_path, TOKENS), expected)
     tensors = FolderCheckpoint(tmp_path).tensors()
