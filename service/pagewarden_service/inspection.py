@@ -35,7 +35,7 @@ class Pool:
         if self.full_contexts:
             holds.append(f"{self.full_contexts:,} full context{'s' * (self.full_contexts > 1)}")
         else:
-            holds.append(f"no full context, and {self.longest_sequence:,} tokens in one request")
+            holds = [f"{self.longest_sequence:,} tokens, less than a full context"]
         return f"{_size(self.bytes)} in {self.pages:,} pages: {', '.join(holds)}"
 
 

@@ -66,7 +66,7 @@ def adapted(tiny_model, folders, collector, switches):
 
 def errors_of(client, base, name, folder):
     """Over a prompt in chunks and then decodes: from PEFT's, and from the base's."""
-    prompt = ids(60)
+    prompt = [each % 64 for each in ids(60)]  # the quantized base has no more ids
     answer = client.complete(
         prompt_ids=prompt,
         adapter=name,
@@ -89,14 +89,16 @@ def test_log_probabilities_are_pefts(adapted, tiny_model, folders, name):
     assert effect.max() > 0.2
 
 
-def test_on_a_quantized_base(launch, tiny_model, tmp_path):
-    base = copy_folder("fp8-row", shutil.copytree(tiny_model, tmp_path / "base"))
-    float32_model("fp8-row", oracle := tmp_path / "oracle")
+# For integer weights, the kernels round activations too, with an adapter or without.
+@pytest.mark.parametrize(("name", "bound"), [("fp8-row", 0.01), ("gptq-act-order", 0.15)])
+def test_on_a_quantized_base(launch, tiny_model, tmp_path, name, bound):
+    base = copy_folder(name, shutil.copytree(tiny_model, tmp_path / "base"))
+    float32_model(name, oracle := tmp_path / "oracle")
     folder = write_adapter(oracle, tmp_path / "adapter")
     client = launch(base, adapter=f"a={folder}").ready().client
     error, effect = errors_of(client, oracle, "a", folder)
-    assert error.max() < 0.01
-    assert effect.max() > 0.2
+    assert error.max() < bound
+    assert effect.max() > 2
 
 
 def test_score_takes_an_adapter(adapted, tiny_model, folders):

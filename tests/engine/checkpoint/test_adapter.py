@@ -70,6 +70,7 @@ def edit_tensors(folder, changes):
         },
     ],
 )
+@pytest.mark.filterwarnings("ignore:The following rank_pattern keys")
 def test_each_update_is_pefts(tiny_model, tmp_path, open_one, settings):
     adapter = open_one(write_adapter(tiny_model, tmp_path, **settings))
     model = PeftModel.from_pretrained(load_oracle(tiny_model), tmp_path).base_model.model
