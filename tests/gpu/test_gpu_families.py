@@ -105,7 +105,7 @@ def test_a_recurrent_model_checks_a_draft_models_guesses_in_a_graph(any_gpu, tmp
 
 def test_one_batch_mixes_an_adapter_with_its_base(any_gpu, tmp_path):
     base = FolderCheckpoint(
-        write_family(tmp_path / "base", "llama3", num_hidden_layers=1, **ONE_HEAD)
+        write_family(tmp_path / "base", "llama2", num_hidden_layers=1, **ONE_HEAD)
     )
     oracle = load_oracle(base.folder)
     modules = {
