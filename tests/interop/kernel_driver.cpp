@@ -6,8 +6,11 @@
 #include <string>
 
 #include "attention.h"
+#include "delta_rule.h"
+#include "low_rank.h"
 #include "matrix.h"
 #include "packing.h"
+#include "rows.h"
 
 using namespace pagewarden;
 
@@ -91,17 +94,49 @@ int main(int, char** arguments) {
     in_chunks(read<float>(rows, width), width, [&](Index, auto x, auto out) {
       add_norm(device, allocate<float>(x.rows, width), x, weight, 1e-5f, out);
     });
+  } else if (operation == "factor") {
+    const Index outputs = next(), inputs = next();
+    const auto strips = read<std::uint8_t>(divide_up(outputs, kTileWidth), inputs * kTileWidth * 4);
+    const Factor factor = create_factor(device, NumberType::float32, strips, outputs);
+    in_chunks(read<float>(rows, inputs), outputs, [&](Index, auto x, auto out) {
+      std::vector<const float*> from;
+      std::vector<float*> to;
+      for (Index row = 0; row < x.rows; ++row) {
+        from.push_back(x.row(row));
+        to.push_back(out.row(row));
+      }
+      device.kernels.add_product(factor, from.data(), to.data(), x.rows);
+    });
+  } else if (operation == "delta_rule") {
+    const DeltaRule rule{next(), next(), next(), next(), next()};
+    const Index heads = rule.value_heads, values = heads * rule.value_dim;
+    const Index channels = 2 * rule.key_heads * rule.key_dim + values;
+    const Pool pool({1, 1 << 20, false, 0, {}, 1, rule.key_dim * kTileWidth * 4, {{0, 0}}}, 1);
+    const auto convolution = read<float>(rule.taps, channels);
+    const auto rates = read<float>(1, heads), step_biases = read<float>(1, heads);
+    const DeltaSpec spec{
+        0, rule, convolution, rates, step_biases, read<float>(1, rule.value_dim), 1e-5f};
+    in_chunks(read<float>(rows, channels + values + 2 * heads), values,
+              [&](Index first, auto x, auto out) {
+                const std::int32_t start = first, length = x.rows, states[2] = {};
+                const Step step(pool,
+                                {{&start, 1, 1}, {&length, 1, 1}, {}, {}, {states, 2, 1}, {}});
+                recur(device, step, spec, x, out);
+              });
   } else {
     const Index heads = next(), kv_heads = next(), dim = next(), page_size = next();
     const Index window = next(), int8 = next();
-    const Pool pool(1, divide_up(rows, page_size), page_size, kv_heads, dim, int8);
+    const Index bytes = page_size * kv_heads * dim * 4;
+    const Pool pool({page_size, bytes, int8 != 0, 1, {{0, {0, 0, kv_heads, dim}}}, 0, bytes, {}},
+                    divide_up(rows, page_size));
     const auto pages = read<std::int32_t>(1, pool.pages);
     const auto cos = read<float>(rows, dim / 2), sin = read<float>(rows, dim / 2);
-    const AttentionSpec spec{0, heads, kv_heads, dim, window, 0.25f, cos, sin};
+    const AttentionSpec spec{0, heads, kv_heads, dim, window, 0.25f, 0, true, cos, sin, {}, {}};
     in_chunks(read<float>(rows, (heads + 2 * kv_heads) * dim), heads * dim,
               [&](Index first, auto qkv, auto out) {
                 const std::int32_t start = first, length = qkv.rows;
-                attend(device, Spans(pool, {&start, 1, 1}, {&length, 1, 1}, pages), spec, qkv, out);
+                const Step step(pool, {{&start, 1, 1}, {&length, 1, 1}, pages, {}, {}, {}});
+                attend(device, step, spec, qkv, out);
               });
   }
 }

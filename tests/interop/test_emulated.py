@@ -1,6 +1,7 @@
 """Kernels for processors that may not be at hand: NEON under qemu, and AMX in plain C++."""
 
 import subprocess
+from dataclasses import astuple
 from functools import partial
 from pathlib import Path
 
@@ -10,10 +11,13 @@ import torch
 from torch.nn import functional
 
 from pagewarden_engine.backends.cpu.backend import CpuBackend, instruction_sets
-from pagewarden_engine.backends.cpu.packing import layout_of
+from pagewarden_engine.backends.cpu.packing import layout_of, strips
 from pagewarden_engine.backends.reference import ReferenceBackend
+from pagewarden_engine.checkpoint.design import DeltaRule
 from pagewarden_engine.model.backend import AttentionSpec, Rotary, StepLayout
 from pagewarden_engine.protocol.cache import CacheSpec
+from pagewarden_engine.protocol.cache_layout import Keys
+from tests.engine.backends.test_cpu_delta_rule import Recurrence
 from tests.engine.backends.test_cpu_matmul import matrix, noise
 from tests.support.codings import KINDS, assert_close, product, random_weight
 from tests.support.programs import require
@@ -36,7 +40,7 @@ def build(folder, compiler, tables, *driver_flags):
         files = [SOURCES / f"kernels/{source}.cpp", "-o", f"{table}.o"]
         subprocess.check_call([*command, *names, *flags, "-c", *files], cwd=folder)
     # The rest is one unit and is not optimized, to build quickly.
-    rest = [f"-include{path}" for path in SOURCES.glob("*.cpp") if path.name != "module.cpp"]
+    rest = [f"-include{path}" for path in SOURCES.glob("*.cpp")]
     files = [HERE / "kernel_driver.cpp", *folder.glob("*.o")]
     subprocess.check_call(
         [*command, *driver_flags, *rest, *files, "-static", "-pthread"], cwd=folder
@@ -128,6 +132,20 @@ def test_amx_gives_the_bits_of_vnni(with_amx, kind):
     assert np.array_equal(found, CpuBackend(1, "avx512+vnni").linear([weight], bias)(x))
 
 
+def test_delta_rule(run):
+    reference = Recurrence(ReferenceBackend(), DeltaRule(2, 4, 7, 19, 4))
+    spec, rows = reference.spec, reference.noise(40)
+    arrays = [spec.convolution.T, spec.rates, spec.step_biases, spec.gain]
+    actual = run("delta_rule", astuple(spec.rule), arrays, rows)
+    np.testing.assert_allclose(actual, reference.step((0, rows, 0, 0))[0], atol=2e-4)
+
+
+def test_a_factor_of_an_adapter(run):
+    factor, x = noise(21, 37).numpy(), noise(20, 37, seed=1).numpy()
+    actual = run("factor", factor.shape, [strips(factor)[1]], x)
+    np.testing.assert_allclose(actual, x @ factor.T, atol=1e-5)
+
+
 def test_norm(run):
     gain, x = noise(37), noise(20, 37, seed=1)
     expected = functional.rms_norm(x, [37], gain, 1e-5)
@@ -144,8 +162,8 @@ def test_attention(run, int8, heads, kv_heads, head_dim, page_size, window):
     angles, qkv = noise(tokens, head_dim // 2), noise(tokens, (heads + 2 * kv_heads) * head_dim)
     rotary = Rotary(angles.cos().numpy(), angles.sin().numpy())
     reference = ReferenceBackend()
-    reference.allocate_pool(CacheSpec(page_size, 1, kv_heads, head_dim), len(pages))
-    layout = StepLayout(*map(np.int32, ([0] * tokens, [0], [tokens], [pages], [])))
+    reference.allocate_pool(CacheSpec(page_size, [Keys(kv_heads, head_dim)]), len(pages))
+    layout = StepLayout(*map(np.int32, ([0] * tokens, [0], [tokens], [[pages]], [])))
     attend = reference.attention(AttentionSpec(0, heads, kv_heads, head_dim, 0.25, rotary, window))
 
     sizes = [heads, kv_heads, head_dim, page_size, window, int8]

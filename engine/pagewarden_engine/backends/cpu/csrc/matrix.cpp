@@ -50,7 +50,8 @@ struct Band : Multiplication {
 void pack_band(const Device& device, const Band& band, void* packed) {
   const PackedMatrix& matrix = *band.matrix;
   if (matrix.type != NumberType::codes) {
-    float_products(device, matrix).pack_rows(matrix, band.x, band.rows, static_cast<float*>(packed));
+    float_products(device, matrix)
+        .pack_rows(matrix, band.x, band.rows, static_cast<float*>(packed));
     return;
   }
   for (Index row = 0; row < band.rows; ++row) {

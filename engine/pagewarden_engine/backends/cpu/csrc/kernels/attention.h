@@ -50,12 +50,17 @@ __attribute__((noinline)) void score(const KeyTile<T>& tile, Index first, Index 
   }
 }
 
-// Turns scores into weights. Scores of keys out of sight may be anything, and are overwritten.
-inline void exponentiate(QueryRow& row, float cap) {
-  const Index begin = row.hidden / kLanes * kLanes, end = divide_up(row.visible, kLanes) * kLanes;
-  for (Index i = begin; cap != 0 && i < end; i += kLanes) {
-    store(row.scores + i, capped(load(row.scores + i), cap));
+__attribute__((noinline)) void cap_scores(float cap, QueryRow* rows, Index count) {
+  for (QueryRow* row = rows; row < rows + count; ++row) {
+    for (Index i = row->hidden / kLanes * kLanes; i < row->visible; i += kLanes) {
+      store(row->scores + i, capped(load(row->scores + i), cap));
+    }
   }
+}
+
+// Turns scores into weights. Scores of keys out of sight may be anything, and are overwritten.
+inline void exponentiate(QueryRow& row) {
+  const Index begin = row.hidden / kLanes * kLanes, end = divide_up(row.visible, kLanes) * kLanes;
   for (Index i = begin; i < row.hidden; ++i) row.scores[i] = -__builtin_inff();
   for (Index i = row.visible; i < end; ++i) row.scores[i] = -__builtin_inff();
   Vec most = load(row.scores + begin);
@@ -134,7 +139,8 @@ void compute_partials(const AttentionLayer& layer, const KeyTile<T>& tile, const
       });
     }
   }
-  for (Index r = 0; r < count; ++r) exponentiate(rows[r], layer.score_cap * kLog2E);
+  if (layer.score_cap != 0) cap_scores(layer.score_cap * kLog2E, rows, count);
+  for (Index r = 0; r < count; ++r) exponentiate(rows[r]);
   for (Index d = 0; d < dim; d += kAttentionVectors * kLanes) {
     for (Index r = 0; r < count; r += kAttentionRows) {
       with_constant<kAttentionRows>(count - r, [&]<int Rows>() {

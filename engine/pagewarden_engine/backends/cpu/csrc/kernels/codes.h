@@ -26,6 +26,13 @@ struct Piece {
   const void* ahead(Index b) const { return packed + (b + kBlocksAhead) * block_bytes; }
 };
 
+// The bits that an unpacked code may have. MXFP4's entries are small, and so multiply faster.
+inline int width_of(const Coding& coding) {
+  if (!coding.has_table) return coding.bits;
+  const auto entries = read<std::uint64_t>(coding.table) | read<std::uint64_t>(coding.table + 8);
+  return entries & 0x8080808080808080 ? 8 : 7;
+}
+
 inline Index block_bytes(const PackedMatrix& matrix) {
   return matrix.coding.bits * 2 * sizeof(Vec);
 }
@@ -43,9 +50,9 @@ struct Unpacked {
   }
 };
 
-template <int Width, bool HasTable>
+template <int Width, int TableWidth = 0>
 struct Packed {
-  static constexpr int kWidth = HasTable ? 8 : Width;  // of what it gives
+  static constexpr int kWidth = TableWidth ? TableWidth : Width;  // of what it gives
   static constexpr Index kBytes = Width * 2 * sizeof(Vec), kLines = divide_up(kBytes, kCacheLine);
   std::uint8_t table[16];
 
@@ -58,19 +65,20 @@ struct Packed {
     if constexpr (Width > kLow) {
       codes |= plane<Width - kLow>(block + kLow * 2 * sizeof(Vec), j, half) << kLow;
     }
-    return HasTable ? look_up(codes, table) : codes;
+    return TableWidth ? look_up(codes, table) : codes;
   }
 };
 
 template <class F>
 inline void with_packed(const Coding& coding, const F& f) {
-  if (coding.has_table) return f(Packed<4, true>(coding));
-  if (coding.bits == 2) return f(Packed<2, false>(coding));
-  if (coding.bits == 3) return f(Packed<3, false>(coding));
-  if (coding.bits == 4) return f(Packed<4, false>(coding));
-  if (coding.bits == 5) return f(Packed<5, false>(coding));
-  if (coding.bits == 6) return f(Packed<6, false>(coding));
-  f(Packed<8, false>(coding));
+  if (coding.has_table && width_of(coding) == 7) return f(Packed<4, 7>(coding));
+  if (coding.has_table) return f(Packed<4, 8>(coding));
+  if (coding.bits == 2) return f(Packed<2>(coding));
+  if (coding.bits == 3) return f(Packed<3>(coding));
+  if (coding.bits == 4) return f(Packed<4>(coding));
+  if (coding.bits == 5) return f(Packed<5>(coding));
+  if (coding.bits == 6) return f(Packed<6>(coding));
+  f(Packed<8>(coding));
 }
 
 void unpack_codes(const Coding& coding, Piece& piece) {

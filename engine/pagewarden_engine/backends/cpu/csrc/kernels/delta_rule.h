@@ -163,8 +163,8 @@ void advance_head(const DeltaLayer& layer, const Transition& span, Index head, H
     float* after = state_tile(layer, span.after, tile);
     if (!span.before) __builtin_memset(after, 0, rule.key_dim * kTileWidth * sizeof(float));
     // There is always a next tile, since the history's follow the last head's.
-    advance_tile(inputs, state_tile(layer, source, tile), after, state_tile(layer, source, tile + 1),
-                 values + i * kTileWidth);
+    advance_tile(inputs, state_tile(layer, source, tile), after,
+                 state_tile(layer, source, tile + 1), values + i * kTileWidth);
   }
 
   for (Index t = 0; t < span.count; ++t) {

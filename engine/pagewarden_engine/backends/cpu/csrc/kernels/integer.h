@@ -8,8 +8,6 @@
 namespace pagewarden {
 namespace {
 
-inline int width_of(const Coding& coding) { return coding.has_table ? 8 : coding.bits; }
-
 // In stages, each over all of a piece's blocks, since one block's steps wait on each other.
 template <int Runs>
 inline void round_piece(const float* x, Index count, int offset, RowBlock* blocks) {

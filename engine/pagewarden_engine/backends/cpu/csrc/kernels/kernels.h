@@ -24,8 +24,8 @@ constexpr Index kMaxHeadDim = 512;
 constexpr Index kKeyTile = 128;  // positions that share one softmax maximum
 constexpr Index kKeyGroup = 16;  // positions whose keys the fast path loads side by side
 
-constexpr Index kTileWidth = 16;   // floats in a row of a state's tile, or of a factor's strip
-constexpr Index kMaxTaps = 16;     // of a recurrent layer's convolution
+constexpr Index kTileWidth = 16;    // floats in a row of a state's tile, or of a factor's strip
+constexpr Index kMaxTaps = 16;      // of a recurrent layer's convolution
 constexpr Index kStateTokens = 32;  // that pass over a state's tile while it is in L1
 
 constexpr Index kDrawTile = 256;  // a draw finds a tile of ids, then one within it

@@ -38,6 +38,11 @@ inline Vec load(const std::int8_t* from) {
       _mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(from))));
 }
 
+inline Vec load_bfloat16(const void* from) {
+  const __m128i narrow = _mm_loadu_si128(static_cast<const __m128i*>(from));
+  return Vec(_mm256_slli_epi32(_mm256_cvtepu16_epi32(narrow), 16));
+}
+
 inline Vec load(const Half* from) {
   return _mm256_cvtph_ps(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
 }

@@ -41,6 +41,11 @@ inline Vec load(const std::int8_t* from) {
       _mm512_cvtepi8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from))));
 }
 
+inline Vec load_bfloat16(const void* from) {
+  const __m256i narrow = _mm256_loadu_si256(static_cast<const __m256i*>(from));
+  return Vec(_mm512_slli_epi32(_mm512_cvtepu16_epi32(narrow), 16));
+}
+
 inline Vec load(const Half* from) {
   return _mm512_cvtph_ps(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)));
 }

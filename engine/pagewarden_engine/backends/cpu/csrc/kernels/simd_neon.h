@@ -30,6 +30,10 @@ inline Vec load(const std::int8_t* from) {
   return vcvtq_f32_s32(vmovl_s16(vget_low_s16(widened)));
 }
 
+inline Vec load_bfloat16(const void* from) {
+  return vreinterpretq_f32_u32(vshll_n_u16(vld1_u16(static_cast<const Half*>(from)), 16));
+}
+
 inline Vec load(const Half* from) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from))); }
 inline void store(Half* to, Vec v) { vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(v))); }
 

@@ -43,6 +43,12 @@ inline Vec load(const std::int8_t* from) {
   return Vec{float(from[0]), float(from[1]), float(from[2]), float(from[3])};
 }
 
+inline Vec load_bfloat16(const void* from) {
+  Halves narrow;
+  __builtin_memcpy(&narrow, from, sizeof narrow);
+  return Vec(__builtin_convertvector(narrow, Words) << 16);
+}
+
 constexpr std::uint32_t kExponentGap = (127 - 15) << 23;  // float32's bias less float16's
 
 inline Vec load(const Half* from) {

@@ -59,10 +59,6 @@ inline void store_first(float* to, Vec v, Index count) {
   for (Index i = 0; i < count; ++i) to[i] = lanes[i];
 }
 
-inline Vec load_bfloat16(const void* from) {
-  return Vec(__builtin_convertvector(read<Shorts>(from), Bits) << 16);
-}
-
 // To nearest even, as a float. A NaN whose payload is in the high bits stays one.
 inline float round_to_bfloat16(float x) {
   const auto bits = __builtin_bit_cast(std::uint32_t, x);

@@ -138,8 +138,8 @@ PyObject* py_create_mixture(PyObject* arguments) {
     require(unwrap<MatrixHandle>(handle).device == device, "a mixture must keep to one device");
     return unwrap<MatrixHandle>(handle).matrix;
   };
-  Mixture mixture{matrix(router), {}, {}, per_token, renormalized != 0,
-                  activation_named(activation)};
+  Mixture mixture{
+      matrix(router), {}, {}, per_token, renormalized != 0, activation_named(activation)};
   const auto factors = Floats::optional(scales, "scales");
   mixture.scales.assign(factors.data, factors.data + factors.columns);
   for_each(experts, [&](PyObject* expert) {

@@ -39,10 +39,10 @@ PyObject* py_check_step(PyObject* arguments) {
         &adapters);
   const std::shared_ptr<Pool>& pool = unwrap<PoolHandle>(handle).pool;
   return wrap(new StepHandle{
-      pool, Step(*pool, {Integers(starts, "starts"), Integers(lengths, "lengths"),
-                         Table(page_tables, "page_tables"), Integers(logit_rows, "logit_rows"),
-                         Table::optional(states, "states"),
-                         Integers::optional(adapters, "adapters")})});
+      pool,
+      Step(*pool, {Integers(starts, "starts"), Integers(lengths, "lengths"),
+                   Table(page_tables, "page_tables"), Integers(logit_rows, "logit_rows"),
+                   Table::optional(states, "states"), Integers::optional(adapters, "adapters")})});
 }
 
 PyObject* py_attend(PyObject* arguments) {
