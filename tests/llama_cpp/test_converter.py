@@ -81,6 +81,6 @@ def test_the_kernels_take_reordered_heads_in_a_k_quant(converted, tmp_path):
     with ServerProcess(file, max_context=128) as server:
         request = {"prompt_ids": tokens.tolist(), "prompt_logprobs": True, "max_tokens": 1}
         scored = server.ready().client.complete(**request).prompt_logprobs[-63:]
-    # The reference back end widens the same weights.
+    # The reference widens the same weights. Rounding costs about 0.1, and a wrong order 2.
     expected = our_logits(file, tokens).log_softmax(-1)[range(63), tokens[1:]].numpy()
-    assert np.median(np.abs([each.logprob for each in scored] - expected)) < 0.1
+    assert np.median(np.abs([each.logprob for each in scored] - expected)) < 0.3

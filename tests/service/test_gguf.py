@@ -21,7 +21,7 @@ OUTPUT = 48
 def test_a_chat_from_split_files_matches_transformers(launch, tmp_path, family):
     folder = write_gguf_family(tmp_path / "folder", family, window=OUTPUT)
     model = convert(folder).changed({"general.sampling.temp": 0.9})
-    server = launch(model.write(tmp_path / "tiny.gguf", split_max_tensors=10), cache_pages=16)
+    server = launch(model.write(tmp_path / "tiny.gguf", split_max_tensors=10), cache_pages=128)
     oracle = load_oracle(folder)
     tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
     prompt = tokenizer.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]

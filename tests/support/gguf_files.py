@@ -42,7 +42,7 @@ GGUF_FAMILIES = {
     "qwen3_next": _SIX_VALUE_HEADS,
     "gemma4": {},
     "gemma4_moe": {},
-    "gpt_oss": {},
+    "gpt_oss": {"seed": 1},  # with 0, two experts all but tie on a token of the tests' chat
     "phi3": {"rope_parameters": _LONG_ROPE},
     "ministral3": {},
     "gemma2": {"query_pre_attn_scalar": 24, "tie_word_embeddings": True},
