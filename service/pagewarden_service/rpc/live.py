@@ -72,5 +72,5 @@ def _describe(call: Call) -> pb.LiveRequest:
         entry.prompt_tokens = len(request.spec.prompts[0])
         entry.completion_tokens = sum(len(choice.output) for choice in request.choices)
         if lease := request.lease:
-            entry.used_pages, entry.reserved_pages = len(lease.pages), lease.reserved
+            entry.used_pages, entry.reserved_pages = lease.held, lease.reserved
     return entry
