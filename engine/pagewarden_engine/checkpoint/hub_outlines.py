@@ -48,7 +48,9 @@ def outline_files(model: str, commit: str, names: list[str], snapshot: Path, fol
 
 
 def _outline(path: Path, url: str) -> None:
-    with io.BufferedReader(_Outline(path, url), buffer_size=8) as file:
+    # With so small a buffer, it fetches no more than is asked for.
+    file: io.BufferedReader = io.BufferedReader(_Outline(path, url), buffer_size=8)
+    with file:
         if is_gguf(path.name):
             for tensor in parse_header(path, file).tensors.values():
                 if tensor.name.startswith("rope_"):  # settings, in the form of a tensor
