@@ -17,6 +17,7 @@ from tests.engine.model.harness import (
     random_tokens,
     their_logits,
 )
+from tests.engine.model.test_published_layouts import TOKENS, swap_in_mxfp4
 from tests.support.gguf_files import GGUF_FAMILIES, convert, write_gguf_family
 from tests.support.programs import require
 from tests.support.server import ServerProcess
@@ -24,6 +25,11 @@ from tests.support.server import ServerProcess
 # Wide enough for K-quants, in which one scale spans several of a recurrent layer's heads.
 WIDE = {"hidden_size": 256, "linear_num_value_heads": 8, "linear_value_head_dim": 32}
 MODELS = {family: (family, {}) for family in GGUF_FAMILIES} | {"wide": ("qwen3_5_moe", WIDE)}
+
+
+def run_converter(source, *folders):
+    converter = Path(__file__).with_name("converter.py")
+    subprocess.run([sys.executable, converter, source, *folders], check=True)
 
 
 def add_predicting_layer(folder):
@@ -47,8 +53,7 @@ def converted(source, tmp_path_factory):
     ]
     for folder in folders:
         add_predicting_layer(folder)
-    converter = Path(__file__).with_name("converter.py")
-    subprocess.run([sys.executable, converter, source, *folders], check=True)
+    run_converter(source, *folders)
     return {folder.name: folder / "plain.gguf" for folder in folders}
 
 
@@ -68,6 +73,14 @@ def test_the_stand_in_writes_the_converters_tensors(converted, family):
     assert ours.keys() == theirs.keys()
     for name, tensor in ours.items():
         np.testing.assert_allclose(tensor.squeeze(), theirs[name].squeeze(), 1e-5, err_msg=name)
+
+
+def test_gpt_oss_keeps_its_experts_in_mxfp4(source, tmp_path):
+    expected = swap_in_mxfp4(write_gguf_family(tmp_path, "gpt_oss", window=20))
+    run_converter(source, tmp_path)
+    tensors = GgufCheckpoint(tmp_path / "plain.gguf").tensors()
+    assert tensors["model.layers.1.mlp.experts.3.up_proj.weight"].format == "MXFP4"
+    assert_close(our_logits(tmp_path / "plain.gguf", TOKENS), expected)
 
 
 def test_the_kernels_take_reordered_heads_in_a_k_quant(converted, tmp_path):
