@@ -8,6 +8,9 @@
 namespace pagewarden {
 namespace {
 
+// Up to so many rows use each code too seldom for it to be worth storing unpacked.
+constexpr int kMostDirectRows = 2;
+
 // In stages, each over all of a piece's blocks, since one block's steps wait on each other.
 template <int Runs>
 inline void round_piece(const float* x, Index count, int offset, RowBlock* blocks) {
@@ -135,10 +138,12 @@ void multiply_as(const PackedMatrix& matrix, const Product& product) {
   const int width = width_of(matrix.coding);
   PanelReader reader(matrix, product.panel);
   for (Piece piece; reader.next(piece); rows += product.piece_stride) {
-    if (count == 1) {  // a lone row uses each code once, so storing it would only cost time
+    if (count <= kMostDirectRows) {
       with_packed(matrix.coding, [&]<class Codes>(const Codes& codes) {
-        accumulate<dot_width(Codes::kWidth), Runs, HasMins, 1>(piece, codes, rows, {},
-                                                               product.sums);
+        with_constant<kMostDirectRows>(count, [&]<int Rows>() {
+          accumulate<dot_width(Codes::kWidth), Runs, HasMins, Rows>(piece, codes, rows, {},
+                                                                    product.sums);
+        });
       });
       continue;
     }
