@@ -46,7 +46,7 @@ def test_a_folders_figures(tiny_model):
     found = report(tiny_model, "--memory=4MiB")
     assert found["weight_bytes"] == 2 * found["parameters"]
     assert found["full_context_bytes"] == 512 * TOKEN_BYTES
-    spare = 4 * 2**20 - found["weight_bytes"]
+    spare = 4 * 2**20 - found["weight_bytes"] - 512 * 16 * 4  # and RoPE's table
     for pool, size in [(found["pool"], spare // 4), (found["largest_pool"], spare)]:
         assert pool["tokens"] == size // TOKEN_BYTES // 16 * 16
         assert pool["full_contexts"] == pool["tokens"] // 512

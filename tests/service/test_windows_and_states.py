@@ -7,7 +7,7 @@ from tests.support.families import write_family
 from tests.support.server import ServerProcess, wait_until
 from tests.support.streams import bits, finish, ids
 
-POOLS = {"qwen3_5": "480KiB", "gemma3": "160KiB"}
+POOLS = {"qwen3_5": "512KiB", "gemma3": "160KiB"}
 SAMPLED = {"ignore_eos": True, "seed": 3, "logprobs": 1}
 
 
@@ -58,7 +58,7 @@ def test_a_follow_up_turn_computes_little_more_than_its_new_tokens(pair):
 
 
 def test_guesses_pauses_choices_and_rolls_change_no_bit(pair):
-    repeating = {"logit_bias": {5: 9, 6: 8}, "max_tokens": 200, **SAMPLED}  # so guesses are right
+    repeating = {"logit_bias": {5: 9, 6: 8}, "max_tokens": 250, **SAMPLED}  # so guesses are right
     requests = [{"prompt_ids": ids(30 + 17 * n, n), **repeating} for n in range(6)]
     requests[0] |= {"n": 2}
     requests[1] |= {"rolling": {"window": 100}}

@@ -22,7 +22,8 @@ def split_experts(
     tensors: list[FileTensor],
 ) -> tuple[list[tuple[str, StoredTensor]], list[FileTensor]]:
     """Each expert's matrices and biases, by the decoder's names, and the other tensors."""
-    others, found = {tensor.name: tensor for tensor in tensors}, []
+    others = {tensor.name: tensor for tensor in tensors}
+    found: list[tuple[str, StoredTensor]] = []
     for tensor in tensors:
         stack = tensor.part.removesuffix("_blocks").removesuffix("_bias")
         if stack not in STACKS:

@@ -1,11 +1,13 @@
 """The angles of rotary position embedding."""
 
 import math
-from dataclasses import replace
+from collections.abc import Iterable
+from dataclasses import astuple, replace
 from typing import assert_never
 
 import numpy as np
 
+from pagewarden_engine.checkpoint.config import ModelConfig
 from pagewarden_engine.checkpoint.rope import (
     LinearScaling,
     Llama3Scaling,
@@ -42,6 +44,17 @@ def layer_table(head_dim: int, rope: Rope | None, positions: int, max_context: i
         return table
     scales = 1 + queries.weight * np.log1p(np.arange(positions) // queries.period)
     return replace(table, query_scales=scales.astype(np.float32))
+
+
+def table_bytes(models: Iterable[ModelConfig], positions: int) -> int:
+    """Of all their layers' tables, which at a long context come to hundreds of MiB."""
+    row_bytes = 0
+    for model in models:
+        attending = (layer for layer in model.design.layers if not layer.recurrence)
+        for head_dim, rope in {(model.heads_of(layer)[1], layer.rope) for layer in attending}:
+            row = astuple(layer_table(head_dim, rope, positions=1))
+            row_bytes += sum(part.nbytes for part in row if part is not None)
+    return positions * row_bytes
 
 
 def _scale(

@@ -50,6 +50,11 @@ class WorkerConfig:
     def model(self) -> ModelConfig:
         return self.checkpoint.config
 
+    @property
+    def models(self) -> list[ModelConfig]:
+        """The model, and then any draft model. They share one back end."""
+        return [self.model, self.draft.config] if self.draft else [self.model]
+
     def cache(self, page_size: int, dtype: str, step_tokens: int) -> CacheSpec:
         layers = layer_caches(self.model, self.max_context)
         if self.draft:  # it may lag far behind, so it keeps what is behind its windows

@@ -119,10 +119,9 @@ def _assemble_on_cpu(
 
     sizes = size_for_cpu(config, free_memory(), quantizer, on_progress)
     weights, cache, total_pages = sizes.weights, sizes.cache, sizes.total_pages
-    # RoPE's table has a row for each position, and no sequence can outgrow the pool.
-    positions = cache.longest_sequence(total_pages, config.max_context)
+    positions, adapters = sizes.positions, config.adapters
     decoder = load_decoder(
-        config.model, weights, backend, config.max_context, positions, adapters=config.adapters
+        config.model, weights, backend, config.max_context, positions, adapters=adapters
     )
     draft = sizes.companions.load_draft(backend, positions)
     backend.allocate_pool(cache, total_pages)

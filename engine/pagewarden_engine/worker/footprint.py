@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from pagewarden_engine.errors import StartupError
 from pagewarden_engine.model.decoder import check_adapters, parameter_shapes
+from pagewarden_engine.model.rope import table_bytes
 from pagewarden_engine.model.weights import Weights
 from pagewarden_engine.protocol.cache import CacheSpec
 from pagewarden_engine.protocol.messages import WorkerConfig
@@ -55,7 +56,7 @@ def _on_cpu(config: WorkerConfig, parameters: int, memory: int) -> Footprint:
     quantizer = None if config.attention == "reference" else lambda weight, target: weight
     sizes = sizing.size_for_cpu(config, memory, quantizer)
     weights, companions = sizes.weights.loaded_size, sizes.companions.loaded_size
-    spare = memory - weights - companions
+    spare = memory - weights - companions - sizes.rope_bytes
     return Footprint(
         False, parameters, memory, weights, companions, spare, sizes.cache, sizes.total_pages
     )
@@ -69,6 +70,6 @@ def _on_gpu(config: WorkerConfig, parameters: int, memory: int) -> Footprint:
     attention = "triton" if config.attention == "auto" else config.attention
     page_size = config.page_size or sizing.GPU_PAGE_SIZES[attention]
     cache = config.cache(page_size, dtype, config.step_tokens or sizing.GPU_STEP_TOKENS)
-    gpu = GpuMemory(memory, weights + companions)
+    gpu = GpuMemory(memory, weights + companions + table_bytes(config.models, config.max_context))
     pages = gpu_pool_pages(config, cache, config.max_running or sizing.GPU_MAX_RUNNING, gpu)
     return Footprint(True, parameters, memory, weights, companions, gpu.spare, cache, pages)

@@ -27,4 +27,5 @@ def layout_of(spans: Spans, cache: CacheSpec, logit_rows: NDArray[np.int32]) -> 
 
 
 def last_rows_of(spans: Spans) -> NDArray[np.int32]:
-    return np.asarray(spans.lengths).cumsum(dtype=np.int32) - 1
+    ends: NDArray[np.int32] = np.asarray(spans.lengths).cumsum(dtype=np.int32)
+    return ends - 1

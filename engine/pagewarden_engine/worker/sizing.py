@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from pagewarden_engine.checkpoint.weight import Weight
+from pagewarden_engine.model.rope import table_bytes
 from pagewarden_engine.model.weights import Weights
 from pagewarden_engine.protocol.cache import CacheSpec
 from pagewarden_engine.protocol.messages import WorkerConfig
@@ -33,6 +34,8 @@ class CpuSizes:
     cache: CacheSpec
     max_running: int
     total_pages: int
+    positions: int
+    rope_bytes: int
 
 
 def size_for_cpu(
@@ -55,8 +58,13 @@ def size_for_cpu(
         widened=not quantizer,
     )
     companions = Companions(config, config.dtype, quantizer)
-    pages = cpu_pool_pages(config, cache, max_running, free - companions.loaded_size, weights)
-    return CpuSizes(weights, companions, cache, max_running, pages)
+    free -= companions.loaded_size
+    # RoPE's tables have a row for each position, and no sequence can outgrow the pool.
+    most_pages = cpu_pool_pages(config, cache, max_running, free, weights)
+    positions = cache.longest_sequence(most_pages, config.max_context)
+    tables = table_bytes(config.models, positions)
+    pages = cpu_pool_pages(config, cache, max_running, free - tables, weights)
+    return CpuSizes(weights, companions, cache, max_running, pages, positions, tables)
 
 
 def flag_for_the_kernels(config: WorkerConfig) -> str | None:

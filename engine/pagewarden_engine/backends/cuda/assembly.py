@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import astuple
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
-from pagewarden_engine.backends.cuda.choice import Chosen, choose_backend, compute_type, models_of
+from pagewarden_engine.backends.cuda.choice import Chosen, choose_backend, compute_type
 from pagewarden_engine.backends.cuda.device import CaptureError, Gpu
 from pagewarden_engine.backends.cuda.graphs import (
     DecodeGraphs,
@@ -23,7 +22,7 @@ from pagewarden_engine.checkpoint.config import ModelConfig
 from pagewarden_engine.errors import StartupError
 from pagewarden_engine.model.backend import StepLayout
 from pagewarden_engine.model.decoder import Decoder, load_decoder, parameter_shapes
-from pagewarden_engine.model.rope import layer_table
+from pagewarden_engine.model.rope import table_bytes
 from pagewarden_engine.model.weights import Weights
 from pagewarden_engine.protocol.messages import Ready, Tokens, WorkerConfig
 from pagewarden_engine.worker.companions import Companions
@@ -52,7 +51,7 @@ def assemble_on_gpu(
     parameters = sum(math.prod(shape) for shape in parameter_shapes(config.model).values())
     companions = Companions(config, dtype)
     size = parameters * getattr(torch, dtype).itemsize + companions.loaded_size
-    size += sum(_rope_bytes(model, config.max_context) for model in models_of(config))
+    size += table_bytes(config.models, config.max_context)
     memory = GpuMemory(gpu.free_memory(), weights=size)
     memory.check_fits()
     try:
@@ -65,14 +64,6 @@ def assemble_on_gpu(
             f"{memory.weights / 2**20:,.0f} MiB, and the largest step does not fit in the rest. "
             "Lower --max-running, --step-tokens or --max-context."
         ) from None
-
-
-def _rope_bytes(model: ModelConfig, positions: int) -> int:
-    """Of its tables, which have a row for each position of the context window."""
-    attending = (layer for layer in model.design.layers if not layer.recurrence)
-    kinds = {(model.heads_of(layer)[1], layer.rope) for layer in attending}
-    rows = (astuple(layer_table(head_dim, rope, positions=1)) for head_dim, rope in kinds)
-    return positions * sum(part.nbytes for row in rows for part in row if part is not None)
 
 
 def _assemble(
@@ -106,7 +97,7 @@ def _assemble(
     decoders = [load_decoder(config.model, weights, backend, context, adapters=config.adapters)]
     if draft := companions.load_draft(backend, context):
         decoders.append(draft)
-    models = list(map(_Loaded, models_of(config), decoders))
+    models = list(map(_Loaded, config.models, decoders))
 
     # The allocator strands some memory between small tensors, such as experts.
     memory = GpuMemory(memory.free, max(memory.weights, memory.free - gpu.free_memory()))

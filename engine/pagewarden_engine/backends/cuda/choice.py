@@ -10,7 +10,6 @@ from pagewarden_engine.backends.cuda.device import Gpu, first_line
 from pagewarden_engine.backends.cuda.self_check import find_mismatch
 from pagewarden_engine.backends.cuda.support import Attention, unsupported_reason
 from pagewarden_engine.backends.reference import ReferenceBackend
-from pagewarden_engine.checkpoint.config import ModelConfig
 from pagewarden_engine.errors import StartupError
 from pagewarden_engine.model.backend import Backend
 from pagewarden_engine.protocol.messages import WorkerConfig
@@ -31,11 +30,6 @@ def compute_type(config: WorkerConfig, gpu: Gpu) -> str:
         return config.dtype
     has_bfloat16 = gpu.capability >= (8, 0)
     return "bfloat16" if has_bfloat16 and config.model.dtype != "float16" else "float16"
-
-
-def models_of(config: WorkerConfig) -> list[ModelConfig]:
-    """The model, and then any draft model. They share one back end."""
-    return [config.model, config.draft.config] if config.draft else [config.model]
 
 
 def choose_backend(config: WorkerConfig, gpu: Gpu, dtype: torch.dtype) -> Chosen:
@@ -66,7 +60,7 @@ def _try_backend(
     config: WorkerConfig, gpu: Gpu, dtype: torch.dtype, attention: Attention, page_size: int
 ) -> Backend[Any, Any] | str:
     """Returns a fresh back end, or why there is none."""
-    models = models_of(config)
+    models = config.models
     for model in models:
         for _, head_dim in sorted({model.heads_of(layer) for layer in model.design.layers}):
             if reason := unsupported_reason(
