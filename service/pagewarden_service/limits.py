@@ -54,7 +54,8 @@ LARGE_TEXT_BYTES = 64 * 1024
 LARGE_LANE_BYTES = 16 * 2**20
 MIN_LANE_SECONDS = 2  # or a max_queue_time of 0 would refuse any two requests that came together
 SCREENED_BYTES = 1024  # a larger request is not tokenized if it could neither start nor wait
-REFUSAL_BURST, REFUSALS_PER_SECOND = 200, 100  # for each tenant, before they are held back
+# A tenant's refusals beyond these are held back.
+REFUSAL_BURST, REFUSALS_PER_SECOND, REFUSALS_PER_ANSWER = 200, 20, 3
 MAX_REFUSAL_HOLD_SECONDS = 1.0
 UNREAD_REPLY_BYTES = 64 * 2**20
 LATE_ANSWER_BYTES = 64 * 2**20

@@ -22,6 +22,7 @@ class Terms:
 class Account(Owner):
     terms: Terms = Terms()
     served: float = 0.0  # tokens charged to it, over its weight. Only differences mean anything.
+    retries_due_at: float = 0.0  # when the last of its refused callers was told to come back
     running: int = 0  # requests
     sequences: int = 0
     prompt_tokens: int = 0

@@ -23,6 +23,9 @@ from pagewarden_engine.scheduling.request import Request, State, Verdict
 from pagewarden_engine.scheduling.waiting import MAX_PASSED_AT_ONCE, WaitingLine, may_be_passed
 
 _CLOSED_WAIT = 1.0  # seconds; nothing here says when a worker will be back
+# Refused callers are told to come back one after another, so many for each request that ends. Some
+# never do, so the last is put off by no more than so many seconds.
+_RETRIES_PER_ENDING, _MOST_PUT_OFF = 3, 2.0
 _FULL_QUEUES = (BusyCause.QUEUE_FULL, BusyCause.TENANT_QUEUE_FULL)
 
 
@@ -60,7 +63,7 @@ class Admission:
         """Raises if it may not wait. Returns any request that must be refused in its place."""
         displaced = self._find_place(newcomer)
         if time_left < math.inf and self._shortest_wait(newcomer) > time_left:
-            raise self.refusal(newcomer, BusyCause.WOULD_BE_LATE)
+            raise self._turn_away(newcomer, BusyCause.WOULD_BE_LATE)
         self.waiting.join(newcomer)
         return displaced
 
@@ -90,6 +93,15 @@ class Admission:
             cause = BusyCause.TENANT_SHARE
         available = min(self._leases.ledger.available, self._leases.spare_share(request.account))
         return CacheBusyError(cause, request.required_pages, max(available, 0), wait)
+
+    def _turn_away(self, newcomer: Request, cause: BusyCause) -> CacheBusyError:
+        account, now, pace = newcomer.account, newcomer.submitted_at, self.pace
+        between_endings = pace.steps_per_request * pace.typical / max(len(self._leases.running), 1)
+        put_off = min(max(account.retries_due_at - now, 0), _MOST_PUT_OFF)
+        account.retries_due_at = now + put_off + between_endings / _RETRIES_PER_ENDING
+        refusal = self.refusal(newcomer, cause)
+        refusal.estimated_wait = max(refusal.estimated_wait, put_off)
+        return refusal
 
     def _offers(self) -> Iterator[tuple[Request, list[Request]]]:
         """Each request that may start if none before it can, and those that it would pass.
@@ -143,17 +155,17 @@ class Admission:
     def _find_place(self, newcomer: Request) -> Request | None:
         """A full queue refuses the last request of the tenant that has the most in it."""
         if newcomer.spec.max_queue_time == 0:
-            raise self.refusal(newcomer, BusyCause.NO_WAIT)
+            raise self._turn_away(newcomer, BusyCause.NO_WAIT)
         lines, most = self.waiting.lines, newcomer.account.terms.max_queue
         own = len(lines.get(newcomer.account, ()))
         if most is not None and own >= most:
-            raise self.refusal(newcomer, BusyCause.TENANT_QUEUE_FULL)
+            raise self._turn_away(newcomer, BusyCause.TENANT_QUEUE_FULL)
         if len(self.waiting) < self._config.max_queue:
             return None
         longest = max(lines.values(), key=len, default=WaitingLine())
         if len(longest) > own + 1 and longest[-1].state is State.QUEUED:
             return longest[-1]
-        raise self.refusal(newcomer, BusyCause.QUEUE_FULL)
+        raise self._turn_away(newcomer, BusyCause.QUEUE_FULL)
 
     def _ahead_of(self, request: Request, most: int | None = None) -> list[Request]:
         """Those before it in its own line, and as many of each other line as weights give."""

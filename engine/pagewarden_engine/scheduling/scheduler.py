@@ -64,7 +64,7 @@ class Scheduler:
         return self._admission.quote(self._new_request(spec, now))
 
     def screen(self, spec: RequestSpec, now: float) -> None:
-        """Raises what `submit` would, and changes nothing."""
+        """Raises what `submit` would, and otherwise does nothing."""
         self._admission.screen(self._new_request(spec, now))
 
     def submit(self, spec: RequestSpec, now: float, deadline: float = math.inf) -> Request:

@@ -129,6 +129,7 @@ class Guard(grpc.aio.ServerInterceptor):
                 if error := await self._serve(rpc, context, metadata, caller):
                     await self._refuse(rpc, context, error, tenant)
                 elif rpc.runs_the_model:
+                    self._pacer.note_answer(tenant)
                     context.set_trailing_metadata((self._load.trailer(),))
             finally:
                 rpc.open_calls -= 1

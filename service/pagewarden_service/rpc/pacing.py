@@ -15,6 +15,11 @@ class RefusalPacer:
         self._clock = clock
         self._due_at: dict[str, float] = {}  # by tenant: when its last refusal was to be sent
 
+    def note_answer(self, tenant: str) -> None:
+        """A server that answers more can afford to refuse more."""
+        if tenant in self._due_at:
+            self._due_at[tenant] -= limits.REFUSALS_PER_ANSWER * _INTERVAL
+
     def hold(self, tenant: str) -> float:
         """Seconds for which one more refusal should wait."""
         now = self._clock()

@@ -171,6 +171,18 @@ def test_overcommit_pauses_the_tenant_that_holds_most():
     assert [each.pauses for each in (*flood, quiet)] == [0, 0, 1, 0]
 
 
+def test_a_crowd_that_is_refused_at_once_is_not_told_to_return_at_once():
+    rig = Rig(max_running=1)
+    rig.submit([1], budget=4)
+    rig.step(), rig.step(), rig.step()
+    waits = []
+    for _ in range(6):
+        with pytest.raises(CacheBusyError) as raised:
+            rig.submit([2], max_queue_time=0)
+        waits.append(raised.value.estimated_wait)
+    assert (waits[0], waits[-1]) == (1, 2)
+
+
 def served(callers, steps, max_queue_time, **sizes):
     """Answers end long before their budgets. Returns the tokens, and the refusals."""
     rig, rng, refusals = Rig(total_pages=2048, max_running=4, **sizes), random.Random(0), 0

@@ -246,5 +246,7 @@ def test_only_a_tenant_that_hammers_has_its_refusals_held_back():
     assert max(holds[: limits.REFUSAL_BURST]) == pytest.approx(0)
     assert holds[limits.REFUSAL_BURST] == pytest.approx(1 / limits.REFUSALS_PER_SECOND)
     assert (holds[-1], pacer.hold("quiet")) == (limits.MAX_REFUSAL_HOLD_SECONDS, 0)
+    pacer.note_answer("flood")
+    assert pacer.hold("flood") < limits.MAX_REFUSAL_HOLD_SECONDS
     now += 2 * limits.MAX_REFUSAL_HOLD_SECONDS
     assert pacer.hold("flood") == 0
