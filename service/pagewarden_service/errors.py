@@ -248,7 +248,7 @@ _BUSY_CAUSES = {
     engine.BusyCause.QUEUE_FULL: "the queue is full",
     engine.BusyCause.QUEUE_TIMEOUT: "it has waited for all of max_queue_time",
     engine.BusyCause.WOULD_BE_LATE: "it could not start before its deadline",
-    engine.BusyCause.TENANT_SHARE: "this tenant's other requests hold its share of the pool",
+    engine.BusyCause.TENANT_SHARE: "this tenant's other requests hold all that it may take",
     engine.BusyCause.TENANT_QUEUE_FULL: "this tenant has as many waiting as it may",
 }
 

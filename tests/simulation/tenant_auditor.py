@@ -17,7 +17,11 @@ class TenantAuditor:
         self._scheduler = scheduler
         self._config = scheduler.config
         self._terms = defaultdict(Terms)
-        self._pages, self._queued = Counter(), Counter()  # at the last check
+        self._pages, self._places, self._queued = (
+            Counter(),
+            Counter(),
+            Counter(),
+        )  # at the last check
         self._service = Counter()  # tokens, over the weight
         self._lowest_leads = {}  # of one tenant over another, for as long as both have waited
         self._levels = defaultdict(set)  # the priorities that have counted for each
@@ -48,7 +52,7 @@ class TenantAuditor:
         if cause == "tenant_queue_full":
             assert lengths[spec.tenant] >= self._terms[spec.tenant].max_queue
         elif cause == "tenant_share":
-            assert self._terms[spec.tenant].max_share < 1
+            assert self._is_limited(spec.tenant)
         elif cause == "queue_full" and all(each.state is State.QUEUED for each in queued):
             assert len(queued) >= self._config.max_queue
             assert lengths[spec.tenant] + 1 >= max(lengths.values(), default=0), "a quiet one loses"
@@ -57,7 +61,7 @@ class TenantAuditor:
         lengths = Counter(each.spec.tenant for each in queued)
         assert len(queued) >= self._config.max_queue
         assert lengths[displaced.spec.tenant] == max(lengths.values())
-        assert lengths[displaced.spec.tenant] > lengths[newcomer.tenant] + 1
+        assert lengths[displaced.spec.tenant] > lengths[newcomer.tenant]
 
     def _check_limits(self, admitted, waiting):
         """A reload may leave a tenant past a limit, but it then gets no more."""
@@ -66,6 +70,9 @@ class TenantAuditor:
             assert account.pages == pages[tenant], "a tenant's pages are miscounted"
         for tenant in pages - self._pages:
             assert pages[tenant] <= self._max_pages(tenant) or len(admitted[tenant]) == 1
+        places = Counter({t: sum(r.spec.sequences for r in each) for t, each in admitted.items()})
+        for tenant in places - self._places:
+            assert places[tenant] <= self._max_places(tenant) or len(admitted[tenant]) == 1
         queued = Counter(
             each.spec.tenant
             for line in waiting.values()
@@ -75,7 +82,7 @@ class TenantAuditor:
         for tenant in queued - self._queued:
             most = self._terms[tenant].max_queue
             assert most is None or queued[tenant] <= most
-        self._pages, self._queued = pages, queued
+        self._pages, self._places, self._queued = pages, places, queued
 
     def _check_shares(self, waiting):
         """While two tenants both wait, neither gains more than a bounded lead over the other."""
@@ -84,7 +91,7 @@ class TenantAuditor:
             self._levels[tenant].update(min(each.spec.priority, most) for each in line)
         leads = {}
         for one, other in permutations(waiting, 2):
-            if self._terms[other].max_share == 1:
+            if not self._is_limited(other):
                 now = self._service[one] - self._service[other], self._service[other]
                 lead, had = leads[one, other] = min(now, self._lowest_leads.get((one, other), now))
                 complaint = "is starved" if had == self._service[other] else "gets too little"
@@ -92,9 +99,9 @@ class TenantAuditor:
         self._lowest_leads = leads
 
     def _slack(self, *pair):
-        """What the whole server does in the steps that turns look ahead, and as many again."""
+        """What the whole server does in the steps that turns look ahead, and half as many again."""
         levels = set().union(*(self._levels[tenant] for tenant in pair))
-        steps = sum(2 * STEPS_AHEAD / self._terms[tenant].weight for tenant in pair)
+        steps = sum(1.5 * STEPS_AHEAD / self._terms[tenant].weight for tenant in pair)
         steps += 2 * STEPS_PER_PRIORITY * (max(levels) - min(levels))
         return steps * self._config.max_running
 
@@ -111,7 +118,15 @@ class TenantAuditor:
         )
         for tenant, line in waiting.items() if all_fit else ():
             most = self._pages[tenant] + max(each.required_pages for each in line)
-            assert most > self._max_pages(tenant), "room stands idle while a request waits"
+            places = self._places[tenant] + max(each.spec.sequences for each in line)
+            is_held = most > self._max_pages(tenant) or places > self._max_places(tenant)
+            assert is_held, "room stands idle while a request waits"
+
+    def _is_limited(self, tenant):
+        return self._terms[tenant].max_share < 1 or self._terms[tenant].max_running
+
+    def _max_places(self, tenant):
+        return self._terms[tenant].max_running or self._config.max_running
 
     def _max_pages(self, tenant):
         return max(int(self._terms[tenant].max_share * self._config.total_pages + 1e-9), 1)

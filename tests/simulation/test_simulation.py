@@ -86,8 +86,8 @@ def a_share_is_no_limit(original, leases, request):
 
 
 def a_share_holds_back_other_tenants(original, admission):
-    lines = list(admission.waiting.in_turn())
-    return iter(() if lines and admission._leases.is_over_share(lines[0][0]) else lines)
+    first = next(admission.waiting.in_turn(), None)
+    return iter(()) if first and admission._leases.is_over_share(first[0]) else original(admission)
 
 
 def a_full_queue_refuses_whoever_comes(original, admission, newcomer):

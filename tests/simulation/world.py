@@ -93,6 +93,7 @@ class World:
             max_share=rng.choice([1, 1, 0.7, 0.4]),
             max_queue=rng.choice([None, None, 0, 2]),
             max_priority=rng.choice([0, 0, -1, 2]),
+            max_running=rng.choice([None, None, None, 2]),
         )
 
     def reload(self):

@@ -13,6 +13,7 @@ class Terms:
     max_share: float = 1.0
     max_queue: int | None = None
     max_priority: int = 0
+    max_running: int | None = None
 
     def max_pages(self, total: int) -> int:
         return max(int(round(self.max_share * total, 6)), 1)  # 0.29 * 100 falls short of 29

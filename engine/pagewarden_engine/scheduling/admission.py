@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
+from typing import NamedTuple
 
 from pagewarden_engine.errors import BusyCause, CacheBusyError
 from pagewarden_engine.scheduling.config import SchedulerConfig
@@ -20,12 +21,15 @@ from pagewarden_engine.scheduling.forecast import (
 )
 from pagewarden_engine.scheduling.leases import Leases
 from pagewarden_engine.scheduling.request import Request, State, Verdict
-from pagewarden_engine.scheduling.waiting import MAX_PASSED_AT_ONCE, WaitingLine, may_be_passed
+from pagewarden_engine.scheduling.waiting import MAX_PASSED_AT_ONCE, WaitingLine
 
 _CLOSED_WAIT = 1.0  # seconds; nothing here says when a worker will be back
 # Refused callers are told to come back one after another, so many for each request that ends. Some
 # never do, so the last is put off by no more than so many seconds.
 _RETRIES_PER_ENDING, _MOST_PUT_OFF = 3, 2.0
+# Other tenants may pass the first in turn if a forecast shows no harm. That can be wrong, so they
+# stop once its start has slipped this often.
+MAX_SETBACKS = 16
 _FULL_QUEUES = (BusyCause.QUEUE_FULL, BusyCause.TENANT_QUEUE_FULL)
 
 
@@ -34,6 +38,12 @@ class Quote:
     verdict: Verdict
     fits_now: bool
     estimated_wait: float  # seconds
+
+
+class _Offer(NamedTuple):
+    request: Request
+    passed: list[Request]  # those of its own tenant that come before it
+    first: Request | None = None  # the one of another tenant whose turn it is
 
 
 class Admission:
@@ -47,14 +57,14 @@ class Admission:
 
     def admit_newcomer(self, newcomer: Request, try_admit: Callable[[Request], bool]) -> bool:
         """Offers a request that is not in the queue, if it may pass all that come before it."""
-        passed = self._would_pass(newcomer)
-        return passed is not None and self._admit(newcomer, passed, try_admit)
+        offer = self._offer_to(newcomer)
+        return offer is not None and self._admit(offer, try_admit)
 
     def admit_waiting(self, try_admit: Callable[[Request], bool]) -> None:
         while self.waiting:
-            for request, passed in self._offers():
-                if self._admit(request, passed, try_admit):
-                    self.waiting.leave(request)
+            for offer in self._offers():
+                if self._admit(offer, try_admit):
+                    self.waiting.leave(offer.request)
                     break
             else:
                 return
@@ -83,15 +93,20 @@ class Admission:
         return Quote(self.verdict(newcomer), False, wait)
 
     def refusal(self, request: Request, cause: BusyCause) -> CacheBusyError:
-        # A retry should come before the queue has run dry. Looking further would also be slow.
-        most = 2 * len(self._leases.running) + MAX_PASSED_AT_ONCE
-        ahead = self._ahead_of(request, 2 * most)
-        ahead = ahead[: len(ahead) // 2 if cause in _FULL_QUEUES else most]
+        # Looking further than two rounds of the running requests would make refusals slow.
+        horizon = 2 * len(self._leases.running) + MAX_PASSED_AT_ONCE
+        if cause in _FULL_QUEUES:  # a retry can wait its turn, so it should come before that
+            ahead = self._ahead_of(request, 2 * horizon)
+            ahead = ahead[: len(ahead) // 2]
+        else:
+            ahead = self._ahead_of(request, horizon)
         steps_left = likely_steps(self._leases.running.values(), self.pace, self._config)
         wait = self._wait(request, ahead, steps_left)
         if cause not in _FULL_QUEUES and self._leases.is_over_share(request):
             cause = BusyCause.TENANT_SHARE
-        available = min(self._leases.ledger.available, self._leases.spare_share(request.account))
+        available = min(
+            self._leases.ledger.available, self._leases.spare_share(request.account).pages
+        )
         return CacheBusyError(cause, request.required_pages, max(available, 0), wait)
 
     def _turn_away(self, newcomer: Request, cause: BusyCause) -> CacheBusyError:
@@ -103,57 +118,67 @@ class Admission:
         refusal.estimated_wait = max(refusal.estimated_wait, put_off)
         return refusal
 
-    def _offers(self) -> Iterator[tuple[Request, list[Request]]]:
-        """Each request that may start if none before it can, and those that it would pass.
+    def _offers(self) -> Iterator[_Offer]:
+        """Each request that may start if none before it can.
 
         The first tenant's own requests pass each other as their line allows. Another tenant's
         may use only room that the first request would not miss.
         """
         if not (self.is_open and self._leases.spare_sequences):
             return
-        lines, passed = self._contenders(), list[Request]()
-        for request in next(lines, WaitingLine()).front():
-            if not (passed and self._leases.is_over_share(request)):
-                yield request, passed.copy()
-            passed.append(request)
-        if passed and may_be_passed(first := passed[0]):
-            for line in islice(lines, MAX_PASSED_AT_ONCE):
-                if self._leases.has_room_for(line[0]) and not self._delays(line[0], first):
-                    yield line[0], [first]
+        contenders = self._contenders()
+        if (leader := next(contenders, None)) is None:
+            return
+        first = leader.request
+        yield from self._offers_of(self.waiting.lines[first.account])
+        if first.state is State.QUEUED and first.setbacks < MAX_SETBACKS:
+            for offer in islice(contenders, MAX_PASSED_AT_ONCE):
+                if self._leases.has_room_for(offer.request) and (
+                    self._latest_start(offer.request, first) <= self._latest_start(first)
+                ):
+                    yield offer._replace(first=first)
 
-    def _contenders(self) -> Iterator[WaitingLine]:
-        """The lines in turn, without those that wait only for their own tenant's pages."""
+    def _offers_of(self, line: WaitingLine) -> Iterator[_Offer]:
+        for place, request in enumerate(line.front()):
+            if not self._leases.is_over_share(request):
+                yield _Offer(request, line[:place])
+
+    def _contenders(self) -> Iterator[_Offer]:
+        """Each tenant's first offer, in turn. One that its share holds back forfeits its turn."""
         for line in self.waiting.in_turn():
-            if self._leases.is_over_share(line[0]):
-                self.waiting.catch_up(line[0].account)
+            if offer := next(self._offers_of(line), None):
+                yield offer
             else:
-                yield line
+                self.waiting.catch_up(line[0].account)
 
-    def _admit(
-        self, request: Request, passed: list[Request], try_admit: Callable[[Request], bool]
-    ) -> bool:
-        if not try_admit(request):
+    def _admit(self, offer: _Offer, try_admit: Callable[[Request], bool]) -> bool:
+        if not try_admit(offer.request):
             return False
-        for each in passed:
+        for each in offer.passed:
             each.overtaken += 1
-        account = request.account
-        rivals = (line[0] for line in self._contenders() if line[0].account is not account)
-        self.waiting.advance_clock(account, next(rivals, None))
+        if first := offer.first:
+            starts_by = self.pace.steps + self._latest_start(first)
+            first.setbacks += starts_by > first.starts_by
+            first.starts_by = starts_by
+        account = offer.request.account
+        others = (each.request for each in self._contenders())
+        rival = next((each for each in others if each.account is not account), None)
+        self.waiting.advance_clock(account, rival)
         self.waiting.note_change(account)
         return True
 
-    def _would_pass(self, newcomer: Request) -> list[Request] | None:
+    def _offer_to(self, newcomer: Request) -> _Offer | None:
         """None if it is not its turn."""
         if not self._leases.spare_sequences:
             return None
         with self._in_line(newcomer):
-            return next((passed for each, passed in self._offers() if each is newcomer), None)
+            return next((each for each in self._offers() if each.request is newcomer), None)
 
     def _fits_now(self, newcomer: Request) -> bool:
-        return self._leases.has_room_for(newcomer) and self._would_pass(newcomer) is not None
+        return self._leases.has_room_for(newcomer) and self._offer_to(newcomer) is not None
 
     def _find_place(self, newcomer: Request) -> Request | None:
-        """A full queue refuses the last request of the tenant that has the most in it."""
+        """A full queue refuses the last request of the tenant with most in it, or else running."""
         if newcomer.spec.max_queue_time == 0:
             raise self._turn_away(newcomer, BusyCause.NO_WAIT)
         lines, most = self.waiting.lines, newcomer.account.terms.max_queue
@@ -162,9 +187,11 @@ class Admission:
             raise self._turn_away(newcomer, BusyCause.TENANT_QUEUE_FULL)
         if len(self.waiting) < self._config.max_queue:
             return None
-        longest = max(lines.values(), key=len, default=WaitingLine())
-        if len(longest) > own + 1 and longest[-1].state is State.QUEUED:
-            return longest[-1]
+        loads = {account: (len(line), account.running) for account, line in lines.items()}
+        if loads and max(loads.values()) > (own + 1, newcomer.account.running):
+            last = lines[max(loads, key=loads.__getitem__)][-1]
+            if last.state is State.QUEUED:
+                return last
         raise self._turn_away(newcomer, BusyCause.QUEUE_FULL)
 
     def _ahead_of(self, request: Request, most: int | None = None) -> list[Request]:
@@ -194,12 +221,11 @@ class Admission:
         finally:
             self.waiting.leave(request)
 
-    def _delays(self, request: Request, first: Request) -> bool:
-        """Whether starting it now would put back the latest time at which `first` starts."""
-        needs = [(each, self._leases.need(each)) for each in (request, first)]
-        running, spare = self._leases.running.values(), self._leases.spare
-        with_it = steps_until_room(needs, running, spare, self._steps_at_most)
-        return with_it > steps_until_room(needs[1:], running, spare, self._steps_at_most)
+    def _latest_start(self, *requests: Request) -> int:
+        """Steps until the last of them starts, if they go next and every budget is used."""
+        leases = self._leases
+        needs = [(each, leases.need(each)) for each in requests]
+        return steps_until_room(needs, leases.running.values(), leases.spare, self._steps_at_most)
 
     def _shortest_wait(self, request: Request) -> float:
         """Seconds, if it passes the whole queue, all stop early, and steps are at their fastest."""
@@ -223,5 +249,5 @@ class Admission:
         spare = leases.spare
         if leases.is_over_share(request):  # only its own tenant's endings help it
             running = leases.running_of(request.account)
-            spare = Room(leases.spare_share(request.account), self._config.max_running)
+            spare = leases.spare_share(request.account)
         return steps_until_room(needs, running, spare, steps_left)

@@ -27,6 +27,7 @@ class _Turn(NamedTuple):
     place: float
     key: int  # of the line's first request: it breaks every tie
     account: Account
+    priority: int  # as it counts
 
 
 class FairQueue:
@@ -97,6 +98,8 @@ class FairQueue:
         for account in holders:
             account.charge(self._rate(account) - account.sequences)
             self.note_change(account)
+            if not self.lines:  # nobody else wants what it is using
+                self._clock = max(self._clock, account.served)
 
     def note_change(self, account: Account) -> None:
         """Its charges or what it holds have changed."""
@@ -119,16 +122,20 @@ class FairQueue:
         return max(account.sequences, account.pages * self._tokens_per_page)
 
     def _start(self, request: Request) -> float:
-        account = request.account
-        priority = min(request.spec.priority, account.terms.max_priority)
-        return account.served - priority * self._tokens_per_priority
+        return request.account.served - _priority(request) * self._tokens_per_priority
 
     def _refile(self, account: Account) -> None:
         if turn := self._turns.pop(account, None):
             del self._order[bisect_left(self._order, turn)]
         if account in self.lines:
             first = self.lines[account][0]
+            if turn and _priority(first) > turn.priority:  # it had chosen to stand back
+                account.served = max(account.served, self._clock)
             place = self._start(first) + STEPS_AHEAD * self._rate(account) / account.terms.weight
-            turn = _Turn(first.state is State.QUEUED, place, first.key, account)
+            turn = _Turn(first.state is State.QUEUED, place, first.key, account, _priority(first))
             self._turns[account] = turn
             insort(self._order, turn)
+
+
+def _priority(request: Request) -> int:
+    return min(request.spec.priority, request.account.terms.max_priority)

@@ -17,6 +17,7 @@ class Pace:
 
     typical: float = 0.0  # seconds for a step
     fastest: float = 0.0
+    steps: int = 0  # since the start
     _request_steps: float = 0.0
     _endings: float = 0.0
 
@@ -30,6 +31,7 @@ class Pace:
         self._endings = (self._endings + 1) * (1 - _SMOOTHING)
 
     def observe(self, seconds: float, running: int) -> None:
+        self.steps += 1
         self._request_steps += running
         self.typical += (seconds - self.typical) * (_SMOOTHING if self.typical else 1)
         self.fastest = min(self.fastest or seconds, seconds)

@@ -64,7 +64,7 @@ class Leases:
         if budget > request.covered_budget:
             more = self._pages(request.spec, budget) - request.promised_pages
             account = request.account
-            if more and account.running > 1 and more > self.spare_share(account):
+            if more and account.running > 1 and more > self.spare_share(account).pages:
                 return max(self.running_of(account), key=lambda each: each.key)
             if not self.ledger.extend(request.held_lease, more):
                 return self._first_to_pause()
@@ -95,12 +95,17 @@ class Leases:
     def is_over_share(self, request: Request) -> bool:
         """Never if it would run alone, since its share may have been lowered while it waited."""
         account = request.account
-        if account.terms.max_share == 1 or not account.running:
+        if not account.running:
             return False
-        return self.need(request).pages > self.spare_share(account)
+        spare, terms = self.spare_share(account), account.terms
+        if terms.max_running is not None and request.spec.sequences > spare.sequences:
+            return True
+        return terms.max_share < 1 and self.need(request).pages > spare.pages
 
-    def spare_share(self, account: Account) -> int:
-        return account.terms.max_pages(self.ledger.total) - account.pages
+    def spare_share(self, account: Account) -> Room:
+        terms = account.terms
+        pages, places = terms.max_pages(self.ledger.total), terms.max_running
+        return Room(pages - account.pages, (places or self._config.max_running) - account.sequences)
 
     def running_of(self, account: Account) -> list[Request]:
         return [each for each in self.running.values() if each.account is account]

@@ -1,5 +1,6 @@
 """A request's state, from submission to settlement."""
 
+import math
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
@@ -80,7 +81,9 @@ class Request:
     known_to_worker: bool = False
     awaits_grammar: bool = False  # it sits steps out until the worker has its masks
     has_slow_grammar: bool = False
-    overtaken: int = 0  # times that a later request was admitted first
+    overtaken: int = 0  # times that a later request of its tenant's was admitted first
+    starts_by: float = math.inf  # the step that was forecast when another tenant last passed it
+    setbacks: int = 0  # times that this has slipped
     strikes: int = 0  # failed steps that it was in, since its last token
 
     prompt_logprobs: list[TokenLogprobs] = field(default_factory=list)  # from its second token

@@ -23,12 +23,8 @@ class WaitingLine(list[Request]):
         """The first request, and those that may pass all before them."""
         for request in self[: MAX_PASSED_AT_ONCE + 1]:
             yield request
-            if not may_be_passed(request):
+            if request.state is State.PAUSED or request.overtaken >= MAX_OVERTAKES:
                 return
-
-
-def may_be_passed(request: Request) -> bool:
-    return request.state is State.QUEUED and request.overtaken < MAX_OVERTAKES
 
 
 def _rank(request: Request) -> tuple[bool, float]:

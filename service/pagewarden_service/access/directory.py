@@ -31,8 +31,11 @@ class Directory:
         if keys_file:
             read_keys_file(keys_file, self._keys)
         listed = read_tenants_file(tenants_file, self._keys) if tenants_file else {}
-        if tenants_file and not self._keys.tenants:
-            raise StartupError(f"--tenants-file {tenants_file} has no keys.")
+        if not (self._is_open or self._keys.tenants):
+            file = (
+                f"--tenants-file {tenants_file}" if tenants_file else f"--api-keys-file {keys_file}"
+            )
+            raise StartupError(f"{file} has no keys.")
         with_keys = dict.fromkeys(self._keys.tenants.values(), Tenant())
         if keyless := sorted(listed.keys() - with_keys.keys()):  # perhaps misspelt
             log.warning("tenants_without_keys", tenants=keyless[:16])

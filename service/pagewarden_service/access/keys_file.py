@@ -36,8 +36,6 @@ def read_keys_file(path: Path, keys: Keys) -> None:
     """Adds to `keys`. Raises StartupError."""
     lines = enumerate(map(str.strip, read_file("--api-keys-file", path).splitlines()), start=1)
     entries = [(number, line) for number, line in lines if line and not line.startswith("#")]
-    if not entries:
-        raise StartupError(f"--api-keys-file {path} has no keys.")
     for number, line in entries:
         may_be_title = len(entries) > 1 and number == entries[0][0]
         _add(keys, line, f"--api-keys-file {path}, line {number}", may_be_title=may_be_title)

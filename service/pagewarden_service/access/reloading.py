@@ -53,9 +53,11 @@ class Reloadable(Generic[_T]):
                 if path.is_fifo():  # it is empty now, or opening it would never return
                     raise StartupError(f"{path} is a pipe, which can be read only once.")
             self.value, self.has_failed = self._read(*self._paths), False
-        except (StartupError, OSError) as error:
+        except Exception as error:  # no file may end the server
             self.has_failed = True
-            log.error("reload_failed", what=self.what, cause=f"{error} The old settings stay.")
+            # A library's own message might quote a key.
+            cause = error if isinstance(error, StartupError) else f"{type(error).__name__}."
+            log.error("reload_failed", what=self.what, cause=f"{cause} The old settings stay.")
         return not self.has_failed
 
     def _version(self) -> list[object]:

@@ -23,6 +23,7 @@ _RANGES: dict[str, tuple[tuple[type, ...], float, float]] = {
     "weight": (_ANY, 0.01, 1000),
     "max_share": (_ANY, 0.0001, 1),
     "max_queue": (_WHOLE, 0, 65_536),
+    "max_running": (_WHOLE, 1, 65_536),
     "max_priority": (_WHOLE, -(2**31), 2**31 - 1),
 }
 _SETTINGS = ("keys", *_RANGES, "operator")

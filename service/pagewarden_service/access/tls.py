@@ -1,5 +1,6 @@
 """Reads the TLS files. gRPC would not say which is wrong, or would fail every handshake."""
 
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -66,9 +67,14 @@ def read(cert: Path, key: Path, client_ca: Path | None) -> grpc.ServerCertificat
 
 def _read_certificates(flag: str, path: Path) -> list[x509.Certificate]:
     try:
-        return x509.load_pem_x509_certificates(read_file(flag, path).encode())
-    except (ValueError, x509.InvalidVersion):
+        certificates = x509.load_pem_x509_certificates(read_file(flag, path).encode())
+        for each in certificates:  # their parts are parsed only when they are asked for
+            _ = each.extensions, each.not_valid_after_utc, _key_kind(each)
+            with suppress(UnsupportedAlgorithm):
+                each.public_key()
+    except (ValueError, x509.InvalidVersion, x509.DuplicateExtension):
         raise StartupError(f"{flag} {path} holds no PEM certificate, or a damaged one.") from None
+    return certificates
 
 
 def _read_authorities(path: Path) -> list[x509.Certificate]:

@@ -189,7 +189,8 @@ class Guard(grpc.aio.ServerInterceptor):
         may_be_held = rpc.runs_the_model and rpc.open_calls <= self._settings.most_calls
         if error.reason == "CACHE_BUSY" and may_be_held:
             await self._hold_back(context, error, tenant)
-        load = (self._load.trailer(),) if rpc.runs_the_model else ()
+        is_told = rpc.runs_the_model and error.reason != "UNAUTHENTICATED"
+        load = (self._load.trailer(),) if is_told else ()
         context.set_code(error.code)
         context.set_details(error.message)
         context.set_trailing_metadata((*error.trailers(self._replica_id), *load))

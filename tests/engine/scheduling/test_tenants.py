@@ -90,6 +90,49 @@ def test_a_tenant_neither_owes_for_an_idle_server_nor_saves_up():
     assert got["early"] == pytest.approx(got["late"], rel=0.2)
 
 
+def test_a_tenant_does_not_owe_for_its_last_request_to_an_idle_server():
+    rig = Rig(total_pages=512, max_running=2)
+    rig.submit(fresh(1000), tenant="quiet")
+    rig.finish()
+    saturate(rig, {"flood": (1, 20, {})}, 5)
+    quiet = rig.submit([1], tenant="quiet")
+    saturate(rig, {"flood": (1, 20, {})}, 20)
+    assert quiet.admitted_at
+
+
+def test_a_tenant_saves_up_nothing_by_parking_a_request_at_a_low_priority():
+    rig, shape = Rig(max_running=4), (1, 10, {})
+    saturate(rig, {"steady": shape}, 5)
+    rig.submit([1], tenant="sly", priority=-1000)
+    saturate(rig, {"steady": shape}, 1000)
+    got = saturate(rig, {"steady": shape, "sly": shape}, 200)
+    assert got["steady"] == pytest.approx(got["sly"], rel=0.2)
+
+
+def test_a_request_that_must_wait_for_a_long_one_leaves_the_rest_of_the_server_in_use():
+    rig = Rig(total_pages=256, max_running=8)
+    rig.submit([1], 400, tenant="long")
+    rig.step()
+    large = rig.submit([2], 1000, tenant="large")
+    got = saturate(rig, {"small": (1, 10, {})}, 400)
+    assert got["small"] > 0.9 * 4 * 400
+    assert large.admitted_at == 400
+
+
+def test_a_tenant_may_be_held_to_some_of_the_running_places():
+    rig = rig_with({"a": Terms(max_running=2)}, max_running=4)
+    states = [rig.submit([1], tenant=tenant).state for tenant in "aaab"]
+    assert states == [State.RUNNING, State.RUNNING, State.QUEUED, State.RUNNING]
+    assert cause_of(rig.submit, [2], max_queue_time=0, tenant="a") == "tenant_share"
+
+
+def test_a_tenant_with_nothing_running_gets_the_only_place_in_the_queue():
+    rig = Rig(max_running=1, max_queue=1)
+    _, waiting = (rig.submit([1], tenant="flood") for _ in range(2))
+    assert rig.submit([1], tenant="quiet").state is State.QUEUED
+    assert waiting.error.cause == cause_of(rig.submit, [1], tenant="flood") == "queue_full"
+
+
 def test_a_tenant_saves_up_nothing_while_its_share_holds_it_back():
     rig, shape = rig_with({"held": Terms(max_share=0.05)}, max_running=8), (1, 10, {})
     saturate(rig, {"held": shape, "free": shape}, 2000)
@@ -144,7 +187,8 @@ def test_a_tenant_at_its_limits_is_told_so_and_holds_nobody_up():
     assert cause_of(rig.submit, [2], 39, max_queue_time=0, tenant="a") == "tenant_share"
     held = rig.submit([2], 39, tenant="a")
     assert cause_of(rig.submit, [3], 39, tenant="a") == "tenant_queue_full"
-    assert all(rig.submit([4], 19, tenant="b").state is State.RUNNING for _ in range(10))
+    assert all(rig.submit([4], 19, tenant="b").state is State.RUNNING for _ in range(9))
+    assert rig.submit([5], 3, tenant="a").state is State.RUNNING
     assert held.state is State.QUEUED
 
 

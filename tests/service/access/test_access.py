@@ -118,7 +118,6 @@ def test_ordinary_spellings_of_a_key_file_work(tmp_path, encoding, newline):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("# none\n", "has no keys"),
         ("Tenant Key\nacme s3cret\n", "line 1 looks like a heading"),
         ("acme s3cret\ns3cret\n", "line 2: expected"),
         ("acme s3cret extra\n", "line 1: expected"),

@@ -48,6 +48,12 @@ def test_it_gives_terms_to_the_tenants_of_a_keys_file_and_warns_of_one_with_no_k
     assert [line["tenants"] for line in lines] == [["misspelt"]]
 
 
+def test_the_keys_file_may_lose_its_last_key_only_while_the_other_has_some(tmp_path):
+    assert read(tmp_path, TEXT, "# revoked").caller(f"Bearer {SECRET}")
+    with pytest.raises(StartupError, match=r"--api-keys-file .* has no keys"):
+        Directory(tmp_path / "keys", None)
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [

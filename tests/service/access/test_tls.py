@@ -98,3 +98,16 @@ def test_a_wrong_file_is_named(tmp_path, cert, key, culprit):
     write_certificates(tmp_path)
     with pytest.raises(StartupError, match=f"^{culprit}"):
         tls.read(tmp_path / cert, tmp_path / key, None)
+
+
+def test_a_certificate_with_any_one_character_changed_is_served_or_named(tmp_path):
+    path = write_certificates(tmp_path) / "server.pem"
+    text, refusals = path.read_text(), []
+    for place in range(len(text)):
+        path.write_text(text[:place] + "AB"[text[place] == "A"] + text[place + 1 :])
+        try:
+            tls.read(path, tmp_path / "server.key", None)
+        except StartupError as error:
+            refusals.append(str(error))
+    assert len(refusals) > 100
+    assert all(each.startswith(("--tls-cert", "--tls-key")) for each in refusals)
