@@ -1,5 +1,6 @@
 """New certificates, on either side of a running gateway."""
 
+import asyncio
 import os
 import signal
 import ssl
@@ -7,7 +8,9 @@ import ssl
 import grpc
 import httpx2
 import pytest
+from structlog.testing import capture_logs
 
+from pagewarden_gateway.reloading import Reloadable
 from tests.client.scripted import piece
 from tests.gateway.harness import BODIES, COMPLETIONS, GatewayProcess, Http, ScriptedModel
 from tests.support.certificates import write_certificates
@@ -96,6 +99,25 @@ def test_those_for_the_server_do_too(secret):
     finally:
         server.stop()
     assert server.certificates == [(each / "client.pem").read_bytes() for each in (old, new)]
+
+
+def test_an_unexpected_error_is_logged_by_its_type_and_reloading_goes_on(tmp_path):
+    file = tmp_path / "number"
+    file.write_text("1")
+
+    async def scenario(logs):
+        number = Reloadable("number", lambda: int(file.read_text()), str(file))
+        follower = asyncio.create_task(number.follow())
+        for count, (text, value) in enumerate([("secret", 1), ("2", 2)], start=1):
+            file.write_text(text)
+            number.ask()
+            while len(logs) < count:
+                assert not (await asyncio.wait([follower], timeout=0.01))[0]
+            assert number.value == value
+
+    with capture_logs() as logs:
+        asyncio.run(scenario(logs))
+    assert logs[0]["cause"] == "ValueError. The old ones stay."
 
 
 def test_sighup_is_harmless_with_no_certificates(front, http):

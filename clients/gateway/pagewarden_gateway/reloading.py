@@ -49,8 +49,10 @@ class Reloadable(Generic[_T]):
                 if file.is_fifo():  # opening it again might never return
                     raise click.ClickException(f"{file} is a pipe, which is read only once.")
             self.value = self._read()
-        except (click.ClickException, OSError) as error:
-            log.error("gateway_reload_failed", what=self._what, cause=f"{error} The old ones stay.")
+        except Exception as error:  # no file may end the reloading, or the gateway
+            # A library's own message might quote a key.
+            cause = error if isinstance(error, click.ClickException) else f"{type(error).__name__}."
+            log.error("gateway_reload_failed", what=self._what, cause=f"{cause} The old ones stay.")
         else:
             log.info("gateway_reloaded", what=self._what)
 
