@@ -15,7 +15,7 @@ PREFILL_RATE, DECODE_RATE = 1000, 40  # tokens a second, for each running reques
 TURNS, MEAN_TOKENS, MEAN_THOUGHT = 10, 200, 10  # in a question or an answer; seconds between turns
 WARM_UP, LOSS, END = 300, 450, 600  # seconds
 # The defaults of the server and of the clients.
-QUEUE_SECONDS, BALANCED_ATTEMPTS, REPORT_MEMORY = 30, 3, 5
+QUEUE_SECONDS, OFFERS, BALANCED_ATTEMPTS, REPORT_MEMORY = 30, 4, 3, 5
 
 
 @dataclass(frozen=True, slots=True)
@@ -111,7 +111,12 @@ class Fleet:
     def _attempts(self, chat: _Chat) -> Iterator[tuple[_Replica, float]]:
         """The client's policy: where each attempt goes, and how long it may wait there."""
         if self._policy.affinity and self._policy.patience is not None:
-            yield self._preferred(chat), self._policy.patience
+            yield (preferred := self._preferred(chat)), self._policy.patience
+            offered = self._rng.sample(self._alive, min(OFFERS, len(self._alive)))
+            for replica in offered:
+                yield replica, 0
+            if others := [replica for replica in offered if replica is not preferred]:
+                yield others[-1], QUEUE_SECONDS
         if self._policy.patience is None:
             for _ in range(BALANCED_ATTEMPTS):
                 yield self._preferred(chat), QUEUE_SECONDS

@@ -28,20 +28,22 @@ const (
 	}`
 
 	preferredQueueTime = time.Second
-	// A preferred replica that has said nothing for so long is asked whether it is alive.
+	// How many replicas are then asked to run the request at once, before it waits anywhere else.
+	offers = 4
+	// A replica that has said nothing for so long is asked whether it is alive.
 	probeAfter   = preferredQueueTime + 500*time.Millisecond
 	probeTimeout = time.Second
 )
 
-var errSilent = status.Error(codes.Unavailable, "the preferred replica does not answer")
+var errSilent = status.Error(codes.Unavailable, "the replica does not answer")
 
 type affinityKey struct{}
 
 // ContextWithAffinity makes Generate, Complete and Score prefer the replica that other calls with
 // the same text prefer, where their shared prefix is cached. Only a digest of the text is sent.
 //
-// Without it, a chat takes its affinity from its opening, and a prompt has none. An empty text
-// turns affinity off.
+// Without it, a chat takes its affinity from its opening, and a prompt has none. Nor has a chat
+// under [WithoutRetries]. An empty text turns affinity off.
 func ContextWithAffinity(ctx context.Context, text string) context.Context {
 	return context.WithValue(ctx, affinityKey{}, text)
 }
@@ -75,28 +77,29 @@ func opening(chat *pb.Chat) string {
 	return text.String()
 }
 
-// onPreferred makes one attempt, at the replica that the affinity header of ctx leads to. The ring
-// itself passes over a replica that refuses connections or is not healthy. One that has gone silent
+// watched guards a call on a connection that leads it to one replica. If that has gone silent, it
 // would hold the call until a ping fails, so it is probed, and given up with errSilent.
-func onPreferred[T any](ctx context.Context, r *replicas, rpc call[T], options ...grpc.CallOption) (T, error) {
-	attempt, abandon := context.WithCancel(ctx)
-	var decided atomic.Bool // by the attempt's result or the probe's, whichever is first
-	probe := time.AfterFunc(probeAfter, func() {
-		if silent(attempt, r.hashed) && decided.CompareAndSwap(false, true) {
-			abandon()
-		}
-	})
-	defer probe.Stop()
+func watched[T any](rpc call[T]) call[T] {
+	return func(ctx context.Context, conn grpc.ClientConnInterface, options ...grpc.CallOption) (T, error) {
+		attempt, abandon := context.WithCancel(ctx)
+		var decided atomic.Bool // by the attempt's result or the probe's, whichever is first
+		probe := time.AfterFunc(probeAfter, func() {
+			if silent(attempt, conn) && decided.CompareAndSwap(false, true) {
+				abandon()
+			}
+		})
+		defer probe.Stop()
 
-	result, err := rpc(attempt, r.hashed, options...)
-	if decided.Swap(true) {
-		var none T
-		return none, errSilent
+		result, err := rpc(attempt, conn, options...)
+		if decided.Swap(true) {
+			var none T
+			return none, errSilent
+		}
+		if err != nil {
+			abandon() // a stream that was admitted needs its context
+		}
+		return result, err
 	}
-	if err != nil {
-		abandon() // a stream that was admitted needs its context
-	}
-	return result, typed(ctx, err)
 }
 
 func silent(ctx context.Context, conn grpc.ClientConnInterface) bool {

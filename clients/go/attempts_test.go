@@ -30,6 +30,7 @@ type recordingFleet struct {
 	mutex      sync.Mutex
 	waits      []string
 	affinities []string
+	path       []string        // each attempt's replica
 	reached    map[string]bool // by the replica's address
 }
 
@@ -42,6 +43,7 @@ func (f *recordingFleet) Score(ctx context.Context, request *pb.ScoreRequest) (*
 	}
 	connection, _ := peer.FromContext(ctx)
 	f.reached[connection.LocalAddr.String()] = true
+	f.path = append(f.path, connection.LocalAddr.String())
 	f.waits = append(f.waits, wait)
 	f.affinities = append(f.affinities, strings.Join(metadata.ValueFromIncomingContext(ctx, affinityHeader), ","))
 	grpc.SetTrailer(ctx, metadata.Pairs("grpc-retry-pushback-ms", "1"))
@@ -120,10 +122,11 @@ func TestQueueTimeOfEachAttempt(t *testing.T) {
 		options  []Option
 		want     string
 	}{
-		{3, nil, nil, "1s unset unset unset 0s 0s"},
-		{3, durationpb.New(time.Minute), nil, "1s 1m0s 1m0s 1m0s 0s 0s"},
-		{3, durationpb.New(time.Millisecond), nil, "1ms 1ms 1ms 1ms 0s 0s"},
+		{3, nil, nil, "1s 0s 0s unset unset unset 0s 0s"},
+		{3, durationpb.New(time.Minute), nil, "1s 0s 0s 1m0s 1m0s 1m0s 0s 0s"},
+		{3, durationpb.New(time.Millisecond), nil, "1ms 0s 0s 1ms 1ms 1ms 0s 0s"},
 		{3, durationpb.New(time.Minute), []Option{WithoutRetries()}, "1m0s"},
+		{6, nil, nil, "1s 0s 0s 0s 0s unset unset unset 0s 0s 0s 0s 0s"},
 		{1, durationpb.New(time.Minute), nil, "1m0s 1m0s 1m0s"},
 	} {
 		fleet, client := recording(t, c.replicas, func(int) error { return busyFor(time.Hour) }, c.options...)
@@ -133,6 +136,46 @@ func TestQueueTimeOfEachAttempt(t *testing.T) {
 		if got := strings.Join(fleet.waits, " "); !busy(err) || got != c.want || request.MaxQueueTime != c.own {
 			t.Errorf("sent %q and got %v, want %q", got, err, c.want)
 		}
+	}
+}
+
+func TestACallThatNoneRunsAtOnceWaitsAwayFromThePreferred(t *testing.T) {
+	fleet, client := recording(t, 2, func(attempt int) error {
+		if attempt%3 == 0 {
+			return nil
+		}
+		refusal, _ := status.New(codes.ResourceExhausted, "No.").WithDetails(&errdetails.ErrorInfo{
+			Domain: errorDomain, Reason: "CACHE_BUSY", Metadata: map[string]string{"replica_id": fmt.Sprint(attempt)}})
+		return refusal.Err()
+	})
+	for range 8 {
+		_, err := client.Score(t.Context(), scoring("user", "Hi"))
+		at := fleet.path[len(fleet.path)-3:]
+		if err != nil || at[1] == at[0] || at[2] != at[1] || fleet.waits[len(fleet.waits)-1] != "unset" {
+			t.Fatalf("went to %v with %v, and got %v", fleet.path, fleet.waits, err)
+		}
+	}
+}
+
+func TestWithoutRetriesOnlyAGivenAffinityCounts(t *testing.T) {
+	fleet, client := recording(t, 2, accept, WithoutRetries())
+	client.Score(t.Context(), scoring("user", "Hi"))
+	client.Score(ContextWithAffinity(t.Context(), "mine"), scoring("user", "Hi"))
+	if got := fleet.affinities; len(got) != 2 || got[0] != "" || got[1] == "" {
+		t.Errorf("sent %q", got)
+	}
+}
+
+func TestAnOfferToASilentReplicaIsGivenUp(t *testing.T) {
+	mute, err := net.Listen("tcp", "127.0.0.1:0") // it never shakes hands
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer mute.Close()
+	_, client := recording(t, 2, accept)
+	score := inference(pb.InferenceServiceClient.Score, scoring("user", "Hi"))
+	if _, err := direct(t.Context(), client.replicas, mute.Addr().String(), watched(score)); err != errSilent {
+		t.Errorf("got %v", err)
 	}
 }
 

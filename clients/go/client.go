@@ -116,7 +116,7 @@ func (c *Client) begin(ctx context.Context) (context.Context, context.CancelFunc
 func unary[T any](ctx context.Context, c *Client, rpc call[T]) (T, error) {
 	ctx, end := c.begin(ctx)
 	defer end()
-	return onAny(ctx, c.replicas, attempts[T]{usual: rpc, afterBusy: rpc})
+	return onAny(ctx, c.replicas, attempts[T]{usual: rpc, atOnce: rpc})
 }
 
 // inference binds a method of the generated client to its request.

@@ -26,8 +26,8 @@ def status(reason, code=grpc.StatusCode.UNAVAILABLE, *details, message="No.", **
     return rpc_status.to_status(rich)
 
 
-def busy(pushback_ms):
-    refusal = status("CACHE_BUSY", grpc.StatusCode.RESOURCE_EXHAUSTED, cause="no_wait")
+def busy(pushback_ms, **metadata):
+    refusal = status("CACHE_BUSY", grpc.StatusCode.RESOURCE_EXHAUSTED, cause="no_wait", **metadata)
     pushback = ("grpc-retry-pushback-ms", str(pushback_ms))
     return refusal._replace(trailing_metadata=(*refusal.trailing_metadata, pushback))
 

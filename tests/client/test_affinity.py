@@ -11,6 +11,7 @@ import pagewarden
 from pagewarden import _silence
 from pagewarden.v1 import inference_pb2 as pb
 from tests.client.scripted import PATIENCE, ScriptedServer, busy, piece
+from tests.support.server import wait_until
 
 HEADER = "pagewarden-affinity"
 OPENING = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Ça va?"}]
@@ -80,14 +81,56 @@ def test_the_preferred_replica_gets_one_short_chance(connect, pair, scripted, ot
         each.max_queue_time.ToMilliseconds() if each.HasField("max_queue_time") else None
         for each in scripted.requests
     ]
-    assert waits == [first, *[own and own * 1000] * 3, 0, 0]
+    assert waits == [first, 0, 0, *[own and own * 1000] * 3, 0, 0]
+
+
+def test_a_refused_call_is_offered_to_the_other_before_it_waits(connect, pair, scripted, other):
+    client = connect(pair)
+    first = client.complete(chat=OPENING).text
+    preferred = {"a": scripted, "b": other}[first]
+    preferred.messages, preferred.error = [], busy(1)
+    for _ in range(8):
+        assert client.complete(chat=OPENING, max_queue_time=9).text != first
+    assert {each.max_queue_time.seconds for each in scripted.requests + other.requests} == {0, 1}
+
+
+def test_a_call_that_none_runs_at_once_waits_away_from_the_preferred(
+    connect, pair, scripted, other
+):
+    client = connect(pair)
+    is_first = client.complete(chat=OPENING).text == "a"
+    preferred, spare = (scripted, other) if is_first else (other, scripted)
+    spare.set_ready(False)  # so that gRPC's pick would be the preferred one
+    for server in (preferred, spare):
+        server.messages, server.error = [], busy(1, replica_id=server.address)
+    with pytest.raises(pagewarden.CacheBusyError):
+        client.complete(chat=OPENING, max_queue_time=9)
+    assert [each.max_queue_time.seconds for each in spare.requests[:2]] == [0, 9]
+
+
+def test_in_a_large_fleet_only_a_few_get_an_offer(connect):
+    servers, requests = [ScriptedServer() for _ in range(6)], []
+    for server in servers:
+        server.requests, server.error = requests, busy(1)
+    try:
+        with pytest.raises(pagewarden.CacheBusyError):
+            connect([each.address for each in servers]).complete(chat=OPENING, max_queue_time=9)
+    finally:
+        for server in servers:
+            server.stop()
+    assert [each.max_queue_time.seconds for each in requests[:6]] == [1, 0, 0, 0, 0, 9]
+
+
+def test_with_retries_off_chats_that_open_alike_are_spread(connect, pair):
+    client = connect(pair, retries=False)
+    wait_until(lambda: {client.complete(chat=OPENING).text for _ in range(2)} == {"a", "b"})
 
 
 def test_with_retries_off_it_is_sent_once_and_unchanged(connect, pair, scripted, other):
-    preferred = {"a": scripted, "b": other}[connect(pair).complete(chat=OPENING).text]
+    preferred = {"a": scripted, "b": other}[connect(pair).complete("Hi", affinity="x").text]
     preferred.messages, preferred.error = [], busy(1)
     with pytest.raises(pagewarden.CacheBusyError):
-        connect(pair, retries=False).complete(chat=OPENING, max_queue_time=9)
+        connect(pair, retries=False).complete("Hi", affinity="x", max_queue_time=9)
     assert [each.max_queue_time.seconds for each in scripted.requests + other.requests] == [1, 9]
 
 
@@ -102,7 +145,7 @@ def test_replicas_that_are_dead_unhealthy_or_mute_are_passed_over(
 
 
 class Stalling(ScriptedServer):
-    """Answers a first attempt only once `speaks` is set. Notes each attempt's wait in `waits`."""
+    """Answers a short attempt only once `speaks` is set. Notes each attempt's wait in `waits`."""
 
     def __init__(self, speaks, waits):
         super().__init__()
@@ -119,7 +162,7 @@ class Stalling(ScriptedServer):
 
     def _stall(self, request):
         self._waits.append(request.max_queue_time.seconds)
-        if request.max_queue_time.seconds == 1:
+        if request.max_queue_time.seconds <= 1:
             self._speaks.wait(PATIENCE)
 
 
@@ -138,7 +181,7 @@ def test_a_silent_replica_is_left_and_a_slow_one_is_not(connect, monkeypatch, me
     try:
         getattr(client, method)(chat=OPENING, max_queue_time=9)
         assert speaks.is_set() == is_alive
-        assert (9 in waits) != is_alive
+        assert waits == ([1] if is_alive else [1, 0, 0, 9])
     finally:
         speaks.set()
         for server in servers:

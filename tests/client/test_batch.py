@@ -293,6 +293,14 @@ def test_an_answer_that_always_breaks_off_is_a_failure(scripted, files):
     assert [each.priority for each in scripted.requests] == [-3] * 5
 
 
+def test_a_lines_own_priority_stands_even_if_it_is_zero(scripted, files):
+    scripted.messages = [piece("a", last=True)]
+    files.write([request(0), *(request(n, priority=p) for n, p in [(1, None), (2, 0), (3, 2)])])
+    assert run(scripted.address, *files.command, "--priority=5").returncode == 0
+    sent = {each.sampling.seed: each.priority for each in scripted.requests}
+    assert sent == {0: 5, 1: 5, 2: 0, 3: 2}
+
+
 def test_progress_on_a_terminal_and_a_harmless_summary(scripted, files):
     scripted.error = status("INTERNAL", grpc.StatusCode.INTERNAL, message="\x1b]0;title\x07")
     files.write([request(1)])

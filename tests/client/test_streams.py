@@ -3,6 +3,8 @@
 import asyncio
 import json
 import pickle
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -92,6 +94,19 @@ def test_cancelling_the_reader_cancels_the_request(held):
                 await anext(stream)
 
     asyncio.run(scenario())
+
+
+def test_a_program_exits_though_a_frozen_thread_holds_its_streams_lock(held):
+    program = f"""
+import threading, pagewarden
+def cycle(): pass  # so that the globals are left to the garbage collector
+stream = pagewarden.Client({held.address!r}).generate("Hi")
+next(stream)
+threading.Thread(target=stream._call._state.condition.acquire).start()
+"""
+    result = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=PATIENCE)
+    assert (result.returncode, result.stderr) == (0, b"")
+    assert held.hung_up.wait(PATIENCE)
 
 
 def test_a_late_reader_misses_nothing(scripted):

@@ -9,6 +9,7 @@ HEADER = "pagewarden-affinity"
 # The most points that gRPC allows, for an even load. The Go client must have the same.
 RING = {"ring_hash_experimental": {"minRingSize": 4096, "requestHashHeader": HEADER}}
 QUEUE_SECONDS = 1  # the longest that a request waits for its preferred replica
+OFFERS = 4  # how many replicas are then asked to run it at once, before it waits anywhere else
 
 # Without it, grpcio before 1.86 ignores requestHashHeader, and fails every call on the ring.
 os.environ.setdefault("GRPC_EXPERIMENTAL_RING_HASH_SET_REQUEST_HASH_KEY", "true")

@@ -13,7 +13,7 @@ import grpc
 from google.protobuf.message import Message
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from pagewarden import _affinity, _fleet, _silence
+from pagewarden import _fleet, _silence
 from pagewarden._attempts import Attempts
 from pagewarden._base import BaseClient, Link
 from pagewarden._completion import Completion, gather
@@ -168,7 +168,7 @@ class AsyncClient(BaseClient[grpc.aio.Channel, "InferenceServiceAsyncStub"]):
         The server's errors, refusals included, are raised while iterating.
         """
         request = generate_request(prompt, options)
-        affinity = _affinity.digest(options.get("affinity"), request.chat)
+        affinity = self._affinity_of(options.get("affinity"), request.chat)
         return AsyncStream(self, request, self._call_options(timeout, affinity))
 
     async def complete(
@@ -192,7 +192,7 @@ class AsyncClient(BaseClient[grpc.aio.Channel, "InferenceServiceAsyncStub"]):
     ) -> pb.ScoreResponse:
         """Says how likely each text, or list of ids, is after `prompt`, `chat` or `prompt_ids`."""
         request = score_request(prompt, continuations, options)
-        affinity = _affinity.digest(options.get("affinity"), request.chat)
+        affinity = self._affinity_of(options.get("affinity"), request.chat)
         return await self._ask_any(lambda link: link.inference.Score, request, timeout, affinity)
 
     async def quote(
@@ -204,7 +204,7 @@ class AsyncClient(BaseClient[grpc.aio.Channel, "InferenceServiceAsyncStub"]):
     ) -> pb.QuoteResponse:
         """Says what `generate` would cost and how long it would wait, and runs nothing."""
         request = pb.QuoteRequest(request=generate_request(prompt, options))
-        affinity = _affinity.digest(options.get("affinity"), request.request.chat)
+        affinity = self._affinity_of(options.get("affinity"), request.request.chat)
         return await self._ask_any(lambda link: link.inference.Quote, request, timeout, affinity)
 
     async def tokenize(

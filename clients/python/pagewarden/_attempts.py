@@ -36,10 +36,11 @@ _Request = TypeVar("_Request", bound=Message)
 
 
 class Attempts(Generic[_Channel, _Stub, _Request]):
-    """One call's attempts, in rounds: its preferred replica, gRPC's balancing, then each replica.
+    """One call's attempts, in rounds: its preferred replica, a few others, gRPC's pick, then each.
 
     The balancer does not remember who refused, and concurrent calls share its rotation, so all the
-    balanced attempts can land on the one full replica.
+    balanced attempts can land on the one full replica. That is why replicas are asked directly,
+    both after the preferred one and at the end.
     """
 
     def __init__(
@@ -63,15 +64,13 @@ class Attempts(Generic[_Channel, _Stub, _Request]):
         self._refusals: list[PagewardenError] = []  # of this round
         self._final: list[PagewardenError] = []  # the last balanced one, then each replica's
         self._unasked: list[BaseClient[_Channel, _Stub]] = []
+        self._wait_at: BaseClient[_Channel, _Stub] | None = None
         self._prefers = bool(self.options.affinity) and len(client._route.replicas) > 1
+        # Whether this attempt is one of those before gRPC's pick, each of which is probed.
+        self.may_move_on = self._prefers and client._retries is not False
         self.request = self._original
         if self.may_move_on:
             self.request = _waiting_at_most(_affinity.QUEUE_SECONDS, self._original)
-
-    @property
-    def may_move_on(self) -> bool:
-        """Whether this attempt is the preferred replica's one short chance."""
-        return self._prefers and self._client._retries is not False
 
     def link(self) -> Link[_Channel, _Stub]:
         """The link of the attempt that starts now."""
@@ -108,7 +107,7 @@ class Attempts(Generic[_Channel, _Stub, _Request]):
         self._refusals.append(refusal.with_traceback(None))
         self._last_refusal = _most_telling(self._refusals[::-1])
         if self.may_move_on:
-            self._prefers, self.request = False, self._original
+            self._move_on(refusal)
             return 0.0
         if self._final:
             self._recipient._note_refusal(refusal)
@@ -124,6 +123,23 @@ class Attempts(Generic[_Channel, _Stub, _Request]):
             self._recipient = self._unasked.pop()
             return 0.0
         return self._end_round()
+
+    def _move_on(self, refusal: PagewardenError) -> None:
+        """Offers the call to a few replicas, and then has it wait at one that was only busy."""
+        if self._prefers:
+            # grpcio does not say which replica was preferred, so it may be among these.
+            self._prefers, self._unasked = False, self._client._some_replicas(_affinity.OFFERS)
+        else:
+            self._recipient._note_refusal(refusal)
+            is_preferred = refusal.replica_id == self._refusals[0].replica_id
+            if isinstance(refusal, CacheBusyError) and not is_preferred:
+                self._wait_at = self._recipient
+        if self._unasked:
+            self._recipient, self.request = self._unasked.pop(), _waiting_at_most(0, self._original)
+        elif self._wait_at and self.request is not self._original:
+            self._recipient, self.request = self._wait_at, self._original
+        else:
+            self._recipient, self.request, self.may_move_on = self._client, self._original, False
 
     def _most_balanced(self) -> int:
         asked = self._client._retries

@@ -10,10 +10,12 @@ from typing import Generic, Literal, Self, TypeAlias, TypeVar
 
 import grpc
 
+from pagewarden import _affinity
 from pagewarden._access import Tls, authorization, borrowed_key, channel_credentials
 from pagewarden._target import Route, Target
 from pagewarden._transport import DEFAULT_ADDRESS, CallOptions, channel_options, trace_headers
 from pagewarden.errors import PagewardenError, TransportError
+from pagewarden.v1.inference_pb2 import Chat
 
 LOOKUP_INTERVAL = 5.0  # seconds
 
@@ -83,6 +85,10 @@ class BaseClient(Generic[_Channel, _Stub]):
                 self._links.add(link)
             return link
 
+    def _affinity_of(self, given: str | None, chat: Chat) -> str:
+        # With no way to move on, chats that open alike would all depend on one replica.
+        return _affinity.digest(given, Chat() if self._retries is False else chat)
+
     def _call_options(self, timeout: float | None, affinity: str = "") -> CallOptions:
         headers = (key,) if (key := borrowed_key.get()) else self._headers
         return CallOptions(timeout, (*headers, *trace_headers()), affinity)
@@ -108,6 +114,11 @@ class BaseClient(Generic[_Channel, _Stub]):
         client = copy.copy(self)  # for its key and its credentials
         client._aim_at(self._target.replica(address), retries=False)
         return client
+
+    def _some_replicas(self, most: int) -> list[Self]:
+        """A random few of those last found. Blocks for a lookup of a name that is new."""
+        replicas = list(self._each_replica(self._route).values())
+        return random.sample(replicas, min(most, len(replicas)))
 
     def _others_to_ask(self, tried: Route) -> list[Self]:
         """The replicas that may take a call after its balanced attempts. Blocks for a lookup."""

@@ -1,6 +1,7 @@
 """The blocking client."""
 
 import copy
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ import grpc
 from google.protobuf.message import Message
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from pagewarden import _affinity, _fleet, _silence
+from pagewarden import _at_exit, _fleet, _silence
 from pagewarden._attempts import Attempts
 from pagewarden._base import BaseClient, Link
 from pagewarden._completion import Completion, gather
@@ -52,6 +53,7 @@ class Stream:
         self._link = attempts.link()
         with typed_errors():
             self._call = self._link.inference.Generate(attempts.request, **attempts.options.now())
+        _at_exit.calls.add(self._call)
 
     def __iter__(self) -> Self:
         return self
@@ -103,7 +105,8 @@ class Stream:
         self.close()
 
     def __del__(self) -> None:
-        if hasattr(self, "_call"):  # else the call could not be made
+        # Without a `_call`, none could be made. For the rest, see _at_exit.py.
+        if hasattr(self, "_call") and not sys.is_finalizing():
             self.close()
 
 
@@ -132,7 +135,7 @@ class Client(BaseClient[grpc.Channel, InferenceServiceStub]):
         The server's errors, refusals included, are raised while iterating.
         """
         request = generate_request(prompt, options)
-        affinity = _affinity.digest(options.get("affinity"), request.chat)
+        affinity = self._affinity_of(options.get("affinity"), request.chat)
         return Stream(self, request, self._call_options(timeout, affinity))
 
     def complete(
@@ -156,7 +159,7 @@ class Client(BaseClient[grpc.Channel, InferenceServiceStub]):
     ) -> pb.ScoreResponse:
         """Says how likely each text, or list of ids, is after `prompt`, `chat` or `prompt_ids`."""
         request = score_request(prompt, continuations, options)
-        affinity = _affinity.digest(options.get("affinity"), request.chat)
+        affinity = self._affinity_of(options.get("affinity"), request.chat)
         return self._ask_any(lambda link: link.inference.Score, request, timeout, affinity)
 
     def quote(
@@ -168,7 +171,7 @@ class Client(BaseClient[grpc.Channel, InferenceServiceStub]):
     ) -> pb.QuoteResponse:
         """Says what `generate` would cost and how long it would wait, and runs nothing."""
         request = pb.QuoteRequest(request=generate_request(prompt, options))
-        affinity = _affinity.digest(options.get("affinity"), request.request.chat)
+        affinity = self._affinity_of(options.get("affinity"), request.request.chat)
         return self._ask_any(lambda link: link.inference.Quote, request, timeout, affinity)
 
     def tokenize(

@@ -1,4 +1,4 @@
-"""Gives up an attempt at a preferred replica that is connected, but has stopped answering.
+"""Gives up an attempt at one replica that is connected, but has stopped answering.
 
 The ring passes over a replica that refuses connections or is not healthy. One whose machine is lost
 would hold the call until a ping fails. A deadline cannot tell it from a long prompt, so a replica
@@ -82,5 +82,5 @@ def _is_silence(error: grpc.RpcError) -> bool:
 
 
 def _silent() -> TransportError:
-    message = "The preferred replica does not answer."
+    message = "The replica does not answer."
     return TransportError(message, code=grpc.StatusCode.UNAVAILABLE)

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 
 import grpc
 
-from pagewarden import _affinity
 from pagewarden._async_client import AsyncClient, AsyncStream
 from pagewarden._fleet import is_gone
 from pagewarden.cli._batch.lines import Entry
@@ -47,7 +46,7 @@ class Asker:
         while True:
             messages: list[pb.GenerateResponse] = []
             try:
-                async with self._send(entry.request, entry.affinity) as stream:
+                async with self._send(entry.request, entry) as stream:
                     async for message in stream:
                         messages.append(message)
             except PagewardenError as error:
@@ -68,9 +67,11 @@ class Asker:
                 self.obstacle = None
                 return _unless_cancelled(messages)
 
-    def _send(self, request: pb.GenerateRequest, affinity: str | None) -> AsyncStream:
-        request.priority = request.priority or self.priority or 0
-        digest = _affinity.digest(self.affinity if affinity is None else affinity, request.chat)
+    def _send(self, request: pb.GenerateRequest, entry: Entry) -> AsyncStream:
+        if not entry.has_priority:
+            request.priority = self.priority or 0
+        affinity = self.affinity if entry.affinity is None else entry.affinity
+        digest = self.client._affinity_of(affinity, request.chat)
         return AsyncStream(self.client, request, self.client._call_options(None, digest))
 
 

@@ -73,6 +73,7 @@ class Entry:
     id: str | int | None
     request: GenerateRequest | PagewardenError
     affinity: str | None = None
+    has_priority: bool = False  # the request itself cannot tell 0 from none
 
 
 def parse(line: Line) -> Entry:
@@ -84,7 +85,7 @@ def parse(line: Line) -> Entry:
         own_id, affinity = fields.pop("id", None), fields.pop("affinity", None)
         if not (affinity is None or is_text(affinity)):
             raise ValueError("affinity must be a string of valid Unicode.")
-        return Entry(own_id, _request(fields), affinity)
+        return Entry(own_id, _request(fields), affinity, fields.get("priority") is not None)
     except RecursionError:
         problem = "The line is nested too deeply."
     except ValueError as error:
