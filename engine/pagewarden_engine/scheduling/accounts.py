@@ -13,6 +13,7 @@ class Terms:
     max_share: float = 1.0
     max_queue: int | None = None
     max_priority: int = 0
+    max_running: int | None = None
 
     def max_pages(self, total: int) -> int:
         return max(int(round(self.max_share * total, 6)), 1)  # 0.29 * 100 falls short of 29
@@ -22,6 +23,7 @@ class Terms:
 class Account(Owner):
     terms: Terms = Terms()
     served: float = 0.0  # tokens charged to it, over its weight. Only differences mean anything.
+    retries_due_at: float = 0.0  # when the last of its refused callers was told to come back
     running: int = 0  # requests
     sequences: int = 0
     prompt_tokens: int = 0
