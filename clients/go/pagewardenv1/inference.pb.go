@@ -2849,8 +2849,10 @@ type TenantStats struct {
 	PromptTokens int64 `protobuf:"varint,9,opt,name=prompt_tokens,json=promptTokens,proto3" json:"prompt_tokens,omitempty"`
 	// Its part of completion_tokens.
 	CompletionTokens int64 `protobuf:"varint,10,opt,name=completion_tokens,json=completionTokens,proto3" json:"completion_tokens,omitempty"`
-	unknownFields    protoimpl.UnknownFields
-	sizeCache        protoimpl.SizeCache
+	// The most sequences that it may have running.
+	MaxRunning    int32 `protobuf:"varint,11,opt,name=max_running,json=maxRunning,proto3" json:"max_running,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *TenantStats) Reset() {
@@ -2949,6 +2951,13 @@ func (x *TenantStats) GetPromptTokens() int64 {
 func (x *TenantStats) GetCompletionTokens() int64 {
 	if x != nil {
 		return x.CompletionTokens
+	}
+	return 0
+}
+
+func (x *TenantStats) GetMaxRunning() int32 {
+	if x != nil {
+		return x.MaxRunning
 	}
 	return 0
 }
@@ -4141,7 +4150,7 @@ const file_pagewarden_v1_inference_proto_rawDesc = "" +
 	"\x11completion_tokens\x18\x0f \x01(\x03R\x10completionTokens\x12%\n" +
 	"\x0edrafted_tokens\x18\x10 \x01(\x03R\rdraftedTokens\x12'\n" +
 	"\x0faccepted_drafts\x18\x11 \x01(\x03R\x0eacceptedDrafts\x124\n" +
-	"\atenants\x18\x12 \x03(\v2\x1a.pagewarden.v1.TenantStatsR\atenants\"\xd6\x02\n" +
+	"\atenants\x18\x12 \x03(\v2\x1a.pagewarden.v1.TenantStatsR\atenants\"\xf7\x02\n" +
 	"\vTenantStats\x12\x16\n" +
 	"\x06tenant\x18\x01 \x01(\tR\x06tenant\x12\x16\n" +
 	"\x06weight\x18\x02 \x01(\x01R\x06weight\x12\x1b\n" +
@@ -4153,7 +4162,9 @@ const file_pagewarden_v1_inference_proto_rawDesc = "" +
 	"\x0fqueued_requests\x18\b \x01(\x05R\x0equeuedRequests\x12#\n" +
 	"\rprompt_tokens\x18\t \x01(\x03R\fpromptTokens\x12+\n" +
 	"\x11completion_tokens\x18\n" +
-	" \x01(\x03R\x10completionTokens\"H\n" +
+	" \x01(\x03R\x10completionTokens\x12\x1f\n" +
+	"\vmax_running\x18\v \x01(\x05R\n" +
+	"maxRunning\"H\n" +
 	"\fQuoteRequest\x128\n" +
 	"\arequest\x18\x01 \x01(\v2\x1e.pagewarden.v1.GenerateRequestR\arequest\"\x93\x02\n" +
 	"\rQuoteResponse\x12#\n" +

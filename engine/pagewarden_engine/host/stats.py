@@ -35,6 +35,7 @@ class TenantStats(NamedTuple):
     tenant: str
     weight: float
     max_pages: int
+    max_running: int
     max_queue: int
     max_priority: int
     pages: int
@@ -75,6 +76,7 @@ def tenant_stats_of(scheduler: Scheduler, tenant: str) -> TenantStats:
         tenant=tenant,
         weight=terms.weight,
         max_pages=terms.max_pages(config.total_pages),
+        max_running=min(terms.max_running or config.max_running, config.max_running),
         max_queue=min(own_queue, config.max_queue),
         max_priority=terms.max_priority,
         pages=account.pages,

@@ -1361,6 +1361,7 @@ class TenantStats(google.protobuf.message.Message):
     QUEUED_REQUESTS_FIELD_NUMBER: builtins.int
     PROMPT_TOKENS_FIELD_NUMBER: builtins.int
     COMPLETION_TOKENS_FIELD_NUMBER: builtins.int
+    MAX_RUNNING_FIELD_NUMBER: builtins.int
     tenant: builtins.str
     """Its name."""
     weight: builtins.float
@@ -1381,6 +1382,8 @@ class TenantStats(google.protobuf.message.Message):
     """Its part of prompt_tokens."""
     completion_tokens: builtins.int
     """Its part of completion_tokens."""
+    max_running: builtins.int
+    """The most sequences that it may have running."""
     def __init__(
         self,
         *,
@@ -1394,8 +1397,9 @@ class TenantStats(google.protobuf.message.Message):
         queued_requests: builtins.int = ...,
         prompt_tokens: builtins.int = ...,
         completion_tokens: builtins.int = ...,
+        max_running: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["completion_tokens", b"completion_tokens", "max_pages", b"max_pages", "max_priority", b"max_priority", "max_queue", b"max_queue", "pages", b"pages", "prompt_tokens", b"prompt_tokens", "queued_requests", b"queued_requests", "running_requests", b"running_requests", "tenant", b"tenant", "weight", b"weight"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["completion_tokens", b"completion_tokens", "max_pages", b"max_pages", "max_priority", b"max_priority", "max_queue", b"max_queue", "max_running", b"max_running", "pages", b"pages", "prompt_tokens", b"prompt_tokens", "queued_requests", b"queued_requests", "running_requests", b"running_requests", "tenant", b"tenant", "weight", b"weight"]) -> None: ...
 
 global___TenantStats = TenantStats
 
