@@ -15,28 +15,27 @@ from pagewarden_service.settings import Settings
 class Pool:
     bytes: int
     pages: int
-    tokens: int | None  # None with windows or states, where a token has no one price
+    tokens: int  # with windows or states, in full contexts and then one shorter sequence
     full_contexts: int
     longest_sequence: int
 
     @classmethod
     def of(cls, pages: int, cache: CacheSpec, window: int) -> "Pool":
         is_uniform = not (cache.windowed or cache.state_pages)
+        contexts, rest = divmod(pages, cache.required_pages([0], 1, window))
+        in_contexts = contexts * window + cache.longest_sequence(rest, window)
         return cls(
             bytes=pages * cache.page_bytes,
             pages=pages,
-            tokens=pages // cache.tables * cache.page_size if is_uniform else None,
-            full_contexts=pages // cache.required_pages([0], 1, window),
+            tokens=pages // cache.tables * cache.page_size if is_uniform else in_contexts,
+            full_contexts=contexts,
             longest_sequence=cache.longest_sequence(pages, window),
         )
 
     def __str__(self) -> str:
-        holds = [] if self.tokens is None else [f"{self.tokens:,} tokens"]
-        if self.full_contexts:
-            holds.append(f"{self.full_contexts:,} full context{'s' * (self.full_contexts > 1)}")
-        else:
-            holds = [f"{self.longest_sequence:,} tokens, less than a full context"]
-        return f"{_size(self.bytes)} in {self.pages:,} pages: {', '.join(holds)}"
+        contexts = f"{self.full_contexts:,} full context{'s' * (self.full_contexts > 1)}"
+        holds = contexts if self.full_contexts else "less than a full context"
+        return f"{_size(self.bytes)} in {self.pages:,} pages: {self.tokens:,} tokens, {holds}"
 
 
 @dataclass(frozen=True, slots=True)

@@ -60,7 +60,8 @@ def test_the_pool_of_a_model_with_windows_is_the_one_that_serve_makes(launch, tm
     server = launch(model, **flags)
     found = report(model, *(f"--{name.replace('_', '-')}={each}" for name, each in flags.items()))
     client, pool = server.ready().client, found["pool"]
-    assert (pool["pages"], pool["tokens"]) == (client.cache_stats().total_pages, None)
+    assert pool["pages"] == client.cache_stats().total_pages
+    assert pool["tokens"] // 400 == pool["full_contexts"]
     needed = client.quote(prompt_ids=[5], max_tokens=399).required_pages
     assert pool["full_contexts"] == pool["pages"] // needed
     assert found["full_context_bytes"] == needed * pool["bytes"] // pool["pages"]

@@ -9,11 +9,11 @@ from tests.simulation.worker import spans_in
 def pages_taken(admitted):
     """At worst, each request trades in all that it may while the others keep theirs."""
     for_good = {page for r in admitted for page in r.lease.lasting}
-    return len(for_good) + sum(len(r.lease.passing) + r.lease.reserved for r in admitted)
+    return len(for_good) + sum(r.lease.passing.total() + r.lease.reserved for r in admitted)
 
 
 def _held(request):
-    return request.lease.lasting + request.lease.passing if request.lease else []
+    return [*request.lease.lasting, *request.lease.passing.elements()] if request.lease else []
 
 
 class Auditor:
@@ -40,7 +40,8 @@ class Auditor:
         for request in admitted:
             promised = len(_held(request)) + request.lease.reserved
             assert promised <= request.required_pages
-            assert promised == request.required_pages or config.overcommit > 1
+            is_whole = config.overcommit == 1 and not config.cache.windowed  # a hit spares some
+            assert promised == request.required_pages or not is_whole
             if request.spec.rolling:
                 cache = config.cache
                 window_pages = -(-request.spec.rolling.window // cache.page_size) * cache.tables

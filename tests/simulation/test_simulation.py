@@ -65,8 +65,8 @@ def a_digest_ignores_earlier_pages(original, sequence, index):
     return sequence._root + sequence.tokens[start : start + sequence.page_size].tobytes()
 
 
-def a_digest_ignores_the_scope(original, sequence, tokens, cache_scope, cache):
-    original(sequence, tokens, b"", cache)
+def a_digest_ignores_the_scope(original, sequence, tokens, cache_scope, *others):
+    original(sequence, tokens, b"", *others)
 
 
 def a_roll_counts_on_a_shared_page_coming_free(original, ledger, page):

@@ -2629,7 +2629,7 @@ func (*CacheStatsRequest) Descriptor() ([]byte, []int) {
 // free + cached - reserved. With no request, used = reserved = 0.
 type CacheStatsResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Tokens in a page.
+	// Tokens in a page. Where page_tables is above 1, a page has them for only some of the layers.
 	PageSize int32 `protobuf:"varint,1,opt,name=page_size,json=pageSize,proto3" json:"page_size,omitempty"`
 	// Pages in the pool.
 	TotalPages int32 `protobuf:"varint,2,opt,name=total_pages,json=totalPages,proto3" json:"total_pages,omitempty"`
@@ -2665,7 +2665,9 @@ type CacheStatsResponse struct {
 	// Those of drafted_tokens that were right, each of which saved a step.
 	AcceptedDrafts int64 `protobuf:"varint,17,opt,name=accepted_drafts,json=acceptedDrafts,proto3" json:"accepted_drafts,omitempty"`
 	// By name: the caller's tenant, or for an operator every tenant. Empty on a server with no keys.
-	Tenants       []*TenantStats `protobuf:"bytes,18,rep,name=tenants,proto3" json:"tenants,omitempty"`
+	Tenants []*TenantStats `protobuf:"bytes,18,rep,name=tenants,proto3" json:"tenants,omitempty"`
+	// Pages that page_size tokens take, in all the layers. It is 1 for most models.
+	PageTables    int32 `protobuf:"varint,19,opt,name=page_tables,json=pageTables,proto3" json:"page_tables,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2824,6 +2826,13 @@ func (x *CacheStatsResponse) GetTenants() []*TenantStats {
 		return x.Tenants
 	}
 	return nil
+}
+
+func (x *CacheStatsResponse) GetPageTables() int32 {
+	if x != nil {
+		return x.PageTables
+	}
+	return 0
 }
 
 // One tenant's terms, and its part of this replica.
@@ -4126,7 +4135,7 @@ const file_pagewarden_v1_inference_proto_rawDesc = "" +
 	"\rprompt_tokens\x18\x06 \x01(\x05R\fpromptTokens\x12+\n" +
 	"\x11completion_tokens\x18\a \x01(\x05R\x10completionTokens\x12+\n" +
 	"\x03age\x18\b \x01(\v2\x19.google.protobuf.DurationR\x03age\"\x13\n" +
-	"\x11CacheStatsRequest\"\xc1\x05\n" +
+	"\x11CacheStatsRequest\"\xe2\x05\n" +
 	"\x12CacheStatsResponse\x12\x1b\n" +
 	"\tpage_size\x18\x01 \x01(\x05R\bpageSize\x12\x1f\n" +
 	"\vtotal_pages\x18\x02 \x01(\x05R\n" +
@@ -4150,7 +4159,9 @@ const file_pagewarden_v1_inference_proto_rawDesc = "" +
 	"\x11completion_tokens\x18\x0f \x01(\x03R\x10completionTokens\x12%\n" +
 	"\x0edrafted_tokens\x18\x10 \x01(\x03R\rdraftedTokens\x12'\n" +
 	"\x0faccepted_drafts\x18\x11 \x01(\x03R\x0eacceptedDrafts\x124\n" +
-	"\atenants\x18\x12 \x03(\v2\x1a.pagewarden.v1.TenantStatsR\atenants\"\xf7\x02\n" +
+	"\atenants\x18\x12 \x03(\v2\x1a.pagewarden.v1.TenantStatsR\atenants\x12\x1f\n" +
+	"\vpage_tables\x18\x13 \x01(\x05R\n" +
+	"pageTables\"\xf7\x02\n" +
 	"\vTenantStats\x12\x16\n" +
 	"\x06tenant\x18\x01 \x01(\tR\x06tenant\x12\x16\n" +
 	"\x06weight\x18\x02 \x01(\x01R\x06weight\x12\x1b\n" +

@@ -12,7 +12,13 @@ from pagewarden_engine.checkpoint.quantized.tensors import split_quantized
 from pagewarden_engine.checkpoint.safetensors_files import FLOAT_FORMATS, FileTensor, tensors_in
 from pagewarden_engine.checkpoint.shards import local_shards
 from pagewarden_engine.checkpoint.stored import Reader, StoredTensor
-from pagewarden_engine.checkpoint.tensor_names import is_used, parameters_in, renamed, unfused
+from pagewarden_engine.checkpoint.tensor_names import (
+    idle_names,
+    is_used,
+    parameters_in,
+    renamed,
+    unfused,
+)
 from pagewarden_engine.checkpoint.weight import Weight
 from pagewarden_engine.errors import StartupError
 
@@ -32,17 +38,9 @@ def list_tensors(
     matrices, others = split_quantized(folder, others, quantization, design)
     found += [(renamed(name), matrix) for name, matrix in matrices.items()]
     tensors = _each_once(folder, _unfused([*found, *_parameters(others)]))
-    for name in _idle_names(design):
+    for name in idle_names(design):
         tensors.pop(name, None)
     return tensors
-
-
-def _idle_names(design: Design) -> Iterator[str]:
-    """A layer that reads another's keys may be saved with the means to make its own."""
-    for index, layer in enumerate(design.layers):
-        if layer.keys_from is not None:
-            for module in ("k_proj", "v_proj", "k_norm"):
-                yield f"model.layers.{index}.self_attn.{module}.weight"
 
 
 def _each_once(folder: Path, tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from pagewarden_engine.checkpoint.design import MOST_EXPERTS
+from pagewarden_engine.checkpoint.design import MOST_EXPERTS, Design
 
 # Buffers that follow from the config, the parts of a multimodal model that see or hear, and the
 # layers that predict further tokens.
@@ -30,6 +30,14 @@ STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
 def is_used(name: str) -> bool:
     return not _UNUSED.search(name)
+
+
+def idle_names(design: Design) -> Iterator[str]:
+    """A layer that reads another's keys may be saved with the means to make its own."""
+    for index, layer in enumerate(design.layers):
+        if layer.keys_from is not None:
+            for module in ("k_proj", "v_proj", "k_norm"):
+                yield f"model.layers.{index}.self_attn.{module}.weight"
 
 
 def renamed(name: str) -> str:

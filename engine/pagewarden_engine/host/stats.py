@@ -12,6 +12,7 @@ class Stats:
     """The ledger and the queue now, and counts since the start."""
 
     page_size: int
+    page_tables: int
     total_pages: int
     free_pages: int
     cached_pages: int
@@ -49,6 +50,7 @@ def stats_of(scheduler: Scheduler, worker_restarts: int) -> Stats:
     ledger, totals = scheduler.ledger, scheduler.totals
     return Stats(
         page_size=scheduler.config.cache.page_size,
+        page_tables=scheduler.config.cache.tables,
         total_pages=ledger.total,
         free_pages=ledger.free,
         cached_pages=ledger.cached,

@@ -1,6 +1,6 @@
 """LoRA adapters' pairs of factors, by the matrix that each adapts."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -53,9 +53,9 @@ class Adaptations:
                 )
         return [(pair.adapter, pair.down, pair.up) for pair in pairs]
 
-    def refuse_unused(self) -> None:
-        if self._unused:
+    def refuse_unused(self, harmless: Iterable[str]) -> None:
+        if unused := self._unused.difference(harmless):
             raise StartupError(
-                f"{self._pairs[min(self._unused)][0].origin}, which is not a projection of this "
+                f"{self._pairs[min(unused)][0].origin}, which is not a projection of this "
                 "model. Embeddings, experts and routers cannot be adapted."
             )

@@ -11,6 +11,7 @@ from pagewarden_engine.checkpoint.adapter import Adapter
 from pagewarden_engine.checkpoint.config import ModelConfig
 from pagewarden_engine.checkpoint.rope import Rope
 from pagewarden_engine.checkpoint.stored import Shape
+from pagewarden_engine.checkpoint.tensor_names import idle_names
 from pagewarden_engine.model.adapters import Adaptations, zeros_like
 from pagewarden_engine.model.attention import load_attention
 from pagewarden_engine.model.backend import Backend, Batch, Expert, Floats, Rotary, Router, Rows
@@ -172,7 +173,7 @@ def _rehearse(config: ModelConfig, adapters: Sequence[Adapter]) -> dict[str, Sha
     dry_run: Any = _DryRun()
     adaptations = Adaptations(adapters, zeros_like)
     _load(Loader(config, dry_run, dry_run, adaptations), max_context=0, positions=0, first_layer=0)
-    adaptations.refuse_unused()
+    adaptations.refuse_unused(harmless=idle_names(config.design))
     return dict(dry_run.shapes)
 
 

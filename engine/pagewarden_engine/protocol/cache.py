@@ -73,6 +73,13 @@ class CacheSpec:
         """The oldest entry that any token of this one attends to."""
         return max(entry - self.entries_for(group.window - 1), 0) if group.window else 0
 
+    def most_entries(self, group: Group) -> int:
+        """Those behind the entry that a step starts in, and those that the step reaches."""
+        if not group.window:
+            return sys.maxsize
+        reach = self.page_size - 1 + max(self.step_tokens, 2 + self.speculate)
+        return self.entries_for(group.window - 1) + self.entries_for(reach)
+
     def required_pages(
         self,
         prompt_lengths: Sequence[int],
@@ -124,12 +131,7 @@ class CacheSpec:
         parts = [common, *(self.entries_for(length) - common for length in lengths)]
         pages = 0
         for group in self.groups:
-            most = self._most_entries(group.window) if group.window else sys.maxsize
+            most = self.most_entries(group)
             pages += len(group.tables) * sum(min(entries, most) for entries in parts)
         # A sequence writes one state while the prefix cache gets another, and one for each guess.
         return pages + self.state_pages * (len(lengths) * (2 + self.speculate) + (len(lengths) > 1))
-
-    def _most_entries(self, window: int) -> int:
-        """Those behind the entry that a step starts in, and those that the step reaches."""
-        reach = self.page_size - 1 + max(self.step_tokens, 2 + self.speculate)
-        return self.entries_for(window - 1) + self.entries_for(reach)

@@ -46,7 +46,7 @@ class Leases:
         if request.spec.sequences > self.spare_sequences:
             return False
         hits, budget = self._hits(request), self._budget_to_cover(request)
-        pages = self._pages(request.spec, budget)
+        pages = self._pages(request.spec, budget) - sum(each.spared for each in hits)
         account, shared = request.account, [page for each in hits for page in each.lasting]
         request.lease = self.ledger.reserve(account, pages, shared, renewable=request.spec.may_roll)
         if request.lease is None:
@@ -86,8 +86,8 @@ class Leases:
     def need(self, request: Request) -> Room:
         pages = self._pages(request.spec, self._budget_to_cover(request))
         if not request.spec.may_roll:
-            shared = (page for each in self._hits(request) for page in each.lasting)
-            pages = self.ledger.cost(pages, shared)
+            for hits in self._hits(request):
+                pages = self.ledger.cost(pages - hits.spared, hits.lasting)
         return Room(pages, request.spec.sequences)
 
     def has_room_for(self, request: Request) -> bool:
@@ -114,7 +114,7 @@ class Leases:
         return [each for each in self.running.values() if each.account is account]
 
     def hit_pages(self, request: Request) -> int:
-        return sum(each.size for each in self._hits(request))
+        return sum(len(each.pages) for each in self._hits(request))
 
     def _first_to_pause(self) -> Request:
         """The newest of the tenant with most for its weight. The oldest of all always goes on."""

@@ -22,12 +22,12 @@ class Lease:
     reserved: int  # promised and not yet drawn
     renewable: bool = False  # all its pages are passing ones
     lasting: list[int] = field(default_factory=list)  # held for good, in the order they were taken
-    passing: list[int] = field(default_factory=list)  # likewise, but to be traded for promised ones
+    passing: Counter[int] = field(default_factory=Counter)  # to be traded for promised ones
     settled: bool = False
 
     @property
     def held(self) -> int:
-        return len(self.lasting) + len(self.passing)
+        return len(self.lasting) + self.passing.total()
 
 
 class Ledger:
@@ -129,16 +129,21 @@ class Ledger:
         return page
 
     def publish(self, page: int, digest: bytes) -> None:
-        """Offers a held page, full and written, for reuse. The first with a digest stands."""
+        """Offers a held page, full and written, for reuse, unless its twin is held too."""
         if page not in self._holders or page in self._digest_by_page:
             raise InvariantError(f"page {page} is published twice, or while nobody holds it")
+        if (
+            twin := self._page_by_digest.get(digest, page)
+        ) in self._cached:  # and soon to be evicted
+            del self._cached[twin], self._digest_by_page[twin], self._page_by_digest[digest]
+            self._free.append(twin)
         if digest not in self._page_by_digest:
             self._page_by_digest[digest] = page
             self._digest_by_page[page] = digest
 
     def retract(self, lease: Lease) -> None:
         """Withdraws the offer of every page that the lease holds."""
-        for page in lease.lasting + lease.passing:
+        for page in (*lease.lasting, *lease.passing):
             if (digest := self._digest_by_page.pop(page, None)) is not None:
                 del self._page_by_digest[digest]
 
@@ -147,7 +152,8 @@ class Ledger:
         for page in pages:
             if page not in lease.passing:
                 raise InvariantError(f"page {page} is traded in by a lease that cannot do so")
-            lease.passing.remove(page)
+            if others := lease.passing.pop(page) - 1:
+                lease.passing[page] = others
         self._let_go(pages, passing=True)
         lease.reserved += len(pages)
         self.reserved += len(pages)
@@ -156,7 +162,7 @@ class Ledger:
         """Trades in all of a lease's pages. Unless worth keeping, they are evicted first."""
         if not lease.renewable:
             raise InvariantError("a lease that is not renewable is renewed")
-        self.trade_in(lease, pages := lease.passing.copy())
+        self.trade_in(lease, pages := list(lease.passing.elements()))
         if not worth_keeping:
             self.evict_first(pages)
 
@@ -172,9 +178,10 @@ class Ledger:
         before = self.available
         self.reserved -= lease.reserved
         lease.reserved = 0
-        self._let_go(lease.passing, passing=True)  # they are no use without the lasting ones
+        # The passing ones first, as they are no use without the others.
+        self._let_go(list(lease.passing.elements()), passing=True)
         self._let_go(lease.lasting, passing=False)
-        lease.passing, lease.lasting = [], []
+        lease.passing, lease.lasting = Counter(), []
         released = self.available - before
         lease.owner.pages -= released
         return released
@@ -206,7 +213,10 @@ class Ledger:
     def _hold(self, lease: Lease, page: int, passing: bool) -> None:
         passing |= lease.renewable
         self._count_holder(page, passing, 1)
-        (lease.passing if passing else lease.lasting).append(page)
+        if passing:
+            lease.passing[page] += 1
+        else:
+            lease.lasting.append(page)
 
     def _let_go(self, pages: Sequence[int], *, passing: bool) -> None:
         # Tail first: a page is no use once the one before it is evicted.

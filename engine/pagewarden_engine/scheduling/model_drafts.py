@@ -13,6 +13,7 @@ from pagewarden_engine.scheduling.ledger import Ledger
 from pagewarden_engine.scheduling.sequence import TokenSequence
 
 _USUAL_LAG = 2  # the last guess, and the token after it
+_LAG_PER_TOKEN_LEFT = 16  # to read more would cost more than guessing the rest of an answer saves
 
 
 class ModelDrafts:
@@ -29,12 +30,14 @@ class ModelDrafts:
         self._read_from: dict[TokenSequence, int] = {}
         self._is_typical = True  # so its time says what drafts of this length cost
 
-    def plan(self, plan: Plan, sequence: TokenSequence, most: int) -> "array[int]":
+    def plan(self, plan: Plan, sequence: TokenSequence, most: int, left: int) -> "array[int]":
         """Returns a blank for each token that the worker will guess, in the plan's next spans."""
         count, end = min(most, self._length), len(sequence.tokens)
         if not (count and self._room):
             return array("i")
         self._skip_what_others_drafted(sequence)
+        if end - sequence.drafted > _LAG_PER_TOKEN_LEFT * left:
+            return array("i")
         start = self._read_from[sequence] = sequence.drafted
         tokens = sequence.tokens[start : start + self._room]
         self._room -= len(tokens)
@@ -55,7 +58,7 @@ class ModelDrafts:
             for entry in range(start // sequence.page_size, sequence.drafted // sequence.page_size):
                 self._ledger.drafted.update(sequence.lasting_pages(entry))
         self._lengths.observe_guesses(right, wrong)
-        if seconds is not None and self._is_typical:
+        if seconds is not None and self._is_typical and (self._read_from or not self._length):
             self._lengths.observe_time(self._streams, self._length, seconds)
 
     def _skip_what_others_drafted(self, sequence: TokenSequence) -> None:

@@ -114,7 +114,9 @@ class Planner:
         if most <= 0 or request.spec.sampling.depends_on_output:
             return
         if self._model_drafts and len(choice.sequences) == 1:
-            tokens = self._model_drafts.plan(self.step.plan, choice.sequences[0], most)
+            tokens = self._model_drafts.plan(
+                self.step.plan, choice.sequences[0], most, request.horizon - choice.drawn
+            )
             self.step.blanks += range(len(self.step.draws), len(self.step.draws) + len(tokens))
         else:
             tokens = draft(choice.sequences[0].tokens, most)
@@ -194,6 +196,8 @@ class Planner:
         That is none if a step is filling the next page. Waiting for it is how requests that arrive
         together with one cold prefix compute it once.
         """
+        if sequence.gives_pages_back and self._has_fills_in_flight(sequence):
+            return 0  # or they would leave its window before they could be published
         hits = sequence.find_hits(self._ledger)
         saved = (hits.end - sequence.entries) * sequence.page_size
         limit = _NO_LIMIT
@@ -209,6 +213,9 @@ class Planner:
                 return 0
         states = sequence.states
         return min(limit, states.tokens_to_stop(sequence.planned)) if states else limit
+
+    def _has_fills_in_flight(self, sequence: TokenSequence) -> bool:
+        return any(each is sequence for step in self._unfinished_steps for _, each, _ in step.fills)
 
     def _add_chunk(
         self, request: Request, sequence: TokenSequence, length: int, choice: Choice | None

@@ -1,6 +1,7 @@
 """A request's state, from submission to settlement."""
 
 import math
+import sys
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
@@ -155,7 +156,10 @@ class Request:
         if self.rolled_at:
             self._start_from_kept_tokens(cache)
         else:
-            self.trunks = [TokenSequence(ids, spec.cache_scope, cache) for ids in spec.prompts]
+            most = sys.maxsize if spec.may_roll else spec.budget
+            self.trunks = [
+                TokenSequence(ids, spec.cache_scope, cache, len(ids) + most) for ids in spec.prompts
+            ]
         for trunk in self.trunks:
             trunk.takes_hits = not self.tokens_to_score  # a cached page has no logits
             if trunk.states:

@@ -1,5 +1,6 @@
 """A line of tokens and the pages that hold what the model keeps of them."""
 
+import sys
 from array import array
 from collections.abc import Iterable, Iterator
 from functools import cache as remembered
@@ -16,18 +17,17 @@ class Hits(NamedTuple):
     """Published pages with which a sequence could skip to the start of the entry `end`."""
 
     end: int
-    lasting: list[int]  # entry by entry, for the tables with no window
-    passing: list[int]  # for each window's tables likewise, and then the state's
-
-    @property
-    def size(self) -> int:
-        return len(self.lasting) + len(self.passing)
+    pages: list[int]  # group by group and entry by entry, and then the state's
+    lasting: list[int]  # those that it would hold for good
+    passing: list[int]  # and the rest
+    spared: int  # promised pages that it would never need, as they are behind its windows
 
 
 class TokenSequence:
     __slots__ = (
         "_digests",
         "_first_held",
+        "_kept_from",
         "_root",
         "_shared",
         "cache",
@@ -41,7 +41,14 @@ class TokenSequence:
         "tokens",
     )
 
-    def __init__(self, tokens: Iterable[int], cache_scope: bytes, cache: CacheSpec) -> None:
+    def __init__(
+        self,
+        tokens: Iterable[int],
+        cache_scope: bytes,
+        cache: CacheSpec,
+        longest: int = sys.maxsize,
+    ) -> None:
+        """`longest` is the most tokens that it can come to have."""
         self.tokens = array("i", tokens)
         # [entries, tables]. Behind a window, they are ids of pages that it no longer holds.
         self.pages = int32s()
@@ -53,6 +60,9 @@ class TokenSequence:
         self.page_size = cache.page_size
         self.takes_hits = True
         self._first_held = dict.fromkeys(cache.windowed, 0)  # entries
+        # A window's last entries fit in the lease together. Held for good, they are free to share.
+        last = cache.entries_for(longest)
+        self._kept_from = {group: last - cache.most_entries(group) for group in cache.windowed}
         self._shared = 0  # entries that other choices read, and that it cannot give back
         # The tag keeps a crafted scope from hashing to the digest of another scope's page.
         self._root = sha256(b"scope" + cache_scope).digest()
@@ -76,6 +86,10 @@ class TokenSequence:
         """
         return range(self.entries, (len(self.tokens) - 1) // self.page_size * self.takes_hits)
 
+    @property
+    def gives_pages_back(self) -> bool:
+        return any(first > 0 for first in self._kept_from.values())
+
     def pages_up_to(self, position: int) -> "array[int]":
         """A rejected draft may have left it with more."""
         return self.pages[: self.cache.entries_for(position) * self.cache.tables]
@@ -92,22 +106,25 @@ class TokenSequence:
             self.leave_behind(
                 min(self.planned, len(self.tokens) - 1) // self.page_size, ledger, lease
             )
-        for _ in range(entries - self.entries):
-            for window in self.cache.layout.windows:
-                self.pages.append(ledger.draw(lease, passing=window is not None))
+        for index in range(self.entries, entries):
+            for group in self.cache.groups:
+                passing = index < self._kept_from.get(group, 0)
+                for _ in group.tables:
+                    self.pages.append(ledger.draw(lease, passing=passing))
         self.entries = entries
 
     def leave_behind(self, entry: int, ledger: Ledger, lease: Lease) -> None:
         """Gives back the pages that no token from this entry on attends to."""
         for group, first in self._first_held.items():
             needed = self._first_held[group] = max(self.cache.first_seen(entry, group), first)
-            for index in range(max(first, self._shared), min(needed, self.entries)):
+            end = min(needed, self.entries, self._kept_from[group])
+            for index in range(max(first, self._shared), end):
                 ledger.trade_in(lease, self._pages_of(index, group))
 
     def publish(self, index: int, ledger: Ledger) -> None:
         """Offers an entry that a step has filled, and the state after it if that was kept."""
         for group in self.cache.groups:
-            if index >= self._first_held.get(group, 0):
+            if index >= min(self._first_held.get(group, 0), self._kept_from.get(group, 0)):
                 names = self._names([index], group.tables)
                 for page, name in zip(self._pages_of(index, group), names, strict=True):
                     ledger.publish(page, name)
@@ -115,7 +132,7 @@ class TokenSequence:
         if self.states and (snapshot := self.states.snapshot_at(end)):
             for page, name in zip(snapshot, self._state_names(index), strict=True):
                 ledger.publish(page, name)
-            if stale := self.states.previous_routine(end):
+            for stale in self.states.outdated_by(end):
                 ledger.evict_first(ledger.find(self._state_names(stale // self.page_size - 1)))
 
     def find_hits(self, ledger: Ledger) -> Hits:
@@ -127,12 +144,22 @@ class TokenSequence:
             end = missing
         if self.states and width:
             self.states.note_shared_prefix(shared * self.page_size, end * self.page_size)
-        passing = []
-        for group in self._first_held:
-            passing += ledger.find(self._names(self._seen_from(end, group), group.tables))
+        lasting, passing, spared = lasting[: (end - own) * width], list[int](), 0
+        pages = lasting.copy()
+        for group, kept_from in self._kept_from.items():
+            seen = self._seen_from(end, group)
+            found = ledger.find(self._names(seen, group.tables))
+            split = max(kept_from - seen.start, 0) * len(group.tables)
+            pages, passing, lasting = (
+                pages + found,
+                passing + found[:split],
+                lasting + found[split:],
+            )
+            spared += max(seen.start - max(kept_from, own), 0) * len(group.tables)
         if self.states and end > own:
-            passing += ledger.find(self._state_names(end - 1))
-        return Hits(end, lasting[: (end - own) * width], passing)
+            state = ledger.find(self._state_names(end - 1))
+            pages, passing = pages + state, passing + state
+        return Hits(end, pages, lasting, passing, spared)
 
     def skip_to(self, hits: Hits, ledger: Ledger, lease: Lease) -> None:
         """Takes the hits in place of as many promised pages, and of what they make needless."""
@@ -144,7 +171,7 @@ class TokenSequence:
         ledger.pin(lease, hits.lasting)
         ledger.pin(lease, hits.passing, passing=True)
 
-        found, tables = iter(hits.lasting + hits.passing), self.cache.tables
+        found, tables = iter(hits.pages), self.cache.tables
         self.pages += array("i", [0]) * ((hits.end - self.entries) * tables)
         for group in self.cache.groups:
             for index in self._seen_from(hits.end, group):
@@ -160,6 +187,7 @@ class TokenSequence:
         twin = type(self)(self.tokens, b"", self.cache)
         twin._root, twin._digests = self._root, self._digests[:common]
         twin._first_held, twin._shared = self._first_held.copy(), common
+        twin._kept_from = self._kept_from
         twin.pages, twin.entries = self.pages[: common * self.cache.tables], common
         twin.planned = common * self.page_size
         twin.states = self.states and self.states.branch()
@@ -170,7 +198,7 @@ class TokenSequence:
         if self.states and not ledger.has(self._state_names(end - 1)):
             return end - 1
         for group in self._first_held:
-            for index in reversed(self._seen_from(end, group)):
+            for index in self._seen_from(end, group):
                 if not ledger.has(self._names([index], group.tables)):
                     return index
         return None

@@ -32,7 +32,9 @@ class States:
         self._cache = cache
         self._interval = max(SNAPSHOT_EVERY // cache.page_size, 1) * cache.page_size
         self._held: dict[int, _State] = {}  # by the tokens that each has read
+        self._spare: list[array[int]] = []  # to write again, since a state is hundreds of pages
         self._fork: int | None = None
+        self._routine: list[int] = []  # its latest snapshots that no stop asked for
 
     def stop_for_prompt(self, length: int) -> None:
         self._stops.add(self._entry_start(length - PROMPT_MARGIN))
@@ -52,10 +54,12 @@ class States:
             (stop - position for stop in self._stops if stop > position), default=sys.maxsize
         )
 
-    def previous_routine(self, position: int) -> int | None:
-        """The snapshot that the one at `position` makes stale."""
-        earlier = position - self._interval
-        return earlier if self._is_routine(position) and self._is_routine(earlier) else None
+    def outdated_by(self, position: int) -> list[int]:
+        """The snapshots that a new one makes needless. The last may have been held until now."""
+        if position in self._stops:
+            return []
+        outdated, self._routine = self._routine, [*self._routine[-1:], position]
+        return outdated
 
     def advance(
         self, start: int, end: int, ledger: Ledger, lease: Lease, *, is_guess: bool
@@ -66,6 +70,8 @@ class States:
         source = self._held.get(start)
         if source and not (source.is_snapshot or is_guess):
             pages = self._held.pop(start).pages
+        elif self._spare:
+            pages = self._spare.pop()
         else:
             count = self._cache.state_pages
             pages = array("i", [ledger.draw(lease, passing=True) for _ in range(count)])
@@ -74,7 +80,9 @@ class States:
 
     def keep_only(self, position: int, ledger: Ledger, lease: Lease) -> None:
         for other in [each for each in self._held if each != position]:
-            if not self._held[other].is_shared:
+            if not self._held[other].is_snapshot:
+                self._spare.append(self._held.pop(other).pages)
+            elif not self._held[other].is_shared:
                 ledger.trade_in(lease, self._held.pop(other).pages)
 
     def take_hit(self, position: int, pages: list[int]) -> None:
@@ -92,9 +100,6 @@ class States:
 
     def _hold(self, position: int, pages: "array[int]", *, is_snapshot: bool) -> None:
         self._held[position] = _State(pages, is_snapshot, is_shared=position == self._fork)
-
-    def _is_routine(self, position: int) -> bool:
-        return position % self._interval == 0 and position not in self._stops
 
     def _entry_start(self, position: int) -> int:
         return position - position % self._cache.page_size

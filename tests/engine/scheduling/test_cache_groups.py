@@ -95,11 +95,45 @@ def test_a_shared_system_prompt_gets_a_snapshot_once_it_is_seen_twice():
     assert costs == [340, 340, 40]
 
 
-def test_a_long_recurrent_answer_does_not_flush_the_cache_with_its_snapshots():
+@pytest.mark.parametrize(("prompt", "answer"), [(1, 2000), (2000, 1)])
+def test_a_long_recurrent_request_does_not_flush_the_cache_with_its_snapshots(prompt, answer):
     wide = DeltaRule(1, 4, key_dim=1, value_dim=160, taps=2)
     size = CacheSpec(4, [wide, FULL], "float32").state_pages
-    rig = Rig(total_pages=280 + 5 * size, layers=[wide, FULL])
+    rig = Rig(total_pages=530 + 6 * size, step_tokens=256, layers=[wide, FULL])
     computed(rig, range(100, 140))
-    computed(rig, [1], budget=1000)
+    computed(rig, [1] * prompt, answer)
     assert rig.ledger.evicted > size
     assert computed(rig, range(100, 140))[0] == 8
+
+
+@pytest.mark.parametrize("shared", [40, 400], ids=["within the window", "far past it"])
+def test_a_shared_prompt_costs_a_windowed_model_no_more_than_another(shared):
+    def cost(layers):
+        rig = Rig(total_pages=1024, layers=layers)
+        first = rig.submit([*range(1000, 1000 + shared), 1], budget=15)
+        while not first.generated:
+            rig.step()
+        before = rig.ledger.available
+        rig.submit([*range(1000, 1000 + shared), 2], budget=15)
+        return (before - rig.ledger.available) * rig.scheduler.config.cache.page_bytes
+
+    assert cost([Keys(1, 2, window=64), FULL]) == cost([FULL, FULL])
+
+
+def test_a_window_is_published_whole_when_steps_overlap():
+    rig = Rig(total_pages=1024, step_tokens=64, layers=[Keys(1, 2, window=8), FULL])
+    rig.submit(range(1000, 1400), budget=1)
+    plans = []
+    while rig.scheduler.running:
+        while plan := rig.scheduler.plan(0):
+            plans.append(plan)
+        rig.scheduler.apply(rig.worker.run(plans.pop(0), {}), 0)
+    assert rig.submit([*range(1000, 1100), 7]).cached_tokens == 100
+
+
+def test_a_prefix_that_is_computed_again_outlives_its_older_copy():
+    rig = Rig(total_pages=64, step_tokens=64)
+    for prompt, options in [(range(100, 181), {}), (range(100, 181), {"prompt_logprobs": True})]:
+        computed(rig, prompt, **options)
+    computed(rig, range(200, 361))
+    assert computed(rig, range(100, 181))[0] == 1

@@ -3,7 +3,9 @@ from collections import Counter
 
 import pytest
 
+from pagewarden_engine.protocol.options import SamplingOptions
 from pagewarden_engine.scheduling.draft_length import DraftLength
+from tests.engine.scheduling.rig import Rig
 
 
 def lengths_chosen(lengths, streams, chance, cost, steps=1000):
@@ -35,3 +37,17 @@ def test_it_drafts_again_when_guesses_improve_or_the_crowd_leaves():
     assert lengths_chosen(lengths, 1, 0.8, 0.2)[0] < 200
     assert lengths_chosen(lengths, 32, 0.8, 1.0)[0] > 800
     assert lengths.choose(1) > 0
+
+
+def test_steps_that_could_not_draft_say_nothing_of_what_drafts_cost():
+    rig = Rig(total_pages=256, speculate=6, has_draft_model=True)
+    rig.submit([1], budget=100, sampling=SamplingOptions(repetition_penalty=1.1))
+    rig.finish()
+    assert rig.scheduler._model_drafts._lengths.choose(1) == 1  # it is yet to be tried
+
+
+def test_a_long_prompt_is_not_read_for_the_sake_of_a_short_answer():
+    rig = Rig(total_pages=256, step_tokens=64, speculate=6, has_draft_model=True)
+    rig.submit(range(100, 900), budget=12)
+    rig.finish()
+    assert not rig.ledger.drafted

@@ -10,6 +10,7 @@ from google.protobuf.json_format import MessageToDict
 from google.protobuf.message import Message
 
 from pagewarden.errors import InvalidRequestError, PagewardenError, TransportError
+from pagewarden.v1.inference_pb2 import CacheStatsResponse
 
 # C0, DEL and C1 begin escape sequences or move the cursor. The rest reorder text on the screen.
 _CONTROLS = [*range(0x20), *range(0x7F, 0xA0), *range(0x202A, 0x202F), *range(0x2066, 0x206A)]
@@ -89,3 +90,8 @@ def report_error(
     if address is not None:
         line, details["address"] = f"{address}: {line}", address
     click.echo(json.dumps({"error": details}) if as_json else f"Error: {one_line(line)}", err=True)
+
+
+def page_contents(ledger: CacheStatsResponse) -> str:
+    layers = f" in 1/{ledger.page_tables} of the layers" if ledger.page_tables > 1 else ""
+    return f"of {ledger.page_size} tokens{layers}"

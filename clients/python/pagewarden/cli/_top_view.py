@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from pagewarden.cli._output import one_line
+from pagewarden.cli._output import one_line, page_contents
 from pagewarden.cli._readings import Reading, Readings
 from pagewarden.cli._tenant_table import tenant_table
 from pagewarden.errors import PagewardenError
@@ -67,7 +67,7 @@ def _group(
 
     ledger = reading.ledger
     group.append(f"  replica {one_line(ledger.replica_id)}", "dim")
-    group.append(f"  {ledger.total_pages:,} pages of {ledger.page_size} tokens\n  ", "dim")
+    group.append(f"  {ledger.total_pages:,} pages {page_contents(ledger)}\n  ", "dim")
     for shade, style, cells in zip(shades, _STYLES, bar_cells(ledger, width), strict=True):
         group.append(shade * cells, style)
     group.append("\n")

@@ -8,7 +8,7 @@ import click
 
 from pagewarden._client import Client
 from pagewarden.cli._options import client_options
-from pagewarden.cli._output import one_line, report_error, write, write_json
+from pagewarden.cli._output import one_line, page_contents, report_error, write, write_json
 from pagewarden.cli._request_flags import request_flags, request_keywords
 from pagewarden.cli._tenant_table import tenant_table
 from pagewarden.errors import PagewardenError
@@ -122,7 +122,7 @@ def _ledger(ledger: CacheStatsResponse) -> str:
     available = ledger.free_pages + ledger.cached_pages - ledger.reserved_pages
     hit_rate = ledger.cached_tokens / ledger.prompt_tokens if ledger.prompt_tokens else 0
     rows = [
-        ("Pages", ledger.total_pages, f"of {ledger.page_size} tokens"),
+        ("Pages", ledger.total_pages, page_contents(ledger)),
         ("  free", ledger.free_pages, ""),
         ("  cached", ledger.cached_pages, "reusable, held by no request"),
         ("  used", ledger.used_pages, "held by running requests"),

@@ -1279,8 +1279,9 @@ class CacheStatsResponse(google.protobuf.message.Message):
     DRAFTED_TOKENS_FIELD_NUMBER: builtins.int
     ACCEPTED_DRAFTS_FIELD_NUMBER: builtins.int
     TENANTS_FIELD_NUMBER: builtins.int
+    PAGE_TABLES_FIELD_NUMBER: builtins.int
     page_size: builtins.int
-    """Tokens in a page."""
+    """Tokens in a page. Where page_tables is above 1, a page has them for only some of the layers."""
     total_pages: builtins.int
     """Pages in the pool."""
     free_pages: builtins.int
@@ -1315,6 +1316,8 @@ class CacheStatsResponse(google.protobuf.message.Message):
     """Tokens that --speculate has drafted since the server started."""
     accepted_drafts: builtins.int
     """Those of drafted_tokens that were right, each of which saved a step."""
+    page_tables: builtins.int
+    """Pages that page_size tokens take, in all the layers. It is 1 for most models."""
     @property
     def tenants(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___TenantStats]:
         """By name: the caller's tenant, or for an operator every tenant. Empty on a server with no keys."""
@@ -1340,8 +1343,9 @@ class CacheStatsResponse(google.protobuf.message.Message):
         drafted_tokens: builtins.int = ...,
         accepted_drafts: builtins.int = ...,
         tenants: collections.abc.Iterable[global___TenantStats] | None = ...,
+        page_tables: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["accepted_drafts", b"accepted_drafts", "cached_pages", b"cached_pages", "cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "drafted_tokens", b"drafted_tokens", "evicted_pages", b"evicted_pages", "free_pages", b"free_pages", "page_size", b"page_size", "paused_requests", b"paused_requests", "prompt_tokens", b"prompt_tokens", "queued_requests", b"queued_requests", "replica_id", b"replica_id", "reserved_pages", b"reserved_pages", "running_requests", b"running_requests", "tenants", b"tenants", "total_pages", b"total_pages", "used_pages", b"used_pages", "worker_restarts", b"worker_restarts"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["accepted_drafts", b"accepted_drafts", "cached_pages", b"cached_pages", "cached_tokens", b"cached_tokens", "completion_tokens", b"completion_tokens", "drafted_tokens", b"drafted_tokens", "evicted_pages", b"evicted_pages", "free_pages", b"free_pages", "page_size", b"page_size", "page_tables", b"page_tables", "paused_requests", b"paused_requests", "prompt_tokens", b"prompt_tokens", "queued_requests", b"queued_requests", "replica_id", b"replica_id", "reserved_pages", b"reserved_pages", "running_requests", b"running_requests", "tenants", b"tenants", "total_pages", b"total_pages", "used_pages", b"used_pages", "worker_restarts", b"worker_restarts"]) -> None: ...
 
 global___CacheStatsResponse = CacheStatsResponse
 
