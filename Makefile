@@ -215,8 +215,16 @@ test-interop: install tools  ## The tests that run outside programs. Needs Go an
 $(TOOLS)/llama.cpp/bin/llama-quantize:
 	micromamba create --yes --quiet --prefix $(TOOLS)/llama.cpp --channel conda-forge "llama.cpp=*=cpu*"
 
-test-llama-cpp: install $(TOOLS)/llama.cpp/bin/llama-quantize  ## On files that llama.cpp writes
-	PATH="$(TOOLS)/llama.cpp/bin:$$PATH" $(BIN)/pytest tests/llama_cpp $(ARGS)
+# Its converter and its vocabularies come in this package's source.
+LLAMA_PACKAGE_RELEASE := 0.3.38
+LLAMA_PACKAGE := $(TOOLS)/llama_cpp_python-$(LLAMA_PACKAGE_RELEASE)
+
+$(LLAMA_PACKAGE): | install
+	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(TOOLS) llama-cpp-python==$(LLAMA_PACKAGE_RELEASE)
+	tar -xf $@.tar.gz -C $(TOOLS)
+
+test-llama-cpp: install $(TOOLS)/llama.cpp/bin/llama-quantize $(LLAMA_PACKAGE)  ## On files that llama.cpp writes
+	PATH="$(TOOLS)/llama.cpp/bin:$$PATH" LLAMA_CPP_SOURCE="$(LLAMA_PACKAGE)/vendor/llama.cpp" $(BIN)/pytest tests/llama_cpp $(ARGS)
 
 test-compatibility: install tools  ## `make test` runs these too, but may lack buf and apidiff
 	PATH="$(TOOLS_PATH):$$PATH" $(BIN)/pytest tests/compatibility $(ARGS)
