@@ -40,6 +40,11 @@ def piece(text, index=0, *, last=False, **fields):
 class Health(health.HealthServicer):
     on_check = None
 
+    def __init__(self):
+        # Otherwise a watch sends under a lock, which the thread that would finish the send takes
+        # when another watch ends. Each watch now holds a thread instead.
+        super().__init__(experimental_non_blocking=False)
+
     def Check(self, request, context):
         if self.on_check:
             self.on_check()
@@ -63,7 +68,7 @@ class ScriptedServer(inference_pb2_grpc.InferenceServiceServicer):
         self.health = Health()
         self.set_ready(True)
         self._server = grpc.server(
-            ThreadPoolExecutor(8), options=[("grpc.max_receive_message_length", -1), *options]
+            ThreadPoolExecutor(64), options=[("grpc.max_receive_message_length", -1), *options]
         )
         inference_pb2_grpc.add_InferenceServiceServicer_to_server(self, self._server)
         health_pb2_grpc.add_HealthServicer_to_server(self.health, self._server)
